@@ -18,6 +18,7 @@ runtime_sources = runtime_api + files(
   'library/dnn_graph.c',
   'library/generated.c',
   'library/handles.c',
+  'library/kernel.c',
   'library/library.c',
   'library/lt.c',
   'library/product.c',

@@ -1,5 +1,6 @@
 /* Puts steps on streams, directly or into a CUDA graph. */
 #include "runtime/cuda/internal.h"
+#include "runtime/library/kernel.h"
 #include "runtime/plan_query.h"
 
 #include <nvtx3/nvToolsExt.h>
@@ -16,24 +17,9 @@ bool launch_can_overlap(const struct device_context *context)
 static bool launch_kernel(const struct kernel_launch *kernel, const struct ready_step *ready,
                           cudaStream_t stream, bool early, struct failure *failure)
 {
-    cudaLaunchAttribute attributes[2] = {0};
-    cudaLaunchConfig_t config = {.gridDim = {kernel->blocks, 1, 1},
-                                 .blockDim = {kernel->threads, 1, 1},
-                                 .dynamicSmemBytes = kernel->shared_bytes,
-                                 .stream = stream,
-                                 .attrs = attributes};
-    if (kernel->cluster > 1) {
-        cudaLaunchAttribute *cluster = &attributes[config.numAttrs++];
-        cluster->id = cudaLaunchAttributeClusterDimension;
-        cluster->val.clusterDim.x = kernel->cluster;
-        cluster->val.clusterDim.y = cluster->val.clusterDim.z = 1;
-    }
-    if (early) {
-        cudaLaunchAttribute *overlap = &attributes[config.numAttrs++];
-        overlap->id = cudaLaunchAttributeProgrammaticStreamSerialization;
-        overlap->val.programmaticStreamSerializationAllowed = 1;
-    }
-    return CUDA(failure, cudaLaunchKernelExC, &config, (const void *)ready->kernel, ready->arguments) ||
+    struct kernel_grid grid = {kernel->blocks, kernel->threads, kernel->shared_bytes, kernel->cluster};
+    return cuda_succeeded(kernel_start(ready->kernel, grid, ready->arguments, stream, early),
+                          "cudaLaunchKernelExC", failure) ||
            failure_append(failure, ", for %s with %u blocks of %u threads and %u shared bytes", kernel->name,
                           kernel->blocks, kernel->threads, kernel->shared_bytes);
 }

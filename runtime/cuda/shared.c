@@ -1,5 +1,6 @@
 /* The part of a plan that all its contexts on one GPU share: machine code and constants. */
 #include "runtime/cuda/internal.h"
+#include "runtime/library/kernel.h"
 
 #include <stdlib.h>
 
@@ -75,30 +76,28 @@ struct shared_limits {
     size_t count;
 };
 
-static bool allow_shared_bytes(const struct device_plan *shared, struct shared_limits *limits,
-                               cudaKernel_t kernel, uint32_t bytes, struct failure *failure)
+static uint32_t raise_limit(struct shared_limits *limits, cudaKernel_t kernel, uint32_t bytes)
 {
     size_t i = 0;
     while (i < limits->count && limits->items[i].kernel != kernel)
         i++;
-    if (i < limits->count && limits->items[i].bytes >= bytes)
-        return true;
+    if (i == limits->count || limits->items[i].bytes < bytes)
+        limits->items[i] = (struct shared_limit){kernel, bytes};
     limits->count += i == limits->count;
-    limits->items[i] = (struct shared_limit){kernel, bytes};
-    return CUDA(failure, cudaKernelSetAttributeForDevice, kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                (int)bytes, shared->ordinal) ||
-           failure_append(failure, ", asking for %u bytes of shared memory", bytes);
+    return limits->items[i].bytes;
 }
 
 static bool find_kernel(const struct device_plan *shared, const struct kernel_launch *launch,
                         struct shared_limits *limits, cudaKernel_t *kernel, struct failure *failure)
 {
     bool ok = CUDA(failure, cudaLibraryGetKernel, kernel, shared->modules[launch->module], launch->name);
-    if (ok && launch->shared_bytes != 0)
-        ok = allow_shared_bytes(shared, limits, *kernel, launch->shared_bytes, failure);
-    if (ok && launch->cluster > PLAN_PORTABLE_CLUSTER)
-        ok = CUDA(failure, cudaKernelSetAttributeForDevice, *kernel,
-                  cudaFuncAttributeNonPortableClusterSizeAllowed, 1, shared->ordinal);
+    if (ok) {
+        struct kernel_grid grid = {.shared_bytes = raise_limit(limits, *kernel, launch->shared_bytes),
+                                   .cluster = launch->cluster};
+        ok = cuda_succeeded(kernel_allow(*kernel, grid, shared->ordinal), "cudaKernelSetAttributeForDevice",
+                            failure) ||
+             failure_append(failure, ", asking for %u bytes of shared memory", grid.shared_bytes);
+    }
     return ok || failure_append(failure, ", for kernel %s: found sm_%u, expected sm_%u", launch->name,
                                 shared->architecture, shared->plan->architecture);
 }

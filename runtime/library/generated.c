@@ -1,6 +1,7 @@
 #include "runtime/library/generated.h"
 
 #include "runtime/heavy_views.h"
+#include "runtime/library/kernel.h"
 #include "runtime/library/tensor_map.h"
 
 #include <stdlib.h>
@@ -65,6 +66,12 @@ struct plan_bytes generated_source(const struct step_choice *choice)
     return take_kernel(&rest, &kernel) ? kernel.source : (struct plan_bytes){0};
 }
 
+static struct kernel_grid main_grid(const struct generated_launch *launch)
+{
+    return (struct kernel_grid){(uint32_t)launch->blocks, (uint32_t)launch->threads,
+                                (uint32_t)launch->shared_bytes, (uint32_t)launch->cluster};
+}
+
 /* From a copy, which is aligned and ends in a NUL. */
 static bool load_code(struct plan_bytes code, int device, struct generated_plan *plan, char *message)
 {
@@ -79,11 +86,7 @@ static bool load_code(struct plan_bytes code, int device, struct generated_plan 
     if (!error && launch->finish_blocks)
         error = cudaLibraryGetKernel(&plan->finish, plan->module, GENERATED_FINISH);
     if (!error)
-        error = cudaKernelSetAttributeForDevice(plan->kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                                (int)launch->shared_bytes, device);
-    if (!error && launch->cluster > PLAN_PORTABLE_CLUSTER)
-        error = cudaKernelSetAttributeForDevice(plan->kernel, cudaFuncAttributeNonPortableClusterSizeAllowed,
-                                                1, device);
+        error = kernel_allow(plan->kernel, main_grid(launch), device);
     free(copy);
     return check(error, "load", message);
 }
@@ -110,25 +113,6 @@ bool generated_load(const struct plan_step *step, struct generated_plan *plan, c
     return false;
 }
 
-static bool launch_kernel(cudaKernel_t kernel, const struct generated_launch *launch, void **arguments,
-                          cudaStream_t stream, bool early, char *message)
-{
-    cudaLaunchAttribute attributes[2] = {0};
-    cudaLaunchConfig_t config = {.gridDim = {(unsigned)launch->blocks, 1, 1},
-                                 .blockDim = {(unsigned)launch->threads, 1, 1},
-                                 .dynamicSmemBytes = (size_t)launch->shared_bytes,
-                                 .stream = stream,
-                                 .attrs = attributes};
-    if (launch->cluster > 1)
-        attributes[config.numAttrs++] = (cudaLaunchAttribute){
-            .id = cudaLaunchAttributeClusterDimension, .val.clusterDim = {(unsigned)launch->cluster, 1, 1}};
-    if (early)
-        attributes[config.numAttrs++] =
-            (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                  .val.programmaticStreamSerializationAllowed = 1};
-    return check(cudaLaunchKernelExC(&config, (const void *)kernel, arguments), "launch", message);
-}
-
 bool generated_launch(const struct generated_plan *plan, void *const *operands, void *workspace,
                       cudaStream_t stream, bool early, char *message)
 {
@@ -143,10 +127,12 @@ bool generated_launch(const struct generated_plan *plan, void *const *operands, 
             return false;
         *next++ = &maps[i];
     }
-    struct generated_launch finish = {.blocks = launch->finish_blocks, .threads = launch->finish_threads};
+    struct kernel_grid finish = {(uint32_t)launch->finish_blocks, (uint32_t)launch->finish_threads};
     bool overlaps = plan->record.overlaps;
-    return launch_kernel(plan->kernel, launch, arguments, stream, early && overlaps, message) &&
-           (!finish.blocks || launch_kernel(plan->finish, &finish, arguments, stream, overlaps, message));
+    cudaError_t error = kernel_start(plan->kernel, main_grid(launch), arguments, stream, early && overlaps);
+    if (!error && finish.blocks)
+        error = kernel_start(plan->finish, finish, arguments, stream, overlaps);
+    return check(error, "launch", message);
 }
 
 void generated_release(struct generated_plan *plan)
