@@ -48,6 +48,7 @@ frontend_sources = files(
   'onnx/operators/windows.c',
   'onnx/reader.c',
   'onnx/side_files.c',
+  'onnx/training.c',
   'source.c',
   'weights.c',
 )

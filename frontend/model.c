@@ -90,10 +90,24 @@ static bool fill_weights(struct graph *graph, const struct weights *weights,
     return weights_initialise(weights, options->seed, graph, diag);
 }
 
+static struct graph *read_onnx(const char *path, const struct model_options *options, struct diag *diag)
+{
+    struct weights states = {0};
+    struct graph *graph = onnx_import(path, options, &states, diag);
+    if (graph && !options->train) {
+        graph_remove_dead(graph);
+    } else if (graph && !program_add_training(path, options, graph, &states, diag)) {
+        graph_destroy(graph);
+        graph = NULL;
+    }
+    weights_release(&states);
+    return graph;
+}
+
 struct graph *model_load(const char *path, const struct model_options *options, struct diag *diag)
 {
     if (has_extension(path, ".onnx"))
-        return onnx_import(path, options, diag);
+        return read_onnx(path, options, diag);
     struct weights weights = {0};
     struct graph *graph = has_extension(path, ".ir") ? read_dump(path, options, &weights, diag)
                                                      : read_program(path, options, &weights, diag);

@@ -20,6 +20,7 @@ struct weight {
     struct weight *owner;
 
     struct node *node;
+    struct node *next; /* what an imported model itself makes of it in a training step, or NULL */
     struct initialiser initialiser;
     bool optional; /* a checkpoint may lack it */
     bool expected; /* optional, unless the checkpoint may hold it under another name */

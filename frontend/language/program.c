@@ -73,7 +73,7 @@ bool include_file(struct interpreter *in, const struct syntax *statement)
     return !is_new_file(in, &status) || run_path(in, path);
 }
 
-static bool run_program(struct interpreter *in, const char *path)
+static bool run_prelude(struct interpreter *in)
 {
     in->context.realm = REALM_PRELUDE;
     for (size_t i = 0; i < COUNT_OF(prelude); i++)
@@ -82,6 +82,11 @@ static bool run_program(struct interpreter *in, const char *path)
     in->context.realm = REALM_USER;
     for (size_t i = 0; i < in->options->n_frozen; i++)
         LIST_PUSH(in->training.freezings, (struct freezing){in->options->frozen[i], true});
+    return true;
+}
+
+static bool run_program(struct interpreter *in, const char *path)
+{
     struct stat status;
     if (!stat(path, &status))
         is_new_file(in, &status);
@@ -94,17 +99,41 @@ static bool run_program(struct interpreter *in, const char *path)
     return !in->options->train || build_training_step(in, path);
 }
 
-bool program_build(const char *path, const struct model_options *options, struct graph *graph,
-                   struct weights *weights, struct diag *diag)
+static bool train_imported(struct interpreter *in, const char *path)
+{
+    in->location = in->graph->layer->location;
+    if (!in->options->loss || !in->options->optimizer)
+        return diag_error_at(in->diag, in->location, "an imported model has no train block; pass %s",
+                             in->options->loss ? "--optimizer 'sgd(lr=0.1)'"
+                                               : "--loss mse or --loss cross_entropy");
+    adopt_next_values(in);
+    return build_training_step(in, path);
+}
+
+static bool interpret(bool (*run)(struct interpreter *in, const char *path), const char *path,
+                      const struct model_options *options, struct graph *graph, struct weights *weights,
+                      struct diag *diag)
 {
     struct interpreter in = {
         .graph = graph, .diag = diag, .options = options, .weights = weights, .context = {.path = ""}};
     const struct layer *outside = graph->layer;
-    bool done = run_program(&in, path);
+    bool done = run_prelude(&in) && run(&in, path);
     graph->layer = outside;
     free(in.bindings.items);
     training_release(&in.training);
     map_release(&in.files);
     syntax_pool_release(&in.pool);
     return done;
+}
+
+bool program_build(const char *path, const struct model_options *options, struct graph *graph,
+                   struct weights *weights, struct diag *diag)
+{
+    return interpret(run_program, path, options, graph, weights, diag);
+}
+
+bool program_add_training(const char *path, const struct model_options *options, struct graph *graph,
+                          struct weights *weights, struct diag *diag)
+{
+    return interpret(train_imported, path, options, graph, weights, diag);
 }

@@ -8,5 +8,9 @@
 /* Adds the model to an empty graph. Its weights are declared in `weights` and have no data yet. */
 bool program_build(const char *path, const struct model_options *options, struct graph *graph,
                    struct weights *weights, struct diag *diag);
+/* Makes a training step of an imported graph whose weights are states, from the options' loss and optimizer.
+ */
+bool program_add_training(const char *path, const struct model_options *options, struct graph *graph,
+                          struct weights *weights, struct diag *diag);
 
 #endif

@@ -105,6 +105,15 @@ static bool is_frozen(const struct interpreter *in, const struct node *state)
     return weight && weight->owner->frozen;
 }
 
+void adopt_next_values(struct interpreter *in)
+{
+    for (size_t i = 0; i < in->weights->all.count; i++) {
+        const struct weight *weight = in->weights->all.items[i];
+        if (weight->next && !is_frozen(in, weight->node))
+            set_next_value(in, weight->node, weight->next);
+    }
+}
+
 static struct value builtin_is_frozen(struct interpreter *in, const struct value *arguments)
 {
     return value_bool(is_frozen(in, arguments[0].node));

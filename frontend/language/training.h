@@ -32,6 +32,8 @@ bool build_training_step(struct interpreter *in, const char *path);
 /* The internal state of that name, declared at the first call. NULL on failure. */
 struct node *internal_state(struct interpreter *in, const char *name, const struct type *type, double value);
 void set_next_value(struct interpreter *in, const struct node *state, struct node *value);
+/* Takes those that an imported model has for its weights, unless they are frozen. */
+void adopt_next_values(struct interpreter *in);
 /* Marks the weights that are frozen, and fails on a pattern that matches none. */
 bool apply_freezings(struct interpreter *in);
 /* Lists every state in the graph, and their next values after its outputs. */

@@ -117,9 +117,8 @@ static bool check_input(struct call *call, const struct onnx_operator *row, int 
     const struct node *source =
         input->tensor && row->known & bit ? runtime_source(call->importer, input->tensor) : NULL;
     return !source ||
-           graph_fail(call->graph,
-                      "'%s' must be known at compile time, but depends on the values of input '%s'", name,
-                      source->name);
+           graph_fail(call->graph, "'%s' must be known at compile time, but depends on the values of %s '%s'",
+                      name, source->op == OP_INPUT ? "input" : "weight", source->name);
 }
 
 static struct node *call_operator(struct call *call, const struct onnx_operator *row)

@@ -5,6 +5,7 @@
 
 #include "frontend/model.h"
 #include "frontend/onnx/reader.h"
+#include "frontend/weights.h"
 
 enum { OLDEST_OPSET = 11, NEWEST_OPSET = 29, MAX_NESTING = 256 };
 
@@ -40,6 +41,7 @@ struct importer {
     struct diag *diag;
     const struct source_file *file;
     struct reader reader;
+    struct weights *states;           /* of a training step */
     struct map functions;             /* Onnx__Function, by function_key */
     LIST(struct knowledge) knowledge; /* by node id */
     struct arena scratch;             /* lasts as long as the import */
@@ -61,6 +63,11 @@ bool import_nodes(struct importer *importer, struct scope *scope, Onnx__Node *co
 bool import_inputs(struct importer *importer, struct scope *scope, const Onnx__Graph *source,
                    const struct model_options *options);
 
+/* training.c: called while the graph holds nothing but the initialisers. */
+void declare_states(struct importer *importer, const struct scope *scope, const Onnx__Graph *source);
+/* An input that no optimizer changes. `next` is its value after the step, or NULL if it stays. */
+void declare_statistic(struct call *call, int index, struct node *next);
+
 /* idioms.c: changes the nodes in place. One that it makes has the very pointer of this row's name as its
  * kind. */
 void rewrite_idioms(Onnx__Graph *graph);
@@ -76,7 +83,7 @@ const char *node_label(const Onnx__Node *node);
 /* One error for all unsupported operators among the nodes and the functions that they call. */
 bool check_operators(struct importer *importer, int64_t opset, Onnx__Node *const *nodes, size_t n_nodes);
 
-/* known.c: an input that the node's value depends on, or NULL. */
+/* known.c: an input or a state that the node's value depends on, or NULL. */
 const struct node *runtime_source(struct importer *importer, const struct node *node);
 /* Of a node without such an input. Each step rounds to its own type, as it would when the model runs. */
 bool known_value(struct importer *importer, const struct node *node, struct tensor *value);

@@ -116,7 +116,7 @@ bool import_inputs(struct importer *importer, struct scope *scope, const Onnx__G
     for (size_t i = 0; i < source->n_inputs && declared; i++) {
         const char *name = source->inputs[i]->name;
         const struct binding *given = map_get(&scope->names, name, strlen(name));
-        if (given && given->tensor->op == OP_CONSTANT)
+        if (given && given->tensor->op != OP_INPUT)
             continue;
         struct node *node = declare_input(&symbols, source->inputs[i]);
         declared = (node && scope_define(importer, scope, name, (struct binding){node})) ||

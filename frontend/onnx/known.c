@@ -9,7 +9,7 @@ static struct knowledge *knowledge_of(struct importer *importer, const struct no
 {
     while (importer->knowledge.count <= (size_t)node->id) {
         const struct node *next = importer->graph->nodes.items[importer->knowledge.count];
-        struct knowledge knowledge = {.input = next->op == OP_INPUT ? next : NULL};
+        struct knowledge knowledge = {.input = next->op == OP_INPUT || next->op == OP_STATE ? next : NULL};
         for (int i = 0; i < next->n_inputs && !knowledge.input; i++)
             knowledge.input = importer->knowledge.items[next->inputs[i]->id].input;
         if (next->op == OP_CONSTANT)

@@ -78,9 +78,10 @@ static bool import_outputs(struct importer *importer, const struct scope *scope,
 
 static bool import_model(struct importer *importer, struct scope *scope, const struct model_options *options)
 {
-    if (options->train || options->n_fresh)
-        return diag_error_at(importer->diag, (struct location){importer->file},
-                             "ONNX models are for inference; training and --fresh need a .net model");
+    if (options->n_fresh)
+        return diag_error_at(
+            importer->diag, (struct location){importer->file},
+            "--fresh needs a .net model, since ONNX does not say how to initialise a weight");
     const Onnx__Model *model = open_model(importer);
     if (!model)
         return false;
@@ -92,18 +93,23 @@ static bool import_model(struct importer *importer, struct scope *scope, const s
         !import_initialisers(importer, scope, source))
         return false;
     name_initialisers(importer->graph, source);
-    return (!options->weights_path || override_initialisers(importer, options->weights_path)) &&
-           import_inputs(importer, scope, source, options) &&
+    if (options->weights_path && !override_initialisers(importer, options->weights_path))
+        return false;
+    if (options->train)
+        declare_states(importer, scope, source);
+    return import_inputs(importer, scope, source, options) &&
            import_nodes(importer, scope, source->nodes, source->n_nodes) &&
            import_outputs(importer, scope, source);
 }
 
-struct graph *onnx_import(const char *path, const struct model_options *options, struct diag *diag)
+struct graph *onnx_import(const char *path, const struct model_options *options, struct weights *states,
+                          struct diag *diag)
 {
     struct graph *graph = graph_create();
     struct source_file file = {arena_format(&graph->arena, "%s", path)};
     struct importer importer = {.graph = graph,
                                 .diag = diag,
+                                .states = states,
                                 .file = arena_copy(&graph->arena, &file, sizeof file),
                                 .reader = {graph, file.path, .files = diag->files}};
     struct scope scope = {0};
@@ -117,6 +123,5 @@ struct graph *onnx_import(const char *path, const struct model_options *options,
         graph_destroy(graph);
         return NULL;
     }
-    graph_remove_dead(graph);
     return graph;
 }

@@ -3,8 +3,11 @@
 #define FRONTEND_ONNX_ONNX_H
 
 #include "frontend/model.h"
+#include "frontend/weights.h"
 
-/* The graph has its weights already. The caller destroys it. */
-struct graph *onnx_import(const char *path, const struct model_options *options, struct diag *diag);
+/* The forward pass, with its weights' values and with nodes that no output needs. For training, the weights
+ * are states, and are listed in `states`. The caller destroys the graph. */
+struct graph *onnx_import(const char *path, const struct model_options *options, struct weights *states,
+                          struct diag *diag);
 
 #endif

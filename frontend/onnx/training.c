@@ -1,0 +1,58 @@
+/* Which initialisers a training step keeps as states. ONNX does not say, so their form and use decide. */
+#include "frontend/onnx/call.h"
+
+#include <math.h>
+#include <string.h>
+
+static struct node *initialiser_named(const struct scope *scope, const char *name)
+{
+    const struct binding *binding = map_get(&scope->names, name, strlen(name));
+    return binding ? binding->tensor : NULL;
+}
+
+/* A mask may hold infinities, which no optimizer can step. */
+static bool could_be_trained(const struct node *node)
+{
+    if (!dtype_is_float(node->type.dtype) || !node->type.rank || !type_count(&node->type))
+        return false;
+    for (int64_t i = 0, count = type_count(&node->type); i < count; i++)
+        if (!isfinite(tensor_float_at(&node->attributes.constant.value, i)))
+            return false;
+    return true;
+}
+
+static void keep_known_inputs_constant(const struct scope *scope, const Onnx__Node *source)
+{
+    const struct onnx_operator *row = find_operator(source);
+    for (size_t i = 0; row && i < MIN(source->n_inputs, MAX_RANK); i++) {
+        struct node *node = row->known & INPUT(i) ? initialiser_named(scope, source->inputs[i]) : NULL;
+        if (node)
+            node->op = OP_CONSTANT;
+    }
+}
+
+void declare_states(struct importer *importer, const struct scope *scope, const Onnx__Graph *source)
+{
+    FOR_NODES (node, importer->graph)
+        if (could_be_trained(node))
+            node->op = OP_STATE;
+    for (size_t i = 0; i < source->n_nodes; i++)
+        keep_known_inputs_constant(scope, source->nodes[i]);
+    FOR_NODES (node, importer->graph) {
+        if (node->op != OP_STATE)
+            continue;
+        struct weight *weight = weights_entry(importer->states, node->name);
+        weight->node = node;
+        weight->declared = true;
+        weight->location = node->layer->location;
+    }
+}
+
+void declare_statistic(struct call *call, int index, struct node *next)
+{
+    struct node *node = call_input(call, index);
+    if (node->op != OP_STATE)
+        return;
+    node->attributes.constant.role = ROLE_BUFFER;
+    weights_entry(call->importer->states, node->name)->next = next;
+}
