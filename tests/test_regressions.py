@@ -66,3 +66,10 @@ def test_a_limit_met_in_a_pass_names_its_line(mpc):
     model = mpc.write("input x: f32[1, 1, 65536, 8]\noutput y = attention(x, x, x)")
     result = mpc(*mpc.arguments(model, target="host", precision="fp32"), "-o", mpc.path(".plan"), status=1)
     assert re.search(r"\.net:2:12: error: .* more than 2147483647 elements", result.stderr)
+
+
+def test_check_allows_what_a_pinned_layer_costs(mpc, target):
+    model = "input x: f32[16, 64]\noutput y = x |> a: linear(64, precision = bf16) |> b: linear(8)"
+    arguments = mpc.arguments(model, target=target, precision="fp32")
+    assert "tolerance 0.05: ok" in mpc("check", *arguments).stdout
+    assert "outside the tolerance" in mpc.error("check", *arguments, "--tolerance", "1e-4")

@@ -25,7 +25,8 @@ static enum precision plan_precision(const struct plan *plan)
     return plan->training && asked == PRECISION_AUTO ? PRECISION_BF16 : asked;
 }
 
-/* An output that is declared with 16 bits cannot be closer than that precision promises. */
+/* An output that is declared with 16 bits, or a model with a pinned layer, cannot be closer than that
+ * precision promises. */
 static double tolerance_for(const struct session *session, enum dtype dtype)
 {
     if (session->options->tolerance.given)
@@ -36,7 +37,12 @@ static double tolerance_for(const struct session *session, enum dtype dtype)
     enum precision stored = dtype == DTYPE_F16    ? PRECISION_FP16
                             : dtype == DTYPE_BF16 ? PRECISION_BF16
                                                   : asked;
-    return MAX(tolerances[asked], tolerances[stored]);
+    double tolerance = MAX(tolerances[asked], tolerances[stored]);
+    if (session->graph)
+        FOR_NODES (node, session->graph)
+            if (node->layer->pinned != PRECISION_AUTO)
+                tolerance = MAX(tolerance, tolerances[node->layer->pinned]);
+    return tolerance;
 }
 
 static double share_that_differs(const struct tensor *value, const struct tensor *expected)
