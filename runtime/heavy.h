@@ -6,8 +6,7 @@
 
 #include <stdint.h>
 
-/* Only generated kernels run HEAVY_GELU, the exact one. */
-enum heavy_activation { HEAVY_NO_ACTIVATION, HEAVY_RELU, HEAVY_GELU_TANH, HEAVY_GELU };
+enum heavy_activation { HEAVY_NO_ACTIVATION, HEAVY_RELU, HEAVY_GELU_TANH };
 
 struct heavy_math {
     int64_t dtype;         /* the mpc_dtype of the operands and of the result: f32, f16 or bf16 */

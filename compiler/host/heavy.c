@@ -20,7 +20,7 @@ struct problem {
     int n_operands;
     int n_further_results;
     int n_factors; /* the first inputs, which go through the tensor cores */
-    bool has_prologue, has_exact_gelu;
+    bool has_prologue;
 };
 
 static void add_operand(struct problem *problem, int rank, const int64_t *dims, const int64_t *strides)
@@ -45,9 +45,7 @@ static struct epilogue add_result(struct problem *problem, const struct heavy_ep
     if (epilogue->has_residual)
         add_operand(problem, rank, dims, strides);
     add_operand(problem, rank, dims, strides);
-    problem->has_exact_gelu = epilogue->activation == HEAVY_GELU;
-    return (struct epilogue){epilogue->has_bias, epilogue->has_residual,
-                             problem->has_exact_gelu ? ACTIVATION_NONE : epilogue->activation};
+    return (struct epilogue){epilogue->has_bias, epilogue->has_residual, epilogue->activation};
 }
 
 /* Puts the scale and the shift before the result. */
@@ -187,13 +185,6 @@ static bool apply_prologue(struct problem *problem, struct arena *arena, struct 
     return convert(x, (enum dtype)problem->math.dtype, arena, diag);
 }
 
-static void apply_exact_gelu(const struct tensor *result)
-{
-    double *values = result->data;
-    for (int64_t i = 0, count = type_count(&result->type); i < count; i++)
-        values[i] = 0.5 * values[i] * (1 + erf(M_SQRT1_2 * values[i]));
-}
-
 static bool solve(struct problem *problem, struct graph *graph, const char *label, struct diag *diag)
 {
     int n_inputs = count_inputs(problem);
@@ -221,8 +212,6 @@ static bool solve(struct problem *problem, struct graph *graph, const char *labe
         struct tensor result;
         if (!evaluate_node(i ? build_result(graph, node, i) : node, problem->operands, &result, diag))
             return false;
-        if (problem->has_exact_gelu)
-            apply_exact_gelu(&result);
         tensor_copy(&destination[i], &result);
         free(result.data);
     }

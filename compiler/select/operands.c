@@ -83,8 +83,6 @@ static double finish(const struct inputs *inputs, const struct heavy_epilogue *e
 {
     for (int operand = 2; operand < 2 + epilogue->has_bias + epilogue->has_residual; operand++)
         sum += at(inputs, operand, index[0], index[1], index[2], index[3]);
-    if (epilogue->activation == HEAVY_GELU)
-        return 0.5 * sum * (1 + erf(M_SQRT1_2 * sum));
     if (epilogue->activation == HEAVY_GELU_TANH)
         return 0.5 * sum * (1 + tanh(sqrt(M_2_PI) * (sum + 0.044715 * sum * sum * sum)));
     return epilogue->activation == HEAVY_RELU && sum < 0 ? 0 : sum;

@@ -48,8 +48,7 @@ static void define_problem(struct text *text, const struct mma_problem *problem)
 {
     static const char *const activations[] = {[HEAVY_NO_ACTIVATION] = "(value)",
                                               [HEAVY_RELU] = "maximumf(value, 0)",
-                                              [HEAVY_GELU_TANH] = "gelu_tanhf(value)",
-                                              [HEAVY_GELU] = "geluf(value)"};
+                                              [HEAVY_GELU_TANH] = "gelu_tanhf(value)"};
     const struct definition definitions[] = {
         {"BF16", problem->math.dtype == MPC_BF16},
         {"TF32", problem->math.dtype == MPC_F32},

@@ -1,7 +1,7 @@
 /* The tiles of a block, and the warps that move them: one for the weights, one for the input, and one for the
  * results of each multiplying warpgroup. Each fills a ring of buffers in shared memory. */
 enum { NOTHING, WEIGHTS, INPUT };          /* SHARES: what the blocks of a cluster fetch for each other */
-enum { LINEAR, RELU, GELU_TANH, GELU };    /* ACTIVATION */
+enum { LINEAR, RELU, GELU_TANH };          /* ACTIVATION */
 
 constexpr int WARPGROUPS = TEAMS * GROUPS;
 constexpr int GROUP_CHANNELS = CHANNELS_DOWN ? 64 * BLOCKS : WIDTH, GROUP_PIXELS = CHANNELS_DOWN ? WIDTH : 64 * BLOCKS;

@@ -152,7 +152,7 @@ DEVICE float widen(unsigned short value) { return BRAIN_FLOAT ? from_bf16(value)
 DEVICE float activate(float x)
 {
     if (ACTIVATION != GELU_TANH)
-        return ACTIVATION == GELU ? geluf(x) : x;
+        return x;
     float tangent, half = 0.5f * x;
     asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(x * fmaf(0.035677408f, x * x, 0.79788456f)));
     return fmaf(half, tangent, half);

@@ -155,10 +155,7 @@ static double multiply_cycles(const struct wgmma_problem *problem, const struct 
 static double estimate_seconds(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
 {
     const struct heavy_epilogue *epilogue = &problem->epilogue;
-    double each = 3.6 + (epilogue->has_residual ? 2 : 0) +
-                  (epilogue->activation == HEAVY_GELU        ? 25
-                   : epilogue->activation == HEAVY_GELU_TANH ? 6
-                                                             : 0);
+    double each = 3.6 + (epilogue->has_residual ? 2 : 0) + (epilogue->activation == HEAVY_GELU_TANH ? 6 : 0);
     double finish = 120 + each * (double)(wgmma_sums_a_thread(tiling) * tiling->team.groups);
     double bytes = 2 * (double)(tiling->tile_channels * tiling->tile_pixels);
     double store = bytes / WGMMA_STORED_BYTES_A_CYCLE;

@@ -18,7 +18,7 @@ static const struct tensor_case large_cases[] = {
     {WITH_PROLOGUE | WITH_BIAS | WITH_RELU, {9, 160, 128, 55, 1, .x_gap = 96}},
     {0, {7, 128, 32, 37, 3, 1, 1, .y_gap = 64}},
     {WITH_BIAS | WITH_RESIDUAL | WITH_RELU, {5, 64, 192, 29, 3, 2, 1}},
-    {WITH_BF16 | WITH_BIAS | WITH_GELU, .matmul = {1, 1577, 776, 328, false, true}},
+    {WITH_BF16 | WITH_BIAS | WITH_GELU_TANH, .matmul = {1, 1577, 776, 328, false, true}},
     {WITH_BF16 | WITH_BIAS | WITH_RESIDUAL | WITH_RELU,
      {3, 136, 88, 13, 3, 1, 1, .extra_width = 6, .x_gap = 8, .y_gap = 16},
      .multiprocessors = 4},

@@ -15,18 +15,17 @@ enum case_option {
     WITH_RESIDUAL = 4,
     WITH_RELU = 8,
     WITH_GELU_TANH = 16,
-    WITH_GELU = 32,
-    WITH_PROLOGUE = 64,
-    WITH_F32_RESULT = 128,
-    WITH_CHANGING_WEIGHTS = 256,
-    WITH_POOR_ALIGNMENT = 512,
+    WITH_PROLOGUE = 32,
+    WITH_F32_RESULT = 64,
+    WITH_CHANGING_WEIGHTS = 128,
+    WITH_POOR_ALIGNMENT = 256,
     /* Of attention. A mask makes parts of the bias, and some whole rows of it, minus infinity. */
-    WITH_STATISTICS = 1 << 10,
-    WITH_KEEP = 1 << 11,
-    WITH_MASK = 1 << 12,
-    WITH_NAN = 1 << 13,
-    WITH_GRADIENTS = 1 << 14,
-    WITH_TF32 = 1 << 15
+    WITH_STATISTICS = 1 << 9,
+    WITH_KEEP = 1 << 10,
+    WITH_MASK = 1 << 11,
+    WITH_NAN = 1 << 12,
+    WITH_GRADIENTS = 1 << 13,
+    WITH_TF32 = 1 << 14
 };
 
 /* The step is the one whose shape has a batch. */
@@ -44,7 +43,7 @@ static const struct tensor_case tensor_cases[] = {
     {WITH_BIAS | WITH_RESIDUAL | WITH_RELU, {1, 64, 64, 5, 3, 1, 1, .extra_width = 2}},
     {WITH_BIAS | WITH_RELU, {2, 16, 24, 9, 4, 1, 0}},
     {WITH_BF16 | WITH_CHANGING_WEIGHTS, {2, 24, 40, 7, 3, 2, 1, .extra_after = 1}},
-    {WITH_BIAS | WITH_GELU, {2, 8, 13, 8, 3, 1, 2, 1, 2}},
+    {WITH_BIAS | WITH_GELU_TANH, {2, 8, 13, 8, 3, 1, 2, 1, 2}},
     {WITH_BIAS, {3, 32, 48, 7, 1, 2}},
     {WITH_PROLOGUE | WITH_BIAS | WITH_RELU, {3, 96, 128, 7, 1, .x_gap = 40}},
     {WITH_PROLOGUE | WITH_BF16 | WITH_RESIDUAL | WITH_BIAS, {2, 40, 16, 6, 3, 1, 1, .y_gap = 8}},
@@ -82,7 +81,6 @@ static inline struct plan_step tensor_case_step(struct tensor_case given)
     struct heavy_epilogue epilogue = {(with & WITH_BIAS) != 0, (with & WITH_RESIDUAL) != 0,
                                       with & WITH_RELU        ? HEAVY_RELU
                                       : with & WITH_GELU_TANH ? HEAVY_GELU_TANH
-                                      : with & WITH_GELU      ? HEAVY_GELU
                                                               : HEAVY_NO_ACTIVATION};
     struct plan_step step = given.conv.batch ? conv_step(given.conv, given.direction, math, epilogue)
                                              : matmul_step(given.matmul, math, epilogue);
