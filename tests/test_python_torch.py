@@ -307,3 +307,80 @@ def test_running_statistics_are_left_to_pytorch(backend):
     backend(model)(x)
     assert model.running_mean.tolist() == pytest.approx([0.1, 0.4])
     assert (model.num_batches_tracked.item(), backend.runs, len(backend.warnings)) == (1, 0, 1)
+
+
+@pytest.mark.parametrize(
+    "number",
+    [lambda x: x.argmax().item(), lambda x: (x[0] > 2).item(), lambda x: x.long().tolist()],
+    ids=["integer", "bool", "list"],
+)
+def test_numbers_read_from_tensors_are_never_stale(backend, number):
+    compiled = backend(lambda x: (x + 1, number(x)), fullgraph=True)
+    for x in torch.tensor([[1.0, 2, 3], [3, 2, 1]]):
+        assert compiled(x)[1] == number(x)
+    (warning,) = backend.warnings
+    assert "Python number" in warning
+
+
+def test_another_view_of_a_weights_memory_is_seen(backend):
+    model, x = nn.Linear(4, 4, bias=False), torch.randn(2, 4)
+    compiled = backend(model)
+    compiled(x)
+    model.weight.data = model.weight.data.t()
+    assert_same(compiled(x), model(x))
+
+
+def test_a_plan_that_disagrees_with_pytorch_is_dropped(backend, monkeypatch):
+    from mpc import _corrections
+
+    monkeypatch.setitem(_corrections._REPLACEMENTS, torch.ops.aten.expm1.default, torch.neg)
+    compiled = backend(lambda x: x.expm1())
+    for x in torch.randn(2, 8):
+        assert_same(compiled(x), x.expm1())
+    (warning,) = backend.warnings
+    assert "away from PyTorch's" in warning
+
+
+class Mistranslated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(5, 8)
+
+    def forward(self, ids, Mask, x):  # noqa: N803
+        functional, q = nn.functional, self.table(ids).expand(1, 4, -1, -1)
+        heads = q.transpose(1, 2).contiguous().transpose(1, 2)
+        masked = functional.scaled_dot_product_attention(heads, heads, heads, Mask)
+        return (
+            masked.transpose(1, 2).contiguous().view(3, 32),  # needs the strides that PyTorch gives
+            functional.scaled_dot_product_attention(q, q[:, :2], q[:, :2], is_causal=True, enable_gqa=True),
+            functional.logsigmoid(x * -100),
+            functional.binary_cross_entropy_with_logits(x * -100, torch.ones_like(x), reduction="none"),
+            x.log1p(),
+            x.expm1(),
+        )
+
+
+def test_operators_that_the_exporter_gets_wrong(device):
+    model, ids = Mistranslated().to(device), torch.tensor([0, 4, 2], device=device)
+    mask = torch.tensor([[1, 1, 0], [0, 0, 0], [0, 1, 1]], device=device).bool()
+    x = torch.tensor([1e-8, -0.019, 0.021, 2], device=device)
+    plan = mpc.compile(model, (ids, mask, x), precision="fp32", tune="off")
+    for actual, expected in zip(plan(ids, Mask=mask, x=x), model(ids, mask, x), strict=True):
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5 if actual.dim() > 1 else 1e-30)
+    with pytest.raises(mpc.Error, match="ids"):
+        plan(ids - 1, mask, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: nn.functional.avg_pool2d(x[None], 2, divisor_override=1), "divisor_override"),
+        (lambda x: x.scatter_reduce(0, (x > 0).long(), x, "mean"), "scatter_reduce"),
+    ],
+    ids=["pool", "scatter"],
+)
+def test_operators_that_cannot_be_corrected_are_left_to_pytorch(backend, function, reason):
+    x = torch.randn(4, 4)
+    assert_same(backend(function)(x), function(x))
+    (warning,) = backend.warnings
+    assert reason in warning

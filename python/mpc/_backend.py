@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from . import _arrays, _cuda
 from ._compile import compile_file
@@ -23,6 +24,8 @@ from ._watch import Watch
 
 # After this many plans in a row went stale before a second use, the weights are passed as inputs.
 _WASTED_PLANS = 2
+# No precision is this far from PyTorch on a network that is sound.
+_WRONG = 0.2
 _MODES = {"max-autotune": {"tune": "full"}}
 
 
@@ -47,12 +50,27 @@ def _argument_obstacle(value: Any) -> str | None:
     return None if value.device.type in ("cpu", "cuda") else f"an input is on the device '{value.device}'"
 
 
+def _returns_data_as_numbers(graph: Any) -> bool:
+    """As `x.item()` and the size of `x.nonzero()` do. Other numbers follow from the shapes."""
+    from_data: set[Any] = set()
+    for node in graph.nodes:
+        value = node.meta.get("example_value")
+        is_symbol = isinstance(value, torch.SymInt | torch.SymBool | torch.SymFloat)
+        if node.op != "output" and not isinstance(value, torch.Tensor):
+            reads_data = node.target == "item" or (is_symbol and free_unbacked_symbols(value))
+            if reads_data or from_data.intersection(node.all_input_nodes):
+                from_data.add(node)
+    return bool(from_data.intersection(graph.output_node().all_input_nodes))
+
+
 def _obstacle(module: Any) -> str | None:
     """What rules a graph out whatever its arguments hold."""
     graph = module.graph
     for node in graph.output_node().all_input_nodes:
         if getattr(node.meta.get("example_value"), "requires_grad", False):
             return "it needs gradients; for inference, call the model under torch.no_grad()"
+    if _returns_data_as_numbers(graph):
+        return "it returns a Python number that depends on a tensor's values"
     switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     if switches and switches[-1].args[0] != torch.is_grad_enabled():
         return "it switches gradients on or off for the code after it"
@@ -64,6 +82,20 @@ def _obstacle(module: Any) -> str | None:
         ):
             return f"it holds '{node.target}' itself, where a change could not be seen"
     return None
+
+
+class _DisagreementError(Exception):
+    pass
+
+
+def _compare(outputs: Sequence[Any], expected: Sequence[Any]) -> None:
+    for ours, theirs in zip(outputs, expected, strict=True):
+        if not isinstance(theirs, torch.Tensor) or not theirs.is_floating_point():
+            continue
+        finite = theirs.isfinite()
+        distance, size = (ours[finite].double() - theirs[finite]).norm(), theirs[finite].double().norm()
+        if not distance <= _WRONG * size:
+            raise _DisagreementError(f"an output is {distance / size:.2g} of its norm away from PyTorch's")
 
 
 class _Closed(torch.nn.Module):
@@ -104,7 +136,8 @@ class _Variant:
             self._plan = compile_file(path, samples, None, device, options)
         self._plan._ready()
         # A graph that compiles has no side effects, so it can be run to see what PyTorch returns.
-        self._layouts = Layouts(arguments, graph(*arguments))
+        self._expected = graph(*arguments)
+        self._layouts = Layouts(arguments, self._expected)
         if [info.shape for info in self._plan.outputs] != self._layouts.shapes:
             raise Error("its ONNX export gives other shapes than it does")
         self.uses = 0
@@ -121,12 +154,16 @@ class _Variant:
         if self._watch.changed():
             return None
         self.uses += 1
-        return self._layouts.apply(arguments, outputs)
+        results = self._layouts.apply(arguments, outputs)
+        expected, self._expected = self._expected, None
+        if expected is not None:
+            _compare(results, expected)
+        return results
 
 
 class _Key(NamedTuple):
     shapes: tuple[Any, ...]
-    addresses: tuple[int, ...]  # of the weights, since modules of one class share their graph
+    weights: tuple[Any, ...]  # address, shape and strides, since modules of one class share their graph
 
 
 class _CompiledGraph:
@@ -143,15 +180,20 @@ class _CompiledGraph:
     def __call__(self, *arguments: Any) -> Any:
         with self._lock:
             while variant := self._variant_for(arguments):
-                if (outputs := variant.run(arguments)) is not None:
-                    return outputs
+                try:
+                    if (outputs := variant.run(arguments)) is not None:
+                        return outputs
+                except _DisagreementError as error:
+                    self._failed = True
+                    self._warn_once(error)
                 self._retire(self._key(arguments))
         return self._graph(*arguments)
 
     def _key(self, arguments: Sequence[Any]) -> _Key:
         others = [arguments[index] for index in self._others]
         shapes = [(each.shape, each.stride()) if isinstance(each, torch.Tensor) else each for each in others]
-        return _Key(tuple(shapes), tuple([arguments[index].data_ptr() for index in self._weights]))
+        weights = [arguments[index] for index in self._weights]
+        return _Key(tuple(shapes), tuple([(each.data_ptr(), each.shape, each.stride()) for each in weights]))
 
     def _variant_for(self, arguments: Sequence[Any]) -> _Variant | None:
         """None if PyTorch must take this call."""
@@ -183,7 +225,7 @@ class _CompiledGraph:
             self._variants.clear()
             key = self._key(arguments)
         variant = self._variants[key] = _Variant(self._graph, arguments, self._weights, self._options)
-        for index, address in zip(self._weights, key.addresses, strict=True):
+        for index, (address, *_) in zip(self._weights, key.weights, strict=True):
             variant.owners.append((weakref.ref(arguments[index], lambda _: self._retire(key)), address))
         return variant
 

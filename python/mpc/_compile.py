@@ -1,5 +1,6 @@
 """Runs the compiler, in a process of its own so that nothing it does can take the interpreter down."""
 
+import numbers
 import os
 import signal
 import subprocess
@@ -25,6 +26,8 @@ def _text(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, list | tuple | range):
         return ",".join(map(_text, value))
+    if not isinstance(value, str | os.PathLike | numbers.Real):
+        raise TypeError(f"an option takes text, numbers or paths, not {type(value).__name__}")
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
@@ -71,9 +74,14 @@ def _run_compiler(arguments: Sequence[str], gpu: int | None) -> list[str]:
     raise Error("\n".join(lines))
 
 
-def _save_samples(samples: Mapping[str, Any], folder: Path) -> dict[str, Path]:
-    paths = {name: folder / f"input{i}.npy" for i, name in enumerate(samples)}
-    for name, value in samples.items():
+def _save_samples(samples: Mapping[str, Any], stem: Path) -> dict[str, FilePath]:
+    """A path stands for itself."""
+    paths: dict[str, FilePath] = {}
+    for index, (name, value) in enumerate(samples.items()):
+        if isinstance(value, str | os.PathLike):
+            paths[name] = value
+            continue
+        paths[name] = f"{stem}{index}.npy"
         array = _arrays.to_numpy(value)
         np.save(paths[name], array.astype(np.float32) if array.dtype == BFLOAT16 else array)
     return paths
@@ -94,7 +102,9 @@ def compile_file(
             log.warning("mpc: %s", NO_GPU)
     with tempfile.TemporaryDirectory(prefix="mpc-") as folder:
         path = Path(output if output is not None else Path(folder, "model.plan")).absolute()
-        flags = [*_flags(options), *_flags({"input": _save_samples(samples, Path(folder))})]
+        if isinstance(options.get("calibrate"), Mapping):
+            options["calibrate"] = _save_samples(options["calibrate"], Path(folder, "rows"))
+        flags = [*_flags(options), *_flags({"input": _save_samples(samples, Path(folder, "input"))})]
         for warning in _run_compiler([*flags, "-o", str(path), "--", os.fspath(model)], gpu):
             warnings.warn(f"mpc: {warning}", stacklevel=3)
         return Plan(path, device)

@@ -1,6 +1,7 @@
 """From a PyTorch module to an ONNX file."""
 
 import contextlib
+import inspect
 import logging
 import re
 import tempfile
@@ -15,6 +16,7 @@ import torch
 from torch.export.graph_signature import TensorArgument
 from torch.utils import _pytree as pytree
 
+from ._corrections import corrected
 from ._native import Error
 
 # Exporting changes PyTorch's global settings for a while.
@@ -69,15 +71,15 @@ def _output_names(program: Any) -> list[str]:
     return names
 
 
-def _input_names(program: Any, keywords: Mapping[str, Any]) -> list[str]:
+def _input_names(program: Any, parameters: set[str]) -> list[str]:
     """The parameters' names, which the exporter has put in lower case."""
-    spellings = {name.lower(): name for name in keywords}
+    spellings = {name.lower(): name for name in parameters}
     names = [
         spec.arg.name
         for spec in program.graph_signature.input_specs
         if spec.kind.name == "USER_INPUT" and isinstance(spec.arg, TensorArgument)
     ]
-    return [spellings.get(name, name) if len(spellings) == len(keywords) else name for name in names]
+    return [spellings.get(name, name) if len(spellings) == len(parameters) else name for name in names]
 
 
 def _name_ports(graph: Any, names: Sequence[str]) -> None:
@@ -104,9 +106,10 @@ def _export(module: Any, arguments: Any, keywords: Any, path: Path) -> list[str]
         torch.Tensor, lambda x: x.detach().clone(), (arguments, keywords)
     )
     program = torch.export.export(module, arguments, keywords, strict=False)
-    inputs, outputs = _input_names(program, keywords), _output_names(program)
+    parameters = {*inspect.signature(module.forward).parameters, *keywords}
+    inputs, outputs = _input_names(program, parameters), _output_names(program)
     # ONNX Script's optimiser takes x + 1e-9 and x * 1.000005 for x.
-    converted = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
+    converted = torch.onnx.export(corrected(program), dynamo=True, optimize=False, verbose=False)
     if any(
         spec.kind.name != "USER_OUTPUT" for spec in converted.exported_program.graph_signature.output_specs
     ):
