@@ -15,7 +15,9 @@ static bool read_text(FILE *stream, struct location where, struct text *text, si
         if (ferror(stream))
             return diag_error(diag, "cannot read %s: %s", where.file->path, strerror(errno));
         if (memchr(piece, 0, size))
-            return diag_error_at(diag, where, "expected a model as UTF-8 text, but the file is binary");
+            return diag_error_at(diag, where,
+                                 "expected a model as UTF-8 text, but the file is binary; an ONNX model's "
+                                 "name must end in .onnx");
         *total_bytes += size;
         if (*total_bytes > (size_t)MAX_SOURCE_MIB << 20)
             return diag_error_at(diag, where, "the source is larger than %d MiB, which is the limit",

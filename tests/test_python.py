@@ -249,3 +249,12 @@ print(open("/proc/self/maps").read())
     for library in ("libcudart", "libcublasLt", "libcudnn.", "libnvrtc."):
         (path,) = {word for word in maps if library in word}
         assert "/nvidia/cu" in path
+
+
+def test_calibration_takes_arrays(write, rng):
+    rows = rng.standard_normal((8, 8), np.float32)
+    assert mpc.compile(write(LINEAR), calibrate={"x": rows}, tune="off")(rows[:4]).shape == (4, 3)
+    with pytest.raises(mpc.Error, match="float outputs"):
+        mpc.compile(write("input x: f32[4, 8]\noutput y = x > 0"), calibrate={"x": rows})
+    with pytest.raises(TypeError, match="not ndarray"):
+        mpc.compile(write(LINEAR), weights={"fc.bias": rows})

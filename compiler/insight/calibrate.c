@@ -219,6 +219,13 @@ static bool widen(struct trials *trials, double first_error)
 const struct calibration *calibrate(struct graph *graph, const struct compile_options *options,
                                     const struct calibration_data *data, struct diag *diag)
 {
+    bool compares = false;
+    for (size_t i = 0; i < graph->outputs.count; i++)
+        compares |= dtype_is_float(graph->outputs.items[i].dtype);
+    if (!compares) {
+        diag_error(diag, "--calibrate compares float outputs, and the model has none");
+        return NULL;
+    }
     double start = seconds_now();
     struct diag quiet = {0}; /* each trial would repeat the notes of the compile that follows */
     struct trials trials = {graph, *options, data, &quiet};

@@ -113,7 +113,7 @@ static void print_rows(const struct study *study, struct arena *arena)
         width = MAX(width, (int)strlen(variant_name(&variants[i], axes, arena)));
     printf("  %*s%s%9s%7s%9s%9s%9s%10s%9s%s%9s\n", width, "", has_eager ? "    eager  + graph" : "",
            "compiled", "spread", "no wait", "rows/s", "launches", "memory", "compile",
-           has_eager ? " pays after" : "", "vs first");
+           has_eager ? " pays after" : "", "rel.time");
     for (const struct variant *variant = variants; variant < variants + study->variants.count; variant++) {
         printf("  %-*s", width, variant_name(variant, axes, arena));
         if (variant->error) {

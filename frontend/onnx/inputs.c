@@ -50,7 +50,7 @@ static int64_t dimension_size(struct symbols *symbols, const char *input, int ax
     if (!*seen && !setting) {
         text_format(&symbols->unbound, "%s'%s' (axis %d of input '%s')", symbols->unbound.length ? ", " : "",
                     name, axis, input);
-        text_format(&symbols->advice, " --set %s=N", name);
+        text_format(&symbols->advice, strpbrk(name, " ()*&|<>;$") ? " --set '%s=N'" : " --set %s=N", name);
     }
     *seen = symbols;
     return setting ? parse_size(setting, symbols->importer->diag) : 1;
