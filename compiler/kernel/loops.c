@@ -15,7 +15,7 @@ static const struct index *open_loop(struct loop *loop, int64_t count)
     struct writer *writer = &loop->emitter->writer;
     if (count == 1)
         return index_constant(writer, 0);
-    const char *name = fresh_name(writer, 'i');
+    const char *name = fresh_name(writer, 'j');
     bool is_short = count <= 7 && writer->scope->depth - loop->outer->depth < 3;
     open_block(writer, FORMAT(writer, "%s for (int %s = 0; %s < %lld; %s++)",
                               is_short ? "UNROLL" : "UNROLL_4", name, name, (long long)count, name));

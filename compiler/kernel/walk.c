@@ -169,7 +169,7 @@ static void write_phase(struct emitter *emitter, const struct tiling *tiling,
     if (walks && held) {
         walk_batch(emitter, phase, held->points, held->counts, tiling->batch, partials);
     } else if (walks) {
-        const char *name = fresh_name(writer, 'i');
+        const char *name = fresh_name(writer, 'j');
         emitter->rereads_before = tiling->along_rows ? 0 : phase;
         open_block(writer, FORMAT(writer, "for (int %s = 0; %s < %lld; %s++)", name, name,
                                   (long long)tiling->passes, name));
