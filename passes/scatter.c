@@ -2,12 +2,15 @@
  *
  * For a table with many more rows than there are indices, as in an embedding's gradient, the sums are formed
  * once for each index, and the table is a lookup into them. That lookup fuses into the optimizer, so the
- * dense gradient is never in memory, and the result is the same as with it. */
+ * dense gradient is never in memory, and the result is the same as with it.
+ *
+ * Constant indices that name no row often, as in a resize, need no matmul: each row looks its terms up. */
 #include "passes/pass.h"
 #include "passes/rewrite.h"
 
 /* Indices are taken so many at a time, since the work grows with their square. Rows come in shelves. */
 enum { CHUNK = 8192, SHELF = 512 };
+enum { MOST_LOOKUPS = 16 };
 
 static struct node *count_along(struct graph *graph, int64_t rows, int64_t columns, int axis)
 {
@@ -72,11 +75,63 @@ static struct node *scatter_rows(struct graph *graph, struct node *updates, stru
     return build_where(graph, named, build_gather(graph, sums, position, 0), build_scalar(graph, dtype, 0));
 }
 
+/* [MOST_LOOKUPS, rows]: the positions that name each row, then -1. Returns how many lookups that takes, or 0
+ * if more. */
+static int invert(const struct tensor *indices, int64_t rows, int32_t *positions)
+{
+    int depth = 0;
+    for (int64_t i = 0; i < MOST_LOOKUPS * rows; i++)
+        positions[i] = -1;
+    for (int64_t i = 0, count = type_count(&indices->type); i < count; i++) {
+        int64_t row = tensor_integer_at(indices, i);
+        if (row < 0 || row >= rows)
+            return 0;
+        int level = 0;
+        while (level < MOST_LOOKUPS && positions[level * rows + row] >= 0)
+            level++;
+        if (level == MOST_LOOKUPS)
+            return 0;
+        positions[level * rows + row] = (int32_t)i;
+        depth = MAX(depth, level + 1);
+    }
+    return depth;
+}
+
+static struct node *look_terms_up(struct graph *graph, const struct node *node)
+{
+    const struct node *indices = node->inputs[1];
+    int64_t axis = node->attributes.axis, rows = node->type.dims[axis], count = type_count(&indices->type);
+    if (indices->op != OP_CONSTANT || rows > MOST_LOOKUPS * count)
+        return NULL;
+    int32_t *positions = arena_allocate(&graph->arena, (size_t)(MOST_LOOKUPS * rows), sizeof *positions);
+    int depth = invert(&indices->attributes.constant.value, rows, positions);
+    struct type listed = node->type, along = node->type;
+    listed.dims[axis] = count;
+    for (int i = 0; i < along.rank; i++)
+        along.dims[i] = i == axis ? rows : 1;
+    struct node *sum = NULL;
+    for (int level = 0; level < depth; level++) {
+        struct tensor value = tensor_wrap(&(struct type){DTYPE_I32, 1, {rows}}, positions + level * rows);
+        struct node *position = build_constant(graph, &value);
+        struct node *term =
+            build_gather(graph, build_reshape(graph, node->inputs[0], listed.rank, listed.dims),
+                         build_with_scalar(graph, OP_MAXIMUM, position, 0), axis);
+        struct node *absent =
+            build_with_scalar(graph, OP_LESS, build_reshape(graph, position, along.rank, along.dims), 0);
+        term = build_where(graph, absent, build_scalar(graph, node->type.dtype, 0), term);
+        sum = level ? build_binary(graph, OP_ADD, sum, term) : term;
+    }
+    return sum;
+}
+
 static struct node *scatter_node(struct graph *graph, struct node *node, void *context)
 {
     (void)context;
     if (node->op != OP_SCATTER_ADD || !type_count(&node->type) || !type_count(&node->inputs[1]->type))
         return NULL;
+    struct node *looked_up = look_terms_up(graph, node);
+    if (looked_up)
+        return looked_up;
     int64_t axis = node->attributes.axis, rows = node->type.dims[axis],
             count = type_count(&node->inputs[1]->type), outer = 1;
     for (int i = 0; i < axis; i++)

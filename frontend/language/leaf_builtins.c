@@ -154,6 +154,20 @@ static struct value builtin_iota(struct interpreter *in, const struct value *arg
     return built(in, build_iota(in->graph, &type, 0));
 }
 
+/* 0, 1, 2, ... as a constant in f64, so that the compiler itself computes what follows from it. */
+static struct value builtin_places(struct interpreter *in, const struct value *arguments)
+{
+    struct type type;
+    if (!value_to_type(in, value_string("f64"), arguments[0], &type) ||
+        !spend_steps(in, type_count(&type) / 2))
+        return ABSENT;
+    double *places = arena_allocate(&in->graph->arena, (size_t)type_count(&type), sizeof *places);
+    for (int64_t i = 0, count = type_count(&type); i < count; i++)
+        places[i] = (double)i;
+    struct tensor value = tensor_wrap(&type, places);
+    return built(in, build_constant(in->graph, &value));
+}
+
 /* (shape, dtype). A model that declares the input itself has the last word on its type. */
 static struct value builtin_target_input(struct interpreter *in, const struct value *arguments)
 {
@@ -173,6 +187,7 @@ static struct value builtin_target_input(struct interpreter *in, const struct va
 const struct builtin leaf_builtins[] = {
     {"target_input", builtin_target_input},
     {"_iota", builtin_iota},
+    {"_places", builtin_places},
     {"buffer", builtin_buffer},
     {"tensor", builtin_tensor},
     {"tie", builtin_tie},
