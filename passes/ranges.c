@@ -18,6 +18,8 @@ static const double smallest_rms = 3e-5;
 static const double offset_share = 0.8;
 /* Above these many operations, one row stands for the batch: of a seeded sample, and of the user's. */
 static const double seeded_probe_flops = 2e9, given_probe_flops = 5e10;
+/* Above these many even so, a seeded sample is not worth the CPU's time. */
+static const double most_seeded_flops = 4e11;
 
 static struct range classify(const struct tensor *value, double limit, bool is_sum)
 {
@@ -40,15 +42,20 @@ static void observe(void *context, const struct node *node, const struct tensor 
     ranges[node->source_id] = classify(value, largest_activation, node->op == OP_ADD || node->op == OP_SUB);
 }
 
+static double total_flops(const struct graph *graph)
+{
+    double flops = 0;
+    FOR_NODES (node, graph)
+        flops += node_flops(node);
+    return flops;
+}
+
 static bool probe_activations(const struct graph *graph, struct range *ranges,
                               const struct pass_context *context)
 {
     struct graph *probe = graph_clone(graph);
-    double flops = 0;
-    FOR_NODES (node, probe) {
+    FOR_NODES (node, probe)
         node->source_id = node->id;
-        flops += node_flops(node);
-    }
     struct tensor *inputs = allocate(graph->inputs.count, sizeof *inputs);
     bool ok = true, given = false;
     for (size_t i = 0; ok && i < graph->inputs.count; i++) {
@@ -60,11 +67,14 @@ static bool probe_activations(const struct graph *graph, struct range *ranges,
             arena_adopt(&probe->arena, inputs[i].data, free);
         }
     }
-    if (flops > (given ? given_probe_flops : seeded_probe_flops))
+    if (total_flops(probe) > (given ? given_probe_flops : seeded_probe_flops))
         trim_to_first_row(probe);
     /* A sample may hold an index that the model refuses. The run will report that; here it ends the probe. */
     struct diag refusal = {0};
-    if (ok && !evaluate_graph(probe, inputs, NULL, observe, ranges, &refusal) && !given)
+    if (!given && total_flops(probe) > most_seeded_flops)
+        diag_warning(context->diag, "activation ranges were not probed, which is slow for a model this "
+                                    "large, so FP16 may overflow; give a sample with --input to probe them");
+    else if (ok && !evaluate_graph(probe, inputs, NULL, observe, ranges, &refusal) && !given)
         diag_note(context->diag, "activation ranges were probed only in part; give a sample with --input");
     diag_clear(&refusal);
     free(inputs);
