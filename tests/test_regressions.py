@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 
 from harness import assert_close
 
@@ -73,3 +74,69 @@ def test_check_allows_what_a_pinned_layer_costs(mpc, target):
     arguments = mpc.arguments(model, target=target, precision="fp32")
     assert "tolerance 0.05: ok" in mpc("check", *arguments).stdout
     assert "outside the tolerance" in mpc.error("check", *arguments, "--tolerance", "1e-4")
+
+
+def test_no_variable_is_named_like_a_type(mpc):
+    """Names are a letter and a running number, so the 64th could be i64."""
+    for layer in ("avg_pool1d(x, 200)", "sum(x, 0)"):
+        model = f"input x: f32[400, 8, 4000]\noutput y = {layer}"
+        source = mpc("explain", *mpc.arguments(model, target="host", kernel=0)).stdout
+        loops = re.findall(r"for \(\w+ ([a-z]+)\d+ =", source)
+        assert loops
+        assert not {"i", "u", "f", "bf"} & set(loops)
+
+
+def test_long_signals_are_resized_and_pooled(mpc, target, rng):
+    model = """
+        input x: f32[1, 1, 1100000]
+        output resized = interpolate(x, 400000, mode = "linear")
+        output pooled = avg_pool1d(x, 3, 1, 1, count_include_pad = false)
+    """
+    x = rng.standard_normal((1, 1, 1_100_000), np.float32)
+    outputs, line = mpc.run(model, {"x": x}, target=target, precision="fp32"), x.ravel()
+    places = (np.arange(400_000) + 0.5) * 2.75 - 0.5
+    assert_close(outputs["resized"].ravel(), np.interp(places, np.arange(line.size), line), "fp32")
+    sums, counts = (np.convolve(each, np.ones(3), "same") for each in (line, np.ones_like(line)))
+    assert_close(outputs["pooled"].ravel(), sums / counts, "fp32")
+
+
+@pytest.mark.parametrize("factor", [0.4, 2, 20])
+def test_the_gradient_of_a_resize(mpc, target, factor):
+    model = f"""
+        input x: f32[2, 3, 5, 9]
+        output y = x |> c: conv2d(8, 1) |> interpolate(scale_factor = {factor}, mode = "bilinear")
+        train {{ loss = mse(y); optimizer = sgd(0.1) }}
+    """
+    options = {"target": target, "precision": "fp32", "train": True}
+    assert "ok" in mpc("check", *mpc.arguments(model, **options)).stdout
+    kinds = [step["kind"] for step in mpc.explain(model, no_variants=True, **options)["steps"]]
+    assert (len(kinds) - kinds.count("kernel") > 2) == (factor == 20)
+
+
+def test_a_seeded_probe_is_bounded(mpc):
+    model = "input x: f32[1, 8, 16384, 64]\noutput y = attention(x |> q: linear(64), x, x)"
+    assert "were not probed" in mpc("explain", *mpc.arguments(model, target="host", brief=True)).stderr
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("output y = x |> n: batch_norm(4)", "'eps' must be"),
+        ("output y = x |> n: group_norm(2, 4)", "'eps' must be"),
+        ("output y = x |> n: layer_norm(eps = -1)", "'eps' must be"),
+        ("output y = x * weight('w', 4, dtype = bf16)", "'w' is bf16"),
+        ("output y = x |> a: linear(4)\ntrain { output z = mean(y) }", "inside the train block"),
+    ],
+)
+def test_what_would_silently_do_something_else_is_refused(mpc, lines, message):
+    arguments = mpc.arguments(f"input x: f32[2, 4]\n{lines}", loss="mse", optimizer="sgd")
+    assert message in mpc.error(*arguments, "-o", mpc.path(".plan"))
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--save", "keep.net"), ("--loss-csv", "keep.npy")])
+def test_training_leaves_models_and_data_alone(mpc, flag, name):
+    kept = mpc.write("kept", name)
+    arguments = mpc.arguments("input x: f32[2, 4]\noutput y = x |> a: linear(4)", loss="mse", optimizer="sgd")
+    inputs = mpc.inputs(dict.fromkeys(["x", "target"], np.ones((2, 4), np.float32)))
+    assert "name of a model or its data" in mpc.error("train", *arguments, *inputs, "--steps", 1, flag, kept)
+    assert kept.read_text() == "kept"

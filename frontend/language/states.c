@@ -224,6 +224,13 @@ static struct value builtin_gradients(struct interpreter *in, const struct value
         struct node *operands[] = {arguments[0].node, weight->node}, *node = weight->node;
         if (!node || node->attributes.constant.role != ROLE_PARAMETER || weight->frozen || !reached[node->id])
             continue;
+        if (dtype_is_half(node->type.dtype)) {
+            list = fail(in,
+                        "'%s' is %s, in which small updates are lost; make it f32 and let --precision narrow "
+                        "the step, or freeze it",
+                        node->name, dtype_name(node->type.dtype));
+            break;
+        }
         struct value entry =
             list_append(in, list_append(in, EMPTY_LIST, value_string(node->name)), built(in, node));
         entry = list_append(in, entry, built(in, graph_add(in->graph, OP_GRADIENT, operands, 2, NULL, NULL)));

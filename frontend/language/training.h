@@ -12,6 +12,7 @@ struct freezing {
 
 struct training {
     const struct syntax *block; /* the `train` statement */
+    bool has_begun;             /* the model has run, and this is its train block */
     LIST(struct freezing) freezings;
     LIST(struct node *) internal; /* the states that are no weights */
     struct map internal_by_name;

@@ -285,6 +285,9 @@ bool checkpoint_check_path(struct session *session, const char *path)
     struct stat file;
     bool ok = session_check_output(session, path) && session_check_output(session, pair.optimizer_path) &&
               session_check_output(session, pair.next_path);
+    if (ok && (path_is_model(path) || path_ends_with(path, ".npy") || path_ends_with(path, ".plan")))
+        ok = diag_error(session->diag, "%s: is the name of a model or its data; give the checkpoint another",
+                        path);
     if (ok && stat(path, &file) == 0 && !S_ISREG(file.st_mode))
         ok = diag_error(session->diag, "cannot write %s: a checkpoint needs a regular file", path);
     arena_release(&pair.arena);

@@ -152,7 +152,7 @@ static bool check_paths(struct session *session)
     if (!options->save)
         diag_warning(session->diag, "without --save FILE.safetensors, what is learnt is lost");
     return (!options->save || checkpoint_check_path(session, options->save)) &&
-           (!options->loss_csv || session_check_output(session, options->loss_csv));
+           (!options->loss_csv || session_check_product(session, options->loss_csv, "log"));
 }
 
 /* A MODEL is compiled with the files' first rows as its sample, resumed or not, and so always to one plan. */
