@@ -64,6 +64,18 @@ static struct value builtin_cast(struct interpreter *in, const struct value *arg
     return built(in, build_cast(in->graph, arguments[0].node, dtype));
 }
 
+/* Unlike a cast, it leaves the reference all of its digits. */
+static struct value builtin_stored_as(struct interpreter *in, const struct value *arguments)
+{
+    enum dtype dtype;
+    if (!value_to_dtype(in, arguments[1], &dtype))
+        return ABSENT;
+    struct node *x = arguments[0].node, *copy = graph_add(in->graph, OP_COPY, &x, 1, NULL, NULL);
+    if (copy)
+        copy->type.dtype = dtype;
+    return built(in, copy);
+}
+
 static struct value builtin_reshape(struct interpreter *in, const struct value *arguments)
 {
     int64_t dims[MAX_RANK];
@@ -229,6 +241,7 @@ const struct builtin graph_builtins[] = {
     {"_reduce", builtin_reduce},
     {"_slice", builtin_slice},
     {"_window", builtin_window},
+    {"_stored_as", builtin_stored_as},
     {"cast", builtin_cast},
     {"concat", builtin_concat},
     {"expand", builtin_expand},
