@@ -103,10 +103,10 @@ def test_plan_compiled_without_a_gpu_runs_on_one(mpc, model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", ["resnet18", "xlmr_base"])
+@pytest.mark.parametrize("model", ["resnet18", "vit_base", "xlmr_base"])
 def test_tuned_plan_equals_the_twin(mpc, model):
     case = make_case(mpc, model, SIZES[model][1])
-    assert_accurate(mpc, case, ["auto", "fp32"], target=gpu_target(), tune="fast")
+    assert_accurate(mpc, case, PRECISIONS, target=gpu_target(), tune="fast")
 
 
 @pytest.mark.gpu

@@ -84,7 +84,9 @@ int dnn_attention_forms(const struct plan_step *step)
     const struct attention_description *attention = &step->attention;
     if (step->kind == STEP_ATTENTION_BACKWARD)
         return attention->math.deterministic ? 1 : 2;
-    return attention->has_bias || attention->causal || attention->has_keep ? 1 : 2;
+    /* cuDNN 9.19 accepts the single operation in TF32, and then accesses memory out of bounds. */
+    bool is_plain = !attention->has_bias && !attention->causal && !attention->has_keep;
+    return is_plain && heavy_element_bytes(&attention->math) == 2 ? 2 : 1;
 }
 
 static dnn_descriptor operand(struct dnn_graph *graph, const struct attention_description *attention,

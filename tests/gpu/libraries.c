@@ -106,8 +106,8 @@ static void add_attention_and_twists(void)
 {
     for (size_t i = 0; i < COUNT_OF(attention_cases); i++)
         add(attention_step(attention_cases[i], *maths[i % 2]), i, PLAIN, 0);
-    add(attention_step(attention_cases[0], MATH_TF32), 0, PLAIN, 0);
-    add(attention_step(attention_cases[2], MATH_TF32), 2, PLAIN, 0);
+    for (size_t i = 0; i < COUNT_OF(attention_cases); i++)
+        add(attention_step(attention_cases[i], MATH_TF32), i, PLAIN, 0);
 
     struct attention_shape long_rows = {2, 2, 40, 400, 64, {2, 1, 1, 400}};
     const double fp16_masks[] = {-65504, -INFINITY}, bf16_masks[] = {-0x1p41, -0x1.FEp127};
@@ -142,14 +142,10 @@ static void add_training_attention(void)
 
 static void add_tuned_copies(void)
 {
-    for (size_t i = 0, count = checks.count, n_attention = 0, n_training = 0; i < count; i++) {
+    for (size_t i = 0, count = checks.count; i < count; i++) {
         struct check check = checks.items[i];
-        if (!step_is_attention(&check.step))
-            check.tuned = i % TUNE_EVERY == 0;
-        else if (check.step.kind == STEP_ATTENTION && !check.step.attention.has_stats)
-            check.tuned = n_attention++ < 2;
-        else
-            check.tuned = n_training++ % 9 < 2 && n_training < 12;
+        /* Only tuning tries the other forms of attention. */
+        check.tuned = step_is_attention(&check.step) || i % TUNE_EVERY == 0;
         if (check.tuned && check.twist == PLAIN)
             LIST_PUSH(checks, check);
     }
