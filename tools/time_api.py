@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,18 @@ import numpy as np
 BUILD = Path(__file__).resolve().parent.parent / "build"
 DTYPES = {0: "f4", 1: "f2", 3: "f8", 4: "i8", 5: "i4", 6: "i2", 7: "i1", 8: "u1", 9: "?"}
 BATCHES = 7
+ROUNDS = 3
+MOST_SINGLE_RUNS = 2001
 AGREEMENT = 0.03
+
+
+def call_ms(function: Callable[[ctypes.c_void_p], int], argument: ctypes.c_void_p, count: int) -> float:
+    seconds = []
+    for _ in range(count):
+        start = time.perf_counter()
+        function(argument)
+        seconds.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(seconds)
 
 
 class Context:
@@ -71,12 +83,12 @@ class Context:
         self.check(self.api.mpc_wait(self.handle))
         return 1e3 * (time.perf_counter() - start) / count
 
-    def alone_ms(self) -> float:
-        start = time.perf_counter()
-        status = self.api.mpc_run(self.handle)
-        elapsed = time.perf_counter() - start
-        self.check(status)
-        return 1e3 * elapsed
+    def alone_ms(self, count: int) -> float:
+        """Less what Python takes for a call that does nothing."""
+        empty = call_ms(self.api.mpc_plan_input_count, self.plan, MOST_SINGLE_RUNS)
+        elapsed = call_ms(self.api.mpc_run, self.handle, count) - empty
+        self.check(self.api.mpc_run(self.handle))
+        return elapsed
 
     def close(self) -> None:
         self.api.mpc_context_free(self.handle)
@@ -85,19 +97,22 @@ class Context:
 
 def compare(plan: Path, arguments: argparse.Namespace) -> bool:
     context = Context(arguments.library, plan)
+    times: dict[str, list[tuple[float, float]]] = {"mpc_enqueue": [], "mpc_run": []}
     with tempfile.TemporaryDirectory() as folder:
         command = [arguments.mpc, "bench", plan, "--json", "--seconds", str(arguments.seconds)]
-        bench = json.loads(subprocess.check_output(command + context.seed_inputs(Path(folder))))
-    count = bench["runs_per_batch"]
-    context.queued_ms(count)
-    queued = statistics.median(context.queued_ms(count) for _ in range(BATCHES))
-    alone = statistics.median(context.alone_ms() for _ in range(min(count | 1, 101)))
+        command += context.seed_inputs(Path(folder))
+        for _ in range(ROUNDS):
+            bench = json.loads(subprocess.check_output(command))
+            count = bench["runs_per_batch"]
+            context.queued_ms(count)
+            queued = statistics.median(context.queued_ms(count) for _ in range(BATCHES))
+            times["mpc_enqueue"].append((bench["compiled_ms"], queued))
+            alone = context.alone_ms(min(count * BATCHES, MOST_SINGLE_RUNS))
+            times["mpc_run"].append((bench["compiled_alone_ms"], alone))
     context.close()
     differences: list[float] = []
-    for call, inside, outside in [
-        ("mpc_enqueue", bench["compiled_ms"], queued),
-        ("mpc_run", bench["compiled_alone_ms"], alone),
-    ]:
+    for call, pairs in times.items():
+        inside, outside = map(statistics.median, zip(*pairs, strict=True))
         change = inside / outside - 1
         differences.append(change)
         print(f"{plan.name:16}{call:12} bench {inside:8.4f} ms  outside {outside:8.4f} ms  {change:+.1%}")

@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { BATCHES = 7, SLOW_BATCHES = 3, MOST_RUNS_IN_BATCH = 1 << 20, MOST_SINGLE_RUNS = 101 };
+enum { BATCHES = 7, SLOW_BATCHES = 3, MOST_RUNS_IN_BATCH = 1 << 20, MOST_SINGLE_RUNS = 2001 };
 
 /* On a GPU, long enough for the clocks to settle and for a batch's one wait not to count. The host target is
  * for testing, so its timings are kept short. */
@@ -66,10 +66,12 @@ static bool time_batches(struct executor *executor, struct steady_state *steady,
     return true;
 }
 
+/* For as long as the batches took, since a GPU that meets its power limit slows down for a tenth of a second
+ * at a time. */
 static bool time_single_runs(struct device_context *gpu, struct timing *timing, struct diag *diag)
 {
     double queued[MOST_SINGLE_RUNS], finished[MOST_SINGLE_RUNS];
-    int count = MIN(timing->steady.runs_in_batch | 1, MOST_SINGLE_RUNS);
+    int count = MIN((timing->steady.runs_in_batch * timing->steady.batches) | 1, MOST_SINGLE_RUNS);
     struct device_copies none = {0};
     struct failure failure;
     for (int i = 0; i < count; i++) {
