@@ -73,8 +73,12 @@ def parse_arguments() -> argparse.Namespace:
     )
     add(
         "--compile-times",
-        action="store_true",
-        help="compile each peer alone, and time a cached mpc compile too",
+        nargs="?",
+        type=int,
+        const=sys.maxsize,
+        default=0,
+        metavar="N",
+        help="compile each peer, or the first N, alone, and time a cached mpc compile too",
     )
     add(
         "--overlap",
@@ -105,29 +109,37 @@ class Benchmark:
         self.start = time.monotonic()
         self.deadline = self.start + options.time_limit
         command = shlex.join(["tools/bench_peer.py", *sys.argv[1:]])
-        self.report = Report(command, 1 if options.compile_times else len(options.workloads), options.overlap)
+        self.report = Report(command, options.overlap)
         self.profile = ""
 
     def run(self) -> None:
-        pending, size = self.options.workloads, self.report.peers_at_once
-        for first in range(0, len(pending), size):
-            self._run_group(pending[first : first + size])
-
-    def _run_group(self, group: list[workloads.Workload]) -> None:
         device = "cpu" if self.options.cpu else "cuda"
         role = "data" if self.options.no_peer else "profiled" if self.options.profile else "peer"
         with contextlib.ExitStack() as cleanup:
-            processes = []
-            for workload in group:
+            peers = []
+            for workload in self.options.workloads:
                 folder = Path(tempfile.mkdtemp(prefix="mpc-peer-"))
                 cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-                processes.append(TorchProcess(workload, Job(folder), device, role))
-                cleanup.callback(processes[-1].end)
-            for workload, process in self._in_turns(dict(zip(processes, group, strict=True))):
-                result = Result(workload.name)
-                self._measure_peer(process, result)
-                self._measure_mpc(workload, process.job, result)
-                self._record(result)
+                process = TorchProcess(workload, Job(folder), device, role)
+                cleanup.callback(process.end)
+                peers.append((process, workload))
+            n_alone = self.options.compile_times
+            while (
+                n_alone and time.monotonic() < self.deadline and not all(each.has_data() for each, _ in peers)
+            ):
+                time.sleep(0.1)
+            for peer in peers[:n_alone]:
+                self._run_group(dict([peer]), alone=True)
+            self._run_group(dict(peers[n_alone:]), alone=False)
+
+    def _run_group(self, group: dict[TorchProcess, workloads.Workload], alone: bool) -> None:
+        for process in group:
+            process.start_compiling()
+        for workload, process in self._in_turns(group):
+            result = Result(workload.name, alone)
+            self._measure_peer(process, result)
+            self._measure_mpc(workload, process.job, result)
+            self._record(result)
 
     def _in_turns(
         self, waiting: dict[TorchProcess, workloads.Workload]
@@ -160,7 +172,7 @@ class Benchmark:
         flags += ["--target", "host"] if options.cpu else []
         mpc = MpcSide(options.mpc.resolve(), flags, job, self.deadline)
         try:
-            result.mpc = mpc.measure(workload, also_cached=options.compile_times)
+            result.mpc = mpc.measure(workload, also_cached=result.compiled_alone)
             if fault := find_fault(result.mpc, job, options.precision):
                 result.failures.append(f"mpc: {fault}")
             if options.profile:

@@ -31,6 +31,15 @@ class TorchProcess:
                 start_new_session=True,
             )
 
+    def has_data(self) -> bool:
+        """Whether it has written all that it will before it is told to compile."""
+        return self.process.poll() is not None or self.job.expected.exists()
+
+    def start_compiling(self) -> None:
+        if self.process.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self.process.stdin.fileno(), b"compile\n")
+
     def is_quiet(self, deadline: float) -> bool:
         """Whether the process is waiting for its turn or has ended; after the deadline it is ended."""
         if self.process.poll() is None and not self.job.compiled.exists() and time.monotonic() > deadline:

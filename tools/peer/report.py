@@ -14,6 +14,7 @@ from peer.job import Measurement
 @dataclass
 class Result:
     workload: str
+    compiled_alone: bool
     mpc: Measurement | None = None
     peer: Measurement | None = None
     failures: list[str] = field(default_factory=list)
@@ -40,7 +41,6 @@ class Result:
 @dataclass
 class Report:
     command: str
-    peers_at_once: int
     overlaps: bool
     results: list[Result] = field(default_factory=list)
 
@@ -70,19 +70,21 @@ class Report:
             ),
         )
         cost = _table(
-            ["Workload", "Cold compile, s", "Device memory, MiB"],
-            ([r.workload, _both(r, _compile_time), _both(r, _memory)] for r in self.results),
+            ["Workload", "Cold compile, s", "Alone", "Device memory, MiB"],
+            (
+                [r.workload, _both(r, _compile_time), "yes" if r.compiled_alone else "no", _both(r, _memory)]
+                for r in self.results
+            ),
         )
-        company = f"{self.peers_at_once} workloads side by side" if self.peers_at_once > 1 else "alone"
-        own = "beside the peers" if self.overlaps and self.peers_at_once > 1 else "alone"
+        company = "both sides" if self.overlaps else "PyTorch"
         return (
             f"{'; '.join(dict.fromkeys(setting))}.\n\n    {self.command}\n\n{speed}\n"
             "Times are the median of the timed batches, with their range. Pairs are mpc / PyTorch.\n"
             "The error is ‖out − ref‖ / ‖ref‖ against PyTorch in strict FP32. In training it is that of\n"
             "the first loss, and includes the draw of any dropout masks.\n\n"
-            f"{cost}\nmpc compiled {own}, and PyTorch {company}. mpc's memory is its weights, state\n"
-            "and arena; PyTorch's is its allocator's peak, which in inference includes the weights as they\n"
-            "were before freezing.\n"
+            f"{cost}\nWhere not alone, {company} compiled beside other peers. mpc's memory is its\n"
+            "weights, state and arena; PyTorch's is its allocator's peak, which in inference includes the\n"
+            "weights as they were before freezing.\n"
         )
 
 

@@ -1,8 +1,8 @@
 """One workload's PyTorch process: python -m peer.torch_side WORKLOAD FOLDER DEVICE data|peer|profiled
 
-It writes the weights, inputs and expected output. As a peer it then compiles, and waits for a line on stdin
-before the first run, because that is when cuDNN and Triton time their candidates: on a busy GPU they would
-choose badly, and mpc would be compared with less than PyTorch's best.
+It writes the weights, inputs and expected output. As a peer it then waits for a line on stdin, compiles, and
+waits for another before the first run, because that is when cuDNN and Triton time their candidates: on a busy
+GPU they would choose badly, and mpc would be compared with less than PyTorch's best.
 """
 
 import collections
@@ -51,6 +51,11 @@ def write_data(workload: workloads.Workload, twin: twins.Twin, job: Job, device:
     np.save(job.expected, expected.cpu().numpy())
 
 
+def wait_for_word() -> None:
+    if not sys.stdin.readline():
+        sys.exit("the benchmark has gone")
+
+
 class PausingInductor:
     """torch.compile's default backend, which stops between compiling and running."""
 
@@ -65,8 +70,7 @@ class PausingInductor:
         if self.graphs == 1:
             self.job.compiled.touch()
             start = time.perf_counter()
-            if not sys.stdin.readline():
-                sys.exit("the benchmark has gone")
+            wait_for_word()
             self.waited_s = time.perf_counter() - start
         return compiled
 
@@ -230,6 +234,7 @@ def main() -> None:
         twin.inputs |= twins.targets(workload.model, twin)
     write_data(workload, twin, job, device)
     if role != "data":
+        wait_for_word()
         measure(workload, twin, job, device, role == "profiled")
     os._exit(0)  # PyTorch takes seconds to wind down, and the benchmark ends its compile workers
 
