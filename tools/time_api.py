@@ -6,6 +6,7 @@ Both sides get the same seeded inputs, already on the GPU, and take turns so tha
 import argparse
 import ctypes
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -96,20 +97,19 @@ class Context:
 
 
 def compare(plan: Path, arguments: argparse.Namespace) -> bool:
-    context = Context(arguments.library, plan)
     times: dict[str, list[tuple[float, float]]] = {"mpc_enqueue": [], "mpc_run": []}
-    with tempfile.TemporaryDirectory() as folder:
-        command = [arguments.mpc, "bench", plan, "--json", "--seconds", str(arguments.seconds)]
-        command += context.seed_inputs(Path(folder))
-        for _ in range(ROUNDS):
-            bench = json.loads(subprocess.check_output(command))
-            count = bench["runs_per_batch"]
-            context.queued_ms(count)
-            queued = statistics.median(context.queued_ms(count) for _ in range(BATCHES))
-            times["mpc_enqueue"].append((bench["compiled_ms"], queued))
-            alone = context.alone_ms(min(count * BATCHES, MOST_SINGLE_RUNS))
-            times["mpc_run"].append((bench["compiled_alone_ms"], alone))
-    context.close()
+    for _ in range(ROUNDS):
+        context = Context(arguments.library, plan)
+        with tempfile.TemporaryDirectory() as folder:
+            command = [arguments.mpc, "bench", plan, "--json", "--seconds", str(arguments.seconds)]
+            bench = json.loads(subprocess.check_output(command + context.seed_inputs(Path(folder))))
+        count = bench["runs_per_batch"]
+        context.queued_ms(count)
+        queued = statistics.median(context.queued_ms(count) for _ in range(BATCHES))
+        times["mpc_enqueue"].append((bench["compiled_ms"], queued))
+        alone = context.alone_ms(min(count * BATCHES, MOST_SINGLE_RUNS))
+        times["mpc_run"].append((bench["compiled_alone_ms"], alone))
+        context.close()
     differences: list[float] = []
     for call, pairs in times.items():
         inside, outside = map(statistics.median, zip(*pairs, strict=True))
@@ -126,6 +126,7 @@ def main() -> None:
     parser.add_argument("--library", type=Path, default=BUILD / "runtime" / "libmpcrt.so.1")
     parser.add_argument("--seconds", type=float, default=0.7, help="for each steady state")
     arguments = parser.parse_args()
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # cores differ in their latency to the GPU
     agreed = [compare(plan, arguments) for plan in arguments.plans]
     sys.exit(0 if all(agreed) else 1)
 

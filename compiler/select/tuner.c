@@ -24,7 +24,7 @@ static const struct budget {
      * out by the steps' shares of its estimated time, within these limits. */
     double kernels_per_core, kernels_per_use;
     int fewest_kernels, most_kernels;
-} budgets[] = {[TUNE_FAST] = {0.25, 6, 2, 0.5, 2, 6}, [TUNE_FULL] = {5, INFINITY, 0, 0, 24, 24}};
+} budgets[] = {[TUNE_FAST] = {0.25, 6, 1.25, 0.5, 2, 6}, [TUNE_FULL] = {5, INFINITY, 0, 0, 24, 24}};
 
 /* cuDNN takes a second to compile an attention. A quick tuning spares that where a generated kernel is
  * estimated, and then timed, under this part of cuDNN's estimate, give or take a negligible part of the
