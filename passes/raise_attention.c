@@ -60,16 +60,19 @@ static bool carries_scores(const struct node *node, int index, bool outermost)
     }
 }
 
-static bool find_product(struct node *node, struct path *path)
+/* What follows the softmax: nothing, zeros in place of NaN, or zeros for a row whose scores are all −inf. */
+enum guard { GUARD_NONE, GUARD_NAN, GUARD_DEAD_ROWS };
+
+static bool find_product(struct node *node, int most_users, struct path *path)
 {
     int place = path->count;
-    if (node->n_users > 1 || place == MOST_STEPS)
+    if (node->n_users > most_users || place == MOST_STEPS)
         return false;
     path->nodes[path->count++] = node;
     if (node->op == OP_MATMUL && node->n_inputs == 2)
         return true;
     for (int i = 0; i < node->n_inputs; i++)
-        if (carries_scores(node, i, place == 0) && find_product(node->inputs[i], path))
+        if (carries_scores(node, i, place == 0) && find_product(node->inputs[i], 1, path))
             return true;
     path->count = place;
     return false;
@@ -152,10 +155,12 @@ static struct type scores_shape(const struct node *query, const struct node *sof
     return (struct type){type->dtype, 4, {type_count(type) / (heads * queries * keys), heads, queries, keys}};
 }
 
-/* Softmax gives NaN for a row of −inf, and attention zeros. The guard turns every row of NaN into zeros. */
-static struct node *with_same_dead_rows(struct graph *graph, struct node *bias, bool guarded)
+/* Softmax gives NaN for a row of −inf, and attention zeros. */
+static struct node *with_same_dead_rows(struct graph *graph, struct node *bias, enum guard guard)
 {
-    if (guarded ? is_finite_or_minus_infinity(bias) : is_finite_throughout(bias))
+    bool guarded = guard == GUARD_NAN;
+    if (guard == GUARD_DEAD_ROWS ||
+        (guarded ? is_finite_or_minus_infinity(bias) : is_finite_throughout(bias)))
         return bias;
     struct node *highest = build_reduce(graph, OP_REDUCE_MAX, bias, 1 << 3);
     struct node *alive = guarded ? build_with_scalar(graph, OP_LESS, highest, INFINITY)
@@ -163,18 +168,28 @@ static struct node *with_same_dead_rows(struct graph *graph, struct node *bias, 
     return build_where(graph, alive, bias, build_scalar(graph, bias->type.dtype, guarded ? -INFINITY : NAN));
 }
 
-/* The p of where(is_nan(p), 0, p). */
-static struct node *under_guard(const struct node *node)
+/* max(scores) == −inf, along the softmax's axis. */
+static bool finds_dead_rows(const struct node *test, const struct node *softmax)
+{
+    double value = 0;
+    const struct node *highest = beside_scalar(test, OP_EQUAL, &value);
+    return highest && value == -INFINITY && highest->op == OP_REDUCE_MAX && highest->n_users <= 1 &&
+           highest->inputs[0] == softmax->inputs[0] &&
+           highest->attributes.reduce.axes == 1 << softmax->attributes.axis;
+}
+
+/* Of where(test, 0, softmax). */
+static enum guard guard_of(const struct node *node)
 {
     double value = 1;
     if (node->op != OP_WHERE || node->n_users > 1 || !is_uniform(node->inputs[1], &value) || value != 0)
-        return NULL;
-    const struct node *test = node->inputs[0];
-    struct node *weights = node->inputs[2];
-    return test->op == OP_IS_NAN && test->inputs[0] == weights && test->n_users <= 1 &&
-                   type_same_shape(&weights->type, &node->type)
-               ? weights
-               : NULL;
+        return GUARD_NONE;
+    const struct node *test = node->inputs[0], *softmax = node->inputs[2];
+    if (softmax->op != OP_SOFTMAX || test->n_users > 1 || !type_same_shape(&softmax->type, &node->type))
+        return GUARD_NONE;
+    if (test->op == OP_IS_NAN && test->inputs[0] == softmax)
+        return GUARD_NAN;
+    return finds_dead_rows(test, softmax) ? GUARD_DEAD_ROWS : GUARD_NONE;
 }
 
 /* Keys and values that are shared by all of a batch, or constant, make a layer of weights and no attention.
@@ -187,7 +202,7 @@ static bool has_own_matrices(const struct node *matmul)
 }
 
 static struct node *build_attention(struct graph *graph, const struct node *node, const struct node *softmax,
-                                    const struct path *path, bool guarded)
+                                    const struct path *path, enum guard guard)
 {
     const struct node *product = path->nodes[path->count - 1];
     struct scores scores = {1};
@@ -206,23 +221,25 @@ static struct node *build_attention(struct graph *graph, const struct node *node
     enum mask_kind kind = bias ? mask_kind(bias) : MASK_EMPTY;
     attributes.attention.causal = kind == MASK_CAUSAL;
     if (kind == MASK_OTHER)
-        operands[3] = with_same_dead_rows(graph, bias, guarded);
+        operands[3] = with_same_dead_rows(graph, bias, guard);
     return graph_add(graph, OP_ATTENTION, operands, operands[3] ? 4 : 3, &attributes, NULL);
 }
 
 struct node *raise_attention(struct graph *graph, struct node *node)
 {
-    struct node *weights = see_through(node->inputs[0]), *guarded = under_guard(weights);
-    struct node *softmax = guarded ? guarded : weights;
+    struct node *weights = see_through(node->inputs[0]);
+    enum guard guard = guard_of(weights);
+    struct node *softmax = guard == GUARD_NONE ? weights : weights->inputs[2];
     struct path path = {0};
-    if (softmax->op != OP_SOFTMAX || softmax->n_users > (guarded ? 2 : 1) || node->n_inputs != 2 ||
-        softmax->attributes.axis != softmax->type.rank - 1 || !find_product(softmax->inputs[0], &path))
+    if (softmax->op != OP_SOFTMAX || softmax->n_users > (guard == GUARD_NAN ? 2 : 1) || node->n_inputs != 2 ||
+        softmax->attributes.axis != softmax->type.rank - 1 ||
+        !find_product(softmax->inputs[0], guard == GUARD_DEAD_ROWS ? 2 : 1, &path))
         return NULL;
     const struct node *product = path.nodes[path.count - 1];
     if (!has_own_matrices(node) || !has_own_matrices(product) ||
         product->layer->pinned != node->layer->pinned || softmax->layer->pinned != node->layer->pinned)
         return NULL;
-    struct node *attention = build_attention(graph, node, softmax, &path, guarded);
+    struct node *attention = build_attention(graph, node, softmax, &path, guard);
     if (!attention)
         return NULL;
     attention->type.dtype = node->type.dtype;

@@ -19,6 +19,7 @@ lowest = -3.4028234663852886e38
 seen = tril(ones([8, 8], bool))
 c = x - mean(x, -1, true)
 block guard(p) { return where(isnan(p), 0, p) }
+block safe(t) { return where(amax(t, -1, true) == -inf, 0, softmax(t)) }
 block joined(t) { return reshape(t, 6, t.shape[2:]) }
 """
 ERF_GATE = "(1 + erf(x / 1.4142135381698608))"
@@ -36,6 +37,9 @@ RAISED = {
     "softmax(where(not transpose(seen) or seen, s, lowest) + where(transpose(seen), 0.0, -inf)) @ v": BIASED,
     "softmax((s + bias) * 0.3) @ v": BIASED,
     "guard(softmax(s + bias)) @ v": BIASED,
+    "safe(s + bias) @ v": BIASED,
+    "safe(where(keep, s, -inf)) @ v": BIASED,
+    "safe(where(keep, s, lowest)) @ v": BIASED,
     "softmax(where(keep, s, -inf)) @ v": BIASED,
     "softmax(where(keep, s, -1e9)) @ v": BIASED,
     "softmax(where(not keep, lowest, s / 2)) @ v": BIASED,
@@ -56,6 +60,9 @@ RAISED = {
 KEPT = [
     "softmax(s, 2) @ v",
     "softmax(s * -1) @ v",
+    "where(amax(s, 2, true) == -inf, 0, softmax(s)) @ v",
+    "where(amax(s, -1, true) == 0, 0, softmax(s)) @ v",
+    "where(amax(bias, -1, true) == -inf, 0, softmax(s)) @ v",
     "softmax(s * abs(s)) @ v",
     "softmax(where(keep, s, -5)) @ v",
     "softmax(where(keep, s, -1e9) + q[:, :, :, :8]) @ v",

@@ -30,13 +30,16 @@ def _attention(
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
     if is_causal:
         mask = query.new_ones(query.size(-2), key.size(-2), dtype=torch.bool).tril()
-    scores = query @ key.transpose(-1, -2) * (query.size(-1) ** -0.5 if scale is None else scale)
+    # In 16 bits, the exporter would put casts inside the guard, where they hide the attention from mpc.
+    scores = (query @ key.transpose(-1, -2)).to(torch.promote_types(query.dtype, torch.float32))
+    scores = scores * (query.size(-1) ** -0.5 if scale is None else scale)
     if mask is not None:
-        bias = mask if mask.is_floating_point() else torch.where(mask, query.new_zeros(()), -math.inf)
+        bias = mask if mask.is_floating_point() else torch.where(mask, scores.new_zeros(()), -math.inf)
         scores = scores + bias.to(scores.dtype)
     weights = scores.softmax(-1)
-    weights = torch.where(weights.isnan(), 0, weights)
-    return (torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ value
+    if mask is not None:
+        weights = torch.where(scores.amax(-1, keepdim=True) == -math.inf, 0, weights)
+    return (torch.dropout(weights, dropout_p, True) if dropout_p else weights).to(value.dtype) @ value
 
 
 def _embedding(table: Any, ids: Any, *_: Any) -> Any:
