@@ -22,6 +22,7 @@ struct weight {
     struct node *node;
     struct node *next; /* what an imported model itself makes of it in a training step, or NULL */
     struct initialiser initialiser;
+    bool operand;  /* an imported model reads it other than as a batch norm's statistic */
     bool optional; /* a checkpoint may lack it */
     bool expected; /* optional, unless the checkpoint may hold it under another name */
     bool fresh;    /* initialised even when there is a checkpoint */

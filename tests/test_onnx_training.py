@@ -32,6 +32,15 @@ class Network(nn.Module):
         return self.fc((x + (q @ k.transpose(1, 2) + self.mask).softmax(-1) @ v).mean(1))
 
 
+def load_initialisers(model, path):
+    """Each run in training mode, the exporter's too, moves the statistics."""
+    stored = {
+        each.name: torch.tensor(onnx.numpy_helper.to_array(each))
+        for each in onnx.load(path).graph.initializer
+    }
+    model.load_state_dict(stored, strict=False)
+
+
 def exported(mpc, exporter, batch_statistics):
     torch.manual_seed(0)
     model, path = Network(), mpc.path(".onnx")
@@ -43,11 +52,7 @@ def exported(mpc, exporter, batch_statistics):
     export_module(
         model, {"x": batch["x"]}, path, exporter, **script if exporter == "script" else {"optimize": False}
     )
-    stored = {
-        each.name: torch.tensor(onnx.numpy_helper.to_array(each))
-        for each in onnx.load(path).graph.initializer
-    }
-    model.load_state_dict(stored, strict=False)  # each run in training mode has moved the statistics
+    load_initialisers(model, path)
     return model, path, batch
 
 
@@ -82,6 +87,37 @@ def test_steps_match_pytorch(mpc, target, exporter, batch_statistics, frozen):
         assert_close(value, expected[name].numpy(), "fp32", name)
     outputs = mpc.run(path, {"x": batch["x"]}, target=target, precision="fp32", weights=saved)
     assert_close(outputs["y"], model(x).detach().numpy(), "fp32")
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bn = nn.BatchNorm1d(5)
+
+    def forward(self, x):
+        return self.bn(self.bn(x).relu() + 1)
+
+
+def exported_fresh(mpc, mode):
+    path, x = mpc.path(".onnx"), np.random.default_rng(0).normal(2, 1, (6, 5)).astype(np.float32)
+    export_module(Twice(), {"x": x}, path, "script", training=mode, do_constant_folding=False)
+    return path, x
+
+
+def test_a_statistic_that_the_exporter_merged_with_a_weight_is_refused(mpc):
+    path, _ = exported_fresh(mpc, torch.onnx.TrainingMode.EVAL)
+    message = mpc.error(*mpc.arguments(path, **RECIPE), "-o", mpc.path(".plan"))
+    assert "'bn.bias' is both a running statistic and a weight" in message
+
+
+def test_a_batch_norm_that_is_called_twice_moves_its_statistics_twice(mpc):
+    path, x = exported_fresh(mpc, torch.onnx.TrainingMode.TRAINING)
+    model, saved = Twice(), mpc.path(".safetensors")
+    load_initialisers(model, path)
+    model(torch.from_numpy(x))
+    options = mpc.arguments(path, target="host", precision="fp32", **RECIPE)
+    mpc("train", *options, *mpc.inputs({"x": x, "target": np.arange(6) % 5}), "--steps", 1, "--save", saved)
+    assert_close(load_file(saved)["bn.running_mean"], model.bn.running_mean.numpy(), "fp32")
 
 
 def test_a_mixed_precision_step_passes_check(mpc, target):

@@ -128,6 +128,8 @@ static struct node *call_operator(struct call *call, const struct onnx_operator 
     for (int i = 0; i < call->n_inputs; i++)
         if (!check_input(call, row, i))
             return NULL;
+    if (!assign_roles(call))
+        return NULL;
     call->variant = row->variant;
     struct node *first = row->import(call);
     for (size_t i = 0; i < call->n_arguments; i++)

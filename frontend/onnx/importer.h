@@ -65,8 +65,11 @@ bool import_inputs(struct importer *importer, struct scope *scope, const Onnx__G
 
 /* training.c: called while the graph holds nothing but the initialisers. */
 void declare_states(struct importer *importer, const struct scope *scope, const Onnx__Graph *source);
-/* An input that no optimizer changes. `next` is its value after the step, or NULL if it stays. */
-void declare_statistic(struct call *call, int index, struct node *next);
+/* Fails where one state is both a batch norm's statistic, which no optimizer changes, and anything else. */
+bool assign_roles(struct call *call);
+/* A statistic's value after the batch norms that have moved it so far. */
+struct node *latest_statistic(const struct call *call, int index);
+void move_statistic(struct call *call, int index, struct node *next);
 
 /* idioms.c: changes the nodes in place. One that it makes has the very pointer of this row's name as its
  * kind. */

@@ -48,11 +48,43 @@ void declare_states(struct importer *importer, const struct scope *scope, const 
     }
 }
 
-void declare_statistic(struct call *call, int index, struct node *next)
+/* NULL unless the input is a state. */
+static struct weight *state_at(const struct call *call, int index)
 {
-    struct node *node = call_input(call, index);
-    if (node->op != OP_STATE)
-        return;
-    node->attributes.constant.role = ROLE_BUFFER;
-    weights_entry(call->importer->states, node->name)->next = next;
+    const struct node *node = call_input(call, index);
+    return node && node->op == OP_STATE ? weights_entry(call->importer->states, node->name) : NULL;
+}
+
+bool assign_roles(struct call *call)
+{
+    const char *kind = call->source->kind;
+    for (int i = 0; i < call->n_inputs && strcmp(kind, "Identity") != 0; i++) {
+        struct weight *state = state_at(call, i);
+        if (!state)
+            continue;
+        int64_t *role = &state->node->attributes.constant.role;
+        if (i >= 3 && !strcmp(kind, "BatchNormalization"))
+            *role = ROLE_BUFFER;
+        else
+            state->operand = true;
+        if (*role == ROLE_BUFFER && state->operand)
+            return graph_fail(call->graph,
+                              "'%s' is both a running statistic and a weight, so it cannot be trained; the "
+                              "exporter may have merged equal tensors, which it does not do in training mode",
+                              state->name);
+    }
+    return true;
+}
+
+struct node *latest_statistic(const struct call *call, int index)
+{
+    const struct weight *state = state_at(call, index);
+    return state && state->next ? state->next : call_input(call, index);
+}
+
+void move_statistic(struct call *call, int index, struct node *next)
+{
+    struct weight *state = state_at(call, index);
+    if (state)
+        state->next = next;
 }

@@ -43,12 +43,12 @@ static struct node *variance_about(struct graph *graph, struct node *x, struct n
 static struct node *moved_toward(struct call *call, int index, struct node *statistic)
 {
     struct graph *graph = call->graph;
-    struct node *old = call_input(call, index);
+    struct node *old = latest_statistic(call, index);
     double momentum = call_real(call, "momentum", 0.9f);
     struct node *step = build_with_scalar(graph, OP_MUL, compose_along(graph, statistic, 0, 1), 1 - momentum);
     struct node *next = build_binary(graph, OP_ADD, build_with_scalar(graph, OP_MUL, old, momentum), step);
     next = build_cast(graph, next, old->type.dtype);
-    declare_statistic(call, index, next);
+    move_statistic(call, index, next);
     return next;
 }
 
@@ -70,8 +70,6 @@ static struct node *batch_norm(struct call *call)
         call_output(call, 2, moved_toward(call, 4, variance_about(graph, x, mean, axes)));
         return scale_and_shift(call, normalize(call, x, axes, true), given[1], given[2]);
     }
-    declare_statistic(call, 3, NULL);
-    declare_statistic(call, 4, NULL);
     struct node *deviation =
         build_unary(graph, OP_SQRT, build_with_scalar(graph, OP_ADD, given[4], epsilon_of(call)));
     struct node *scale = build_binary(graph, OP_DIV, given[1], deviation);
