@@ -205,6 +205,12 @@ def test_the_compilers_messages(write, tmp_path, caplog):
         mpc.compile(3)
 
 
+def test_numpy_booleans_are_options(write):
+    model = write("param wide = false\ninput x: f32[2]\noutput y = x * (3 if wide else 1)")
+    plan = mpc.compile(model, target="host", set={"wide": np.True_}, train=np.False_)
+    assert plan([1.0, 2.0]).tolist() == [3, 6]
+
+
 def test_files_that_are_not_plans(write, tmp_path):
     with pytest.raises(mpc.Error, match=r"model\.net: .*plan"):
         mpc.load(write(LINEAR))

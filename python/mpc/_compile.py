@@ -22,7 +22,7 @@ _LOADER_FAILED = 127
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, bool):
+    if isinstance(value, bool | np.bool_):
         return str(value).lower()
     if isinstance(value, list | tuple | range):
         return ",".join(map(_text, value))
@@ -32,8 +32,9 @@ def _text(value: Any) -> str:
 
 
 def _flags(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
+    for name, given in options.items():
         flag = "--" + name.replace("_", "-")
+        value = bool(given) if isinstance(given, np.bool_) else given
         if value is True:
             yield flag
         elif isinstance(value, Mapping):
