@@ -35,8 +35,7 @@ void writer_open(struct writer *writer, int lanes);
 void writer_release(struct writer *writer);
 
 #define FORMAT(writer, ...) arena_format(&(writer)->arena, __VA_ARGS__)
-/* A new name, such as "v12" for 'v'. */
-/* The letter and a number. Not b, f, i or u, which could spell a type such as i64. */
+/* A new name, such as "v12" for 'v'. Not for b, f, i or u, which could spell a type such as i64. */
 const char *fresh_name(struct writer *writer, char letter);
 
 /* What something that uses both values depends on. The text is a's. */
