@@ -60,9 +60,6 @@ static bool carries_scores(const struct node *node, int index, bool outermost)
     }
 }
 
-/* What follows the softmax: nothing, zeros in place of NaN, or zeros for a row whose scores are all −inf. */
-enum guard { GUARD_NONE, GUARD_NAN, GUARD_DEAD_ROWS };
-
 static bool find_product(struct node *node, int most_users, struct path *path)
 {
     int place = path->count;
@@ -154,6 +151,9 @@ static struct type scores_shape(const struct node *query, const struct node *sof
     int64_t queries = type->dims[type->rank - 2], keys = type->dims[type->rank - 1];
     return (struct type){type->dtype, 4, {type_count(type) / (heads * queries * keys), heads, queries, keys}};
 }
+
+/* What follows the softmax: nothing, zeros in place of NaN, or zeros for a row whose scores are all −inf. */
+enum guard { GUARD_NONE, GUARD_NAN, GUARD_DEAD_ROWS };
 
 /* Softmax gives NaN for a row of −inf, and attention zeros. */
 static struct node *with_same_dead_rows(struct graph *graph, struct node *bias, enum guard guard)

@@ -49,9 +49,10 @@ struct onnx_operator { /* NOLINT(clang-analyzer-optin.performance.Padding): the 
     /* Returns the first output, and puts others in call->outputs. NULL without a failure leaves the first
      * there too. */
     struct node *(*import)(struct call *call);
-    int variant;        /* for a function that serves several operators */
-    unsigned known;     /* the inputs whose values are needed while compiling */
-    unsigned sequences; /* the inputs that may be sequences; all others are tensors */
+    int variant;         /* for a function that serves several operators */
+    unsigned known;      /* the inputs whose values are needed while compiling */
+    unsigned sequences;  /* the inputs that may be sequences; all others are tensors */
+    unsigned statistics; /* the inputs that no optimizer changes */
 };
 
 /* Each ends with a zeroed row. */

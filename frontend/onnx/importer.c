@@ -128,7 +128,7 @@ static struct node *call_operator(struct call *call, const struct onnx_operator 
     for (int i = 0; i < call->n_inputs; i++)
         if (!check_input(call, row, i))
             return NULL;
-    if (!assign_roles(call))
+    if (!assign_roles(call, row))
         return NULL;
     call->variant = row->variant;
     struct node *first = row->import(call);

@@ -66,7 +66,7 @@ bool import_inputs(struct importer *importer, struct scope *scope, const Onnx__G
 /* training.c: called while the graph holds nothing but the initialisers. */
 void declare_states(struct importer *importer, const struct scope *scope, const Onnx__Graph *source);
 /* Fails where one state is both a batch norm's statistic, which no optimizer changes, and anything else. */
-bool assign_roles(struct call *call);
+bool assign_roles(struct call *call, const struct onnx_operator *row);
 /* A statistic's value after the batch norms that have moved it so far. */
 struct node *latest_statistic(const struct call *call, int index);
 void move_statistic(struct call *call, int index, struct node *next);

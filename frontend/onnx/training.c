@@ -55,15 +55,16 @@ static struct weight *state_at(const struct call *call, int index)
     return node && node->op == OP_STATE ? weights_entry(call->importer->states, node->name) : NULL;
 }
 
-bool assign_roles(struct call *call)
+bool assign_roles(struct call *call, const struct onnx_operator *row)
 {
-    const char *kind = call->source->kind;
-    for (int i = 0; i < call->n_inputs && strcmp(kind, "Identity") != 0; i++) {
+    if (!strcmp(row->name, "Identity")) /* only another name for its input */
+        return true;
+    for (int i = 0; i < call->n_inputs; i++) {
         struct weight *state = state_at(call, i);
         if (!state)
             continue;
         int64_t *role = &state->node->attributes.constant.role;
-        if (i >= 3 && !strcmp(kind, "BatchNormalization"))
+        if (i < MAX_RANK && row->statistics & INPUT(i))
             *role = ROLE_BUFFER;
         else
             state->operand = true;

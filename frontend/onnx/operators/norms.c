@@ -188,7 +188,7 @@ static struct node *local_response_norm(struct call *call)
 }
 
 const struct onnx_operator onnx_norms[] = {
-    {"BatchNormalization", 9, 5, 5, batch_norm},
+    {"BatchNormalization", 9, 5, 5, batch_norm, .statistics = INPUT(3) | INPUT(4)},
     {"GroupNormalization", 18, 3, 3, group_norm},
     {"InstanceNormalization", 6, 3, 3, instance_norm},
     {"LRN", 1, 1, 1, local_response_norm},
