@@ -383,24 +383,24 @@ class Attentions(nn.Module):
         return [attend(q + index / 8, k, v, mask) for index, (v, mask) in enumerate(cases)]
 
 
-def test_attention_keeps_nan_and_zeroes_only_rows_without_keys():
+def test_attention_keeps_nan_and_zeroes_only_rows_without_keys(device):
     model, (q, k), bias = Attentions(), torch.randn(2, 1, 2, 4, 8), torch.randn(4, 4)
     k[0, 1, 2, 0], bias[0, 1], bias[2] = torch.nan, torch.nan, -torch.inf
-    plan = mpc.compile(model, (q, k, bias), precision="fp32", device="cpu")
+    plan = mpc.compile(model, (q, k, bias), precision="fp32", tune="off", device=device)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         torch.testing.assert_close(plan(q, k, bias), model(q, k, bias), equal_nan=True)
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [(torch.float32, "fp32"), (torch.float16, "fp16")])
-def test_attention_is_raised_whatever_its_type(mpc, dtype, precision):
+def test_attention_is_raised_whatever_its_type(mpc, target, dtype, precision):
     from mpc._export import exported
 
     model, (q, k), bias = Attentions(), torch.randn(2, 1, 2, 4, 8).to(dtype), torch.randn(4, 4).to(dtype)
     bias[2] = -torch.inf
     with exported(model.to(dtype), (q, k, bias), "model") as (path, _):
-        dump = mpc(*mpc.arguments(path, target="host", dump_after="raise")).stdout
+        dump = mpc(*mpc.arguments(path, target=target, dump_after="raise")).stdout
         inputs = {"q": q.numpy(), "k": k.numpy(), "bias": bias.numpy()}
-        outputs = mpc.run(path, inputs, target="host", precision=precision)
+        outputs = mpc.run(path, inputs, target=target, precision=precision)
     assert dump.count("= attention(") == 3
     for index, expected in enumerate(model.float()(q.float(), k.float(), bias.float())):
         assert_close(outputs[f"output_{index}"], expected.numpy(), precision)
