@@ -7,6 +7,7 @@ base_sources = files(
   'suggest.c',
   'text.c',
   'timeline.c',
+  'workers.c',
 )
 base_needs = [libm, threads, xxhash]
 base = declare_dependency(include_directories: root, dependencies: base_needs,

@@ -5,23 +5,34 @@
 #include "compiler/lower/describe.h"
 #include "compiler/lower/lowering.h"
 #include "compiler/nvrtc.h"
+#include "compiler/select/selection.h"
 #include "ir/dump.h"
 #include "runtime/plan_reader.h"
 
 #include <cuda_runtime_api.h>
 #include <stdlib.h>
+#include <string.h>
 
 struct libraries {
     const struct target *target;
     struct heavy_context context;
+    struct map *answers; /* by a step's key, since a deep network repeats its layers */
 };
 
 static bool library_takes(const void *library, const struct node *node, const struct placement *placements)
 {
     const struct libraries *libraries = library;
     struct plan_step step = {0};
-    return describe_heavy(node, placements, libraries->context, &step) &&
-           select_supports(libraries->target, &step);
+    if (!describe_heavy(node, placements, libraries->context, &step))
+        return false;
+    struct arena scratch = {0};
+    const char *key = selection_key(&step, libraries->target, &scratch);
+    void **slot = map_slot(libraries->answers, key, strlen(key));
+    if (!*slot)
+        *slot = arena_copy(&libraries->answers->keys, &(bool){select_supports(libraries->target, &step)},
+                           sizeof(bool));
+    arena_release(&scratch);
+    return *(const bool *)*slot;
 }
 
 /* Adds the time since `clock` to a phase, and restarts the clock. */
@@ -129,9 +140,11 @@ static void release_lowering(struct lowering *lowering)
 }
 
 static bool compile_into(struct compilation *compilation, struct graph *graph,
-                         const struct compile_options *options, double *clock, struct diag *diag)
+                         const struct compile_options *options, struct map *answers, double *clock,
+                         struct diag *diag)
 {
-    struct libraries libraries = {&options->target, {compilation->plan.training, options->deterministic}};
+    struct libraries libraries = {
+        &options->target, {compilation->plan.training, options->deterministic}, answers};
     struct pass_context passes = {options->precision,
                                   options->eager,
                                   options->target.architecture,
@@ -192,7 +205,9 @@ struct compilation *compile_graph(const struct graph *source, const struct compi
     struct graph *graph = graph_clone(source);
     FOR_NODES (node, graph)
         node->source_id = node->id;
-    bool ok = compile_into(compilation, graph, options, &clock, diag);
+    struct map answers = {0};
+    bool ok = compile_into(compilation, graph, options, &answers, &clock, diag);
+    map_release(&answers);
     graph_destroy(graph);
     background_wait(&starter);
     compilation->seconds.total = seconds_now() - start;

@@ -1,6 +1,7 @@
 #include "compiler/nvrtc.h"
 
 #include "base/parallel.h"
+#include "base/workers.h"
 #include "common.inc.h"
 #include "compiler/cache.h"
 #include "cuda.inc.h"
@@ -18,45 +19,79 @@ struct job {
     struct diag diag;
 };
 
-static bool report_failure(struct job *job, nvrtcProgram program, nvrtcResult status)
-{
-    size_t size = 0;
-    if (program)
-        nvrtcGetProgramLogSize(program, &size);
-    char *log = arena_allocate(&job->arena, size + 1, 1);
-    if (size)
-        nvrtcGetProgramLog(program, log);
-    return diag_error(&job->diag, "NVRTC failed for sm_%u: %s\n%s\nkernels.cu:\n%s", job->architecture,
-                      nvrtcGetErrorString(status), log, job->source);
-}
+/* NVRTC parses under one lock, for some 30 ms a program, so threads stop gaining at about eight cores. It
+ * runs in worker processes instead. A request is its options and then the text, each ended by a zero. A reply
+ * is this header and then the outputs that it counts. */
+enum { N_OPTIONS = 4 };
+enum output { OUTPUT_CUBIN, OUTPUT_PTX, OUTPUT_LOG, N_OUTPUTS };
 
-static nvrtcResult take_output(nvrtcProgram program, nvrtcResult (*get_size)(nvrtcProgram, size_t *),
-                               nvrtcResult (*get)(nvrtcProgram, char *), struct arena *arena,
-                               struct bytes *output)
+struct reply_header {
+    size_t status, sizes[N_OUTPUTS];
+};
+
+static const struct {
+    nvrtcResult (*get_size)(nvrtcProgram, size_t *);
+    nvrtcResult (*get)(nvrtcProgram, char *);
+} getters[N_OUTPUTS] = {{nvrtcGetCUBINSize, nvrtcGetCUBIN},
+                        {nvrtcGetPTXSize, nvrtcGetPTX},
+                        {nvrtcGetProgramLogSize, nvrtcGetProgramLog}};
+
+static nvrtcResult append_output(nvrtcProgram program, enum output output, size_t *size, struct text *reply)
 {
-    nvrtcResult status = get_size(program, &output->size);
-    if (status != NVRTC_SUCCESS)
+    nvrtcResult status = getters[output].get_size(program, size);
+    if (status != NVRTC_SUCCESS || !*size)
         return status;
-    char *data = arena_allocate(arena, output->size, 1);
-    output->data = data;
-    return get(program, data);
+    char *data = allocate(*size, 1);
+    status = getters[output].get(program, data);
+    text_append(reply, data, *size);
+    free(data);
+    return status;
 }
 
-static bool run_nvrtc(struct job *job, const char *text, const char *const *options, int n_options,
-                      bool with_ptx)
+static void answer_request(struct bytes request, struct text *reply)
 {
+    const char *options[N_OPTIONS], *text = request.data;
+    for (int i = 0; i < N_OPTIONS; i++, text += strlen(text) + 1)
+        options[i] = text;
+    struct reply_header header = {0};
+    text_append(reply, &header, sizeof header);
     nvrtcProgram program = NULL;
     nvrtcResult status = nvrtcCreateProgram(&program, text, "dialect.cu", 0, NULL, NULL);
     if (status == NVRTC_SUCCESS)
-        status = nvrtcCompileProgram(program, n_options, options);
-    if (status == NVRTC_SUCCESS)
-        status = take_output(program, nvrtcGetCUBINSize, nvrtcGetCUBIN, &job->arena, &job->cubin);
-    if (status == NVRTC_SUCCESS && with_ptx)
-        status = take_output(program, nvrtcGetPTXSize, nvrtcGetPTX, &job->arena, &job->ptx);
-    bool compiled = status == NVRTC_SUCCESS || report_failure(job, program, status);
-    if (program)
+        status = nvrtcCompileProgram(program, N_OPTIONS, options);
+    for (enum output output = OUTPUT_CUBIN; status == NVRTC_SUCCESS && output <= OUTPUT_PTX; output++)
+        status = append_output(program, output, &header.sizes[output], reply);
+    if (program) {
+        append_output(program, OUTPUT_LOG, &header.sizes[OUTPUT_LOG], reply);
         nvrtcDestroyProgram(&program);
-    return compiled;
+    }
+    header.status = status;
+    memcpy(reply->bytes, &header, sizeof header);
+}
+
+static bool run_nvrtc(struct job *job, const char *text, const char *const options[N_OPTIONS], bool with_ptx)
+{
+    struct text request = {0}, reply = {0};
+    for (int i = 0; i < N_OPTIONS; i++)
+        text_append(&request, options[i], strlen(options[i]) + 1);
+    text_append(&request, text, strlen(text) + 1);
+    workers_call(answer_request, (struct bytes){request.bytes, request.length}, &reply);
+    struct reply_header header;
+    memcpy(&header, reply.bytes, sizeof header);
+    struct bytes outputs[N_OUTPUTS];
+    for (size_t i = 0, at = sizeof header; i < N_OUTPUTS; at += header.sizes[i++])
+        outputs[i] =
+            (struct bytes){arena_copy(&job->arena, reply.bytes + at, header.sizes[i]), header.sizes[i]};
+    text_release(&request);
+    text_release(&reply);
+    if (header.status != NVRTC_SUCCESS)
+        return diag_error(&job->diag, "NVRTC failed for sm_%u: %s\n%s\nkernels.cu:\n%s", job->architecture,
+                          nvrtcGetErrorString((nvrtcResult)header.status),
+                          (const char *)outputs[OUTPUT_LOG].data, job->source);
+    job->cubin = outputs[OUTPUT_CUBIN];
+    if (with_ptx)
+        job->ptx = outputs[OUTPUT_PTX];
+    return true;
 }
 
 bool nvrtc_is_specific(const char *source)
@@ -67,7 +102,7 @@ bool nvrtc_is_specific(const char *source)
 static void compile_module(struct job *job)
 {
     bool specific = job->architecture == 90 && nvrtc_is_specific(job->source);
-    const char *options[] = {
+    const char *options[N_OPTIONS] = {
         arena_format(&job->arena, "--gpu-architecture=sm_%u%s", job->architecture, specific ? "a" : ""),
         "--std=c++17", "--disable-warnings",
         "--no-cache", /* NVRTC's own would start the driver, and hide the time of a cold compile */
@@ -83,7 +118,7 @@ static void compile_module(struct job *job)
     if (cache_get("cubin", key, COUNT_OF(key), &job->arena, &job->cubin) &&
         (specific || cache_get("ptx", key, COUNT_OF(key), &job->arena, &job->ptx)))
         return;
-    if (!run_nvrtc(job, text, options, COUNT_OF(options), !specific))
+    if (!run_nvrtc(job, text, options, !specific))
         return;
     cache_put("cubin", key, COUNT_OF(key), job->cubin);
     if (!specific)

@@ -30,6 +30,7 @@ simulated_libraries = declare_dependency(link_args: [
 unit_tests = {
   # base and ir
   'base': base,
+  'workers': base,
   'file': base,
   'ir_build': ir,
   'ir_dump': ir,

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mpc
+import onnx_exports
 from harness import assert_close
 
 torch = pytest.importorskip("torch")
@@ -404,6 +405,19 @@ def test_attention_is_raised_whatever_its_type(mpc, target, dtype, precision):
     assert dump.count("= attention(") == 3
     for index, expected in enumerate(model.float()(q.float(), k.float(), bias.float())):
         assert_close(outputs[f"output_{index}"], expected.numpy(), precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "precision"), [(torch.float16, "fp16"), (torch.bfloat16, "bf16")])
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_transformers_in_16_bits(device, name, dtype, precision):
+    model, inputs = onnx_exports.ARCHITECTURES[name]()
+    onnx_exports.randomise(model)
+    model = onnx_exports.with_one_output(model, list(inputs)).to(device, dtype)
+    inputs = tuple(torch.from_numpy(value).to(device) for value in inputs.values())
+    actual = mpc.compile(model, inputs)(*inputs)
+    assert_same(actual.float(), model.float()(*inputs), precision)
+    assert actual.dtype == dtype
 
 
 @pytest.mark.parametrize(

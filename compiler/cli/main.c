@@ -1,5 +1,6 @@
 /* The mpc command. Only this file decides an exit status. */
 #include "base/timeline.h"
+#include "base/workers.h"
 #include "compiler/cli/commands.h"
 #include "ir/matrix.h"
 
@@ -58,7 +59,10 @@ int main(int argc, char **argv)
     struct options options;
     enum exit_status status = STATUS_USAGE;
     if (options_parse(argc - 1, argv + 1, &options, &diag)) {
+        if (options.is_model)
+            workers_start();
         bool done = dispatch(&options, &diag);
+        workers_stop();
         status = flush_results(&diag) && done ? STATUS_DONE : STATUS_FAILED;
     }
     timeline_finish(stderr);

@@ -4,7 +4,6 @@
 #include "compiler/select/generated.h"
 #include "compiler/select/survey.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 /* A kernel whose estimate is this many times another way's is not worth its compilation. */
@@ -48,6 +47,15 @@ static int quick_allowance(const struct tensor_kernel *leader, const struct tens
     return kernel->seconds > outsider * leader->seconds ? 1 : MAX(allowance / 2, 2);
 }
 
+/* The survey is slow, so it is asked last. */
+static bool is_hopeless(const struct tensor_kernel *kernel, const struct tensor_kernel *leader,
+                        const struct plan_step *step, const struct select_options *options)
+{
+    double factor = hopeless[options->tune];
+    return kernel->seconds > factor * leader->seconds ||
+           (kernel->seconds > factor * library_estimate(step) && survey_step(options->target, step));
+}
+
 static void add_candidate(const struct generated_details *details, int rank, struct candidates *candidates)
 {
     const struct tensor_kernel *kernel = &details->kernel;
@@ -71,16 +79,13 @@ static void list(struct libraries *libraries, const struct plan_step *step,
 {
     (void)libraries;
     struct tensor_kernels kernels = tensor_kernels_for(step, options->target, &candidates->arena);
-    double best =
-        kernels.list.count && survey_step(options->target, step) ? library_estimate(step) : INFINITY;
     for (size_t i = 0; i < kernels.list.count; i++) {
         const struct tensor_kernel *kernel = &kernels.list.items[i];
         int rank = rank_in_family(&kernels, i), allowance = candidates->kernels_per_family;
         if (options->tune == TUNE_FAST)
             allowance = quick_allowance(kernels.list.items, kernel, allowance);
-        best = fmin(best, kernel->seconds);
-        if (rank < allowance && kernel->seconds <= hopeless[options->tune] * best &&
-            (uint64_t)kernel->launch.workspace_bytes <= step->workspace.size)
+        if (rank < allowance && (uint64_t)kernel->launch.workspace_bytes <= step->workspace.size &&
+            !is_hopeless(kernel, kernels.list.items, step, options))
             add_candidate(&(struct generated_details){*kernel, step, options}, rank, candidates);
     }
     free(kernels.list.items);

@@ -67,7 +67,7 @@ bool select_supports(const struct target *target, const struct plan_step *step)
     /* Any kernel beats storing attention's scores. */
     if (step_is_attention(step))
         return survey_step(target, step) || generated_runs_anywhere(step, target);
-    return survey_step(target, step) || generated_kernel_pays(target, step);
+    return generated_kernel_pays(target, step) || survey_step(target, step); /* the quicker question first */
 }
 
 static void group_steps(const struct plan_step *steps, size_t n_steps, const struct target *target,

@@ -16,7 +16,7 @@ struct select_options {
 };
 
 /* Whether a library, or else a generated kernel that is worth it, can run this heavy step, of which only the
- * kind and description are read. Needs no GPU, and gives the same answer with one. Answers are remembered. */
+ * kind and description are read. Needs no GPU, and gives the same answer with one. */
 bool select_supports(const struct target *target, const struct plan_step *step);
 
 /* Sets choice and workspace.size of each heavy step, and adds a line to its notes. Operands have their sizes,

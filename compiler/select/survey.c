@@ -164,6 +164,13 @@ static void survey(const struct target *target, const struct plan_step *step, co
                                         selection_attention_workspace(step, target->architecture == 90)};
 }
 
+/* With its own lock, since cuDNN takes milliseconds over each, and can answer for several steps at once. */
+struct answer {
+    pthread_mutex_t lock;
+    bool is_known;
+    struct selection selection;
+};
+
 const struct selection *survey_step(const struct target *target, const struct plan_step *step)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -175,12 +182,21 @@ const struct selection *survey_step(const struct target *target, const struct pl
         arena_format(&scratch, "%s on %d", selection_key(step, target, &scratch), target->multiprocessors);
     pthread_mutex_lock(&lock);
     void **slot = map_slot(&answers, key, strlen(key));
-    if (!*slot) {
-        *slot = arena_allocate(&answer_arena, 1, sizeof(struct selection));
-        survey(target, step, key, &answer_arena, *slot);
-    }
-    const struct selection *selection = *slot;
+    if (!*slot)
+        *slot = arena_copy(&answer_arena, &(struct answer){PTHREAD_MUTEX_INITIALIZER}, sizeof(struct answer));
+    struct answer *answer = *slot;
     pthread_mutex_unlock(&lock);
+
+    pthread_mutex_lock(&answer->lock);
+    if (!answer->is_known) {
+        struct selection *selection = &answer->selection;
+        survey(target, step, key, &scratch, selection);
+        pthread_mutex_lock(&lock);
+        selection->data = arena_format(&answer_arena, "%s", selection->data ? selection->data : "");
+        pthread_mutex_unlock(&lock);
+        answer->is_known = true;
+    }
+    pthread_mutex_unlock(&answer->lock);
     arena_release(&scratch);
-    return selection->library == LIBRARY_DEFAULT ? NULL : selection;
+    return answer->selection.library == LIBRARY_DEFAULT ? NULL : &answer->selection;
 }

@@ -1,6 +1,7 @@
 /* Targets, and compiling for them. */
 #include "compiler/nvrtc.h"
 
+#include "base/workers.h"
 #include "compiler/cache.h"
 #include "tests/unit/scratch.h"
 
@@ -106,6 +107,19 @@ static void error_has_log_and_source(void **state)
     assert_error_has("kernels.cu(2): error: identifier \"unheard_of\" is undefined");
 }
 
+static void workers_give_the_same_bytes_and_errors(void **state)
+{
+    cache_disable(true);
+    struct plan_module here = compile(whole_dialect, "sm_90");
+    workers_start();
+    struct plan_module there = compile(whole_dialect, "sm_90");
+    assert_same_bytes(here.cubin, there.cubin);
+    assert_same_bytes(here.ptx, there.ptx);
+    error_has_log_and_source(state);
+    workers_stop();
+    cache_disable(false);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -115,6 +129,7 @@ int main(void)
         SCRATCH_TEST(same_source_gives_same_bytes),
         SCRATCH_TEST(wgmma_has_no_fall_back),
         SCRATCH_TEST(error_has_log_and_source),
+        SCRATCH_TEST(workers_give_the_same_bytes_and_errors),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
