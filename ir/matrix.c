@@ -85,12 +85,22 @@ static void multiply_blocks(const struct tensor *c, const struct tensor *a, cons
     free(right.owned);
 }
 
+static pthread_once_t threads_chosen = PTHREAD_ONCE_INIT;
+
+/* OpenBLAS's own threads wait by spinning, which is very slow on a busy machine. A fork ends them, and after
+ * one this call would start them again. */
+static void use_one_thread(void)
+{
+    openblas_set_num_threads(1);
+}
+
 /* Only a build of OpenBLAS with kernels for many CPUs has these. */
 __attribute__((weak)) void gotoblas_dynamic_quit(void);
 __attribute__((weak)) void gotoblas_dynamic_init(void);
 
-void matrix_choose_kernels(void)
+void matrix_prepare(void)
 {
+    pthread_once(&threads_chosen, use_one_thread);
 #ifdef __x86_64__
     if (!gotoblas_dynamic_quit || !gotoblas_dynamic_init || getenv("OPENBLAS_CORETYPE") ||
         strcmp(openblas_get_corename(), "Prescott") != 0 || !__builtin_cpu_supports("avx2") ||
@@ -102,16 +112,9 @@ void matrix_choose_kernels(void)
 #endif
 }
 
-/* OpenBLAS's own threads wait by spinning, which is very slow on a busy machine. */
-static void use_one_thread(void)
-{
-    openblas_set_num_threads(1);
-}
-
 void matrix_multiply(const struct tensor *c, const struct tensor *a, const struct tensor *b, bool accumulate)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, use_one_thread);
+    pthread_once(&threads_chosen, use_one_thread);
     if (!a->type.dims[1] && !accumulate)
         tensor_fill(c, 0);
     for (int64_t i = 0; i < c->type.dims[0]; i += MATRIX_BLOCK) {

@@ -27,8 +27,9 @@ struct matrix_share matrix_share(int64_t n_results, int64_t rows, int64_t column
  * does not depend on the number of cores. */
 void matrix_multiply(const struct tensor *c, const struct tensor *a, const struct tensor *b, bool accumulate);
 
-/* OpenBLAS gives a CPU that it does not know its oldest kernels, which are several times slower. This gives
- * it those for AVX2. Call it before a second thread exists. */
-void matrix_choose_kernels(void);
+/* Keeps OpenBLAS to one thread. Also, it gives a CPU that it does not know its oldest kernels, which are
+ * several times slower, and this gives it those for AVX2. Call it before a second thread or process exists.
+ */
+void matrix_prepare(void);
 
 #endif

@@ -52,7 +52,7 @@ int main(int argc, char **argv)
     }
     signal(SIGXFSZ, SIG_IGN); /* a limit on file size then fails the write, with a message */
     keep_freed_memory();
-    matrix_choose_kernels();
+    matrix_prepare();
     if (getenv("MPC_TUNE_LOG"))
         timeline_start();
     struct diag diag = {.stream = stderr};

@@ -25,8 +25,10 @@ struct candidate {
 
 struct candidates {
     LIST(struct candidate) list;
-    int kernels_per_family; /* how many generated kernels there is time to compile */
-    double best_estimate;   /* among those; 0 for none */
+    /* How many generated kernels there is time to compile, and how many are worth it where the best estimate
+     * is near the tensor cores' peak. */
+    int kernels_per_family, kernels_near_peak;
+    double best_estimate; /* among those; 0 for none */
     struct arena arena;
     char refusal[LIBRARY_MESSAGE_BYTES]; /* why a source offered none */
 };

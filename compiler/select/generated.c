@@ -22,21 +22,32 @@ static double attention_estimate(const struct plan_step *step)
     return step->kind == STEP_ATTENTION ? seconds : 3 * seconds;
 }
 
-double library_estimate(const struct plan_step *step)
+/* The time of a convolution or matmul at these rates, of 16-bit operations and of bytes. */
+static double seconds_at(const struct plan_step *step, double flops_a_second, double bytes_a_second)
 {
-    if (step_is_attention(step))
-        return attention_estimate(step);
     struct heavy_operands operands = heavy_operands(step);
     const int64_t *dims = operands.views[operands.result].dims;
     double flops = 2 * (double)operands.terms * (double)(dims[0] * dims[1] * dims[2] * dims[3]), bytes = 0;
     for (int i = 0; i < operands.count; i++)
         bytes += (double)heavy_operand_bytes(&operands, i);
     flops *= operands.math.dtype == MPC_F32 ? 2 : 1;
+    return fmax(flops / flops_a_second, bytes / bytes_a_second);
+}
+
+double peak_estimate(const struct plan_step *step)
+{
+    return step_is_attention(step) ? 0 : seconds_at(step, 1000e12, INFINITY);
+}
+
+double library_estimate(const struct plan_step *step)
+{
+    if (step_is_attention(step))
+        return attention_estimate(step);
     /* cuDNN's tiles are mostly padding under a window with few channels. */
     const int64_t *filter = step->conv.w.dims;
     bool is_thin = step->kind == STEP_CONV && filter[2] * filter[3] > 1 && MIN(filter[0], filter[1]) < 64;
-    return (step->kind == STEP_MATMUL && operands.math.dtype != MPC_F32 ? 3e-6 : 5e-6) +
-           (is_thin ? 2.5 : 1) * fmax(flops / 500e12, bytes / 3e12);
+    return (step->kind == STEP_MATMUL && heavy_operands(step).math.dtype != MPC_F32 ? 3e-6 : 5e-6) +
+           (is_thin ? 2.5 : 1) * seconds_at(step, 500e12, 3e12);
 }
 
 static bool is_portable(const struct tensor_kernel *kernel)

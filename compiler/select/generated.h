@@ -7,6 +7,8 @@
 
 /* What a library is expected to take for the step. */
 double library_estimate(const struct plan_step *step);
+/* Its products at the tensor cores' peak, on the GPU that the estimates are fitted to. 0 for attention. */
+double peak_estimate(const struct plan_step *step);
 
 /* The kernel with this name, or for NULL the one with the best estimate. False when no family offers it. */
 bool generated_find(const struct plan_step *step, const struct target *target, const char *name,

@@ -10,6 +10,8 @@
 static const double hopeless[] = {[TUNE_FAST] = 1.6, [TUNE_FULL] = 3};
 /* In a quick tuning, a family whose best estimate is this far behind gets one kernel. */
 static const double outsider = 1.15;
+/* Within this factor of the tensor cores' peak, kernels differ by a few percent. */
+static const double near_peak = 1.5;
 
 struct generated_details {
     struct tensor_kernel kernel;
@@ -40,8 +42,10 @@ static int rank_in_family(const struct tensor_kernels *kernels, size_t index)
 /* The leading family gets the whole allowance, and more of it if it is not one of those for sm_90a, which
  * take twice as long to compile. */
 static int quick_allowance(const struct tensor_kernel *leader, const struct tensor_kernel *kernel,
-                           int allowance)
+                           const struct plan_step *step, const struct candidates *candidates)
 {
+    int allowance = leader->seconds < near_peak * peak_estimate(step) ? candidates->kernels_near_peak
+                                                                      : candidates->kernels_per_family;
     if (tensor_kernels_are_related(leader, kernel))
         return nvrtc_is_specific(kernel->body) ? allowance : allowance + allowance / 2;
     return kernel->seconds > outsider * leader->seconds ? 1 : MAX(allowance / 2, 2);
@@ -83,7 +87,7 @@ static void list(struct libraries *libraries, const struct plan_step *step,
         const struct tensor_kernel *kernel = &kernels.list.items[i];
         int rank = rank_in_family(&kernels, i), allowance = candidates->kernels_per_family;
         if (options->tune == TUNE_FAST)
-            allowance = quick_allowance(kernels.list.items, kernel, allowance);
+            allowance = quick_allowance(kernels.list.items, kernel, step, candidates);
         if (rank < allowance && (uint64_t)kernel->launch.workspace_bytes <= step->workspace.size &&
             !is_hopeless(kernel, kernels.list.items, step, options))
             add_candidate(&(struct generated_details){*kernel, step, options}, rank, candidates);

@@ -21,7 +21,8 @@ enum { BATCH_STEPS = 16, BAR_COLUMNS = 30 };
 static const struct budget {
     double step, whole;
     /* Generated kernels in all: so many for each core, and for each heavy step of the plan. They are dealt
-     * out by the steps' shares of its estimated time, within these limits. */
+     * out by the steps' shares of its estimated time, within these limits. A step near the tensor cores' peak
+     * gets half of its share, and may get only one. */
     double kernels_per_core, kernels_per_use;
     int fewest_kernels, most_kernels;
 } budgets[] = {[TUNE_FAST] = {0.25, 6, 1.25, 0.5, 2, 6}, [TUNE_FULL] = {5, INFINITY, 0, 0, 24, 24}};
@@ -34,7 +35,7 @@ static const double clear_lead = 0.9, negligible = 0.002;
 struct entrant {
     struct tuning_job *job;
     struct plan_step step; /* with the workspace limit */
-    int n_kernels;
+    int n_kernels, n_kernels_near_peak;
     double good_enough; /* seconds */
     bool skips_libraries, is_done;
 };
@@ -86,7 +87,8 @@ static void list_kernels(void *context, int64_t begin, int64_t end)
     for (int64_t i = begin; i < end; i++) {
         struct entrant *entrant = &tuner->entrants[i];
         struct candidates *candidates = &tuner->candidates[i];
-        *candidates = (struct candidates){.kernels_per_family = entrant->n_kernels};
+        *candidates = (struct candidates){.kernels_per_family = entrant->n_kernels,
+                                          .kernels_near_peak = entrant->n_kernels_near_peak};
         generated_candidates.list(NULL, &entrant->step, tuner->options, candidates);
         entrant->skips_libraries = tuner->may_skip_libraries && step_is_attention(&entrant->step) &&
                                    candidates->list.count && candidates->best_estimate < entrant->good_enough;
@@ -297,10 +299,12 @@ static void enter_jobs(struct tuner *tuner, struct tuning_job *jobs)
         seconds += library_estimate(jobs[i].step) * (double)jobs[i].n_uses;
     }
     for (size_t i = 0; i < tuner->n_jobs; i++) {
-        double share = round(kernels * library_estimate(jobs[i].step) * (double)jobs[i].n_uses / seconds);
+        double share = kernels * library_estimate(jobs[i].step) * (double)jobs[i].n_uses / seconds;
         struct entrant *entrant = &tuner->entrants[tuner->n_entrants++];
-        *entrant = (struct entrant){&jobs[i], *jobs[i].step,
-                                    (int)fmax(budget->fewest_kernels, fmin(share, budget->most_kernels))};
+        *entrant =
+            (struct entrant){&jobs[i], *jobs[i].step,
+                             (int)fmax(budget->fewest_kernels, fmin(round(share), budget->most_kernels)),
+                             (int)fmax(1, fmin(round(share / 2), budget->most_kernels))};
         entrant->good_enough =
             clear_lead * library_estimate(jobs[i].step) + negligible * seconds / (double)jobs[i].n_uses;
         entrant->step.workspace.size = selection_workspace_limit(&entrant->step);

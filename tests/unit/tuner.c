@@ -203,6 +203,24 @@ static void a_quick_tuning_follows_a_library_only_while_it_leads(void **state)
     assert_int_equal(jobs[0].result.nanoseconds, 10000);
 }
 
+static void steps_near_the_peak_get_fewer_kernels(void **state)
+{
+    (void)state;
+    enum { LIBRARY_TRIES = 3 };
+    gpu.generated_seconds = 30e-6;
+    struct plan_step near =
+        conv_step((struct conv_shape){16, 256, 56, 256, 3, .pad = 1}, CONV_FORWARD, MATH_FP16, BARE);
+    struct plan_step far =
+        conv_step((struct conv_shape){16, 256, 14, 256, 3, .pad = 1}, CONV_FORWARD, MATH_FP16, BARE);
+    assert_true(tune(near, MOST_JOBS, TUNE_FAST));
+    int64_t n_near = jobs[0].result.n_timed;
+    assert_true(n_near > LIBRARY_TRIES);
+    assert_true(tune(far, MOST_JOBS, TUNE_FAST));
+    assert_true(jobs[0].result.n_timed > n_near);
+    assert_true(tune(near, 1, TUNE_FULL));
+    assert_true(jobs[0].result.n_timed > N_OPTIONS + n_near);
+}
+
 static void wrong_results_lose_and_alone_are_an_error(void **state)
 {
     (void)state;
@@ -236,6 +254,7 @@ int main(void)
         cmocka_unit_test_setup(a_disturbed_launch_does_not_cost_the_win, reset),
         cmocka_unit_test_setup(a_quick_tuning_follows_a_library_only_while_it_leads, reset),
         cmocka_unit_test_setup(attention_spares_cudnn_only_for_a_kernel_that_proves_fast, reset),
+        cmocka_unit_test_setup(steps_near_the_peak_get_fewer_kernels, reset),
         cmocka_unit_test_setup(wrong_results_lose_and_alone_are_an_error, reset),
     };
     int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
