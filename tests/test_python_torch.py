@@ -104,10 +104,10 @@ def test_a_modules_keywords_and_structured_outputs():
     plan = mpc.compile(
         Structured(), {"b": a, "scale": 2, "a": a, "mask": None, "unused": a}, precision="fp32"
     )
-    assert [info.name for info in plan.inputs] == ["b", "a", "unused"]
+    assert [info.name for info in plan.inputs] == ["a", "b", "unused"]
     assert [info.name for info in plan.outputs] == ["logits", "a_", "more_0", "more_1"]
     expected = ((a - b) * 2, a, (a - b) * 2, b.bfloat16())
-    for actual, wanted in zip(plan(a=a, b=b, unused=a), expected, strict=True):
+    for actual, wanted in zip(plan(a, b, unused=a), expected, strict=True):
         assert_same(actual, wanted)
 
 
@@ -132,6 +132,36 @@ def test_modules_that_are_refused():
         mpc.compile(Branching(), torch.ones(3))
     with pytest.raises(TypeError, match="example inputs"):
         mpc.compile(Branching())
+    with pytest.raises(mpc.Error, match="must divide"):
+        mpc.compile(nn.AdaptiveMaxPool2d(2), torch.ones(1, 1, 3, 4))
+
+
+def test_a_module_is_not_trained():
+    with pytest.raises(mpc.Error, match="inference only"):
+        mpc.compile(nn.Linear(2, 2), torch.ones(1, 2), train=True, loss="mse", optimizer="sgd(lr=0.1)")
+
+
+class Switching(nn.Module):
+    factor = 1
+
+    def train(self, mode=True):
+        self.factor = 1 if mode else 2
+        return super().train(mode)
+
+    def forward(self, x):
+        return x * self.factor
+
+
+def test_a_modules_own_eval_mode_is_used_and_undone():
+    model = nn.Sequential(
+        Switching(), Switching().eval(), torch.export.export(nn.ReLU(), (torch.ones(1),)).module()
+    )
+    modes = [part.training for part in model.modules()]
+    x = torch.ones(1)
+    assert mpc.compile(nn.Sequential(*model[:2]), x)(x).item() == 4
+    assert mpc.compile(model[2], x)(x).item() == 1
+    assert [part.training for part in model.modules()] == modes
+    assert model(x).item() == 2
 
 
 def test_the_kernel_that_watches_weights_compiles():
@@ -236,6 +266,25 @@ def test_outputs_have_pytorchs_strides_and_sharing(backend, device):
         assert y.stride() == (1, 4)
         assert (row.data_ptr(), rest.data_ptr()) == (y[1].data_ptr(), x[1:].data_ptr())
     assert (backend.runs, backend.warnings) == (2, [])
+
+
+def test_views_follow_their_own_argument_when_the_first_ones_share_memory(backend, device):
+    compiled = backend(lambda a, b: (a + b, b[None]))
+    rows = torch.arange(12.0, device=device).view(6, 2)
+    for a, b in [(rows[0], rows[1]), (rows[0], rows[4]), (rows[0] + 1, rows[5] + 1)]:
+        total, view = compiled(a, b)
+        assert torch.equal(total, a + b)
+        assert (view.tolist(), view.data_ptr()) == ([b.tolist()], b.data_ptr())
+    assert (len(backend.plans), backend.runs, backend.warnings) == (1, 3, [])
+
+
+def test_a_bad_first_call_does_not_cost_the_later_ones(backend):
+    table = nn.Embedding(5, 4)
+    compiled = backend(table)
+    with pytest.raises(IndexError):
+        compiled(torch.tensor([1, 7]))
+    assert_same(compiled(torch.tensor([1, 4])), table.weight[[1, 4]])
+    assert (backend.runs, backend.warnings) == (1, [])
 
 
 @pytest.mark.slow
@@ -370,6 +419,38 @@ def test_operators_that_the_exporter_gets_wrong(device):
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5 if actual.dim() > 1 else 1e-30)
     with pytest.raises(mpc.Error, match="ids"):
         plan(ids - 1, mask, x)
+
+
+class Extremes(nn.Module):
+    def forward(self, x, whole):
+        divisors = torch.tensor([60, -7], device=whole.device)
+        return (
+            *(
+                torch.div(whole, by, rounding_mode=mode)
+                for by in (divisors, 9)
+                for mode in ("floor", "trunc")
+            ),
+            *(function(whole) for function in (torch.floor, torch.ceil, torch.round, torch.trunc)),
+            *(function(x, x.flip(1)) for function in (torch.logaddexp, torch.logaddexp2)),
+            *(x.logcumsumexp(axis) for axis in (0, -1)),
+            *(function(x, keepdim=True) for function in (torch.argmax, torch.argmin, torch.amax, torch.amin)),
+            x[None].squeeze(1),
+            x[None].squeeze((0, 2)),
+            x.amax(0),
+            nn.functional.adaptive_max_pool2d(x[None], (1, 5)),
+            nn.functional.adaptive_max_pool1d(x, 1),
+            *(
+                nn.functional.binary_cross_entropy_with_logits(x[:1], x[:1] * 0, reduction=reduction)
+                for reduction in ("none", "sum")
+            ),
+        )
+
+
+def test_large_values_and_rare_arguments_that_the_exporter_gets_wrong(device):
+    x = torch.tensor([[-300, -200, 0.5, 100, 120], [-torch.inf, 3, -torch.inf, 3, -torch.inf]], device=device)
+    whole = torch.tensor([[1700000123, 2**24 + 1], [-1700000123, -(2**53) - 1]], device=device)
+    plan = mpc.compile(Extremes(), (x, whole), precision="fp32", tune="off")
+    torch.testing.assert_close(plan(x, whole), Extremes()(x, whole))
 
 
 class Attentions(nn.Module):

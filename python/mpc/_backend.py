@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from . import _arrays, _cuda
 from ._compile import compile_file
 from ._fast_paths import SpelledOut
-from ._layouts import Layouts
+from ._layouts import Layouts, apart
 from ._native import Error
 from ._runtime import DTYPES
 from ._watch import Watch
@@ -88,6 +88,10 @@ class _DisagreementError(Exception):
     pass
 
 
+class _BadCallError(Exception):
+    """PyTorch refuses these arguments, which says nothing of the next ones."""
+
+
 def _compare(outputs: Sequence[Any], expected: Sequence[Any]) -> None:
     for ours, theirs in zip(outputs, expected, strict=True):
         if not isinstance(theirs, torch.Tensor) or not theirs.is_floating_point():
@@ -136,7 +140,11 @@ class _Variant:
             self._plan = compile_file(path, samples, None, device, options)
         self._plan._ready()
         # A graph that compiles has no side effects, so it can be run to see what PyTorch returns.
-        self._expected = graph(*arguments)
+        arguments = apart(arguments)
+        try:
+            self._expected = graph(*arguments)
+        except Exception as error:
+            raise _BadCallError from error
         self._layouts = Layouts(arguments, self._expected)
         if [info.shape for info in self._plan.outputs] != self._layouts.shapes:
             raise Error("its ONNX export gives other shapes than it does")
@@ -207,6 +215,8 @@ class _CompiledGraph:
             return variant
         try:
             return self._compile(arguments)
+        except _BadCallError:
+            return None
         except Exception as error:  # PyTorch can still run the graph, whatever went wrong
             self._failed = True
             self._warn_once(error if isinstance(error, Error) else repr(error))
@@ -247,7 +257,7 @@ def compile_graph(
     mode: str = "default",
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The backend. `options` are those of mpc.compile."""
+    """The backend. `options` are those of mpc.compile that go to the command line."""
     if reason := _obstacle(graph):
         _warn(reason)
         return graph.forward

@@ -133,6 +133,8 @@ def compile(
         raise TypeError(f"model must be a path or a torch.nn.Module, not {type(model).__name__}")
     if example_inputs is None:
         raise TypeError("a torch.nn.Module needs example inputs")
+    if options.get("train"):
+        raise Error("a module is compiled for inference only; to train it, export it and pass the ONNX file")
     from ._export import exported
 
     with exported(model, example_inputs, type(model).__name__) as (path, samples):

@@ -1,7 +1,11 @@
-"""Operators whose translation by PyTorch's ONNX exporter gives other values than PyTorch does."""
+"""Operators that PyTorch's ONNX exporter translates wrongly, or in some cases not at all.
 
+A replacement returns NotImplemented for the cases that the exporter gets right.
+"""
+
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -60,18 +64,83 @@ def _log_sigmoid(x: Any) -> Any:
     return x.clamp(max=0) - _log1p(torch.exp(-x.abs()))
 
 
+def _logaddexp(a: Any, b: Any) -> Any:
+    gap = torch.where(a == b, 0, (a - b).abs())  # also of two infinities
+    return torch.maximum(a, b) + _log1p(torch.exp(-gap))
+
+
+def _logaddexp2(a: Any, b: Any) -> Any:
+    return _logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)
+
+
+def _logcumsumexp(x: Any, dim: int) -> Any:
+    """The exporter takes the whole row's maximum off, under which the first sums vanish."""
+    length, reach = x.size(dim) if x.dim() else 1, 1
+    while reach < length:
+        rest = _logaddexp(x.narrow(dim, reach, length - reach), x.narrow(dim, 0, length - reach))
+        x, reach = torch.cat([x.narrow(dim, 0, reach), rest], dim), 2 * reach
+    return x.clone()
+
+
+def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
+    """The exporter takes integers through FP32, here and in rounding."""
+    if not rounding_mode or torch.result_type(a, b).is_floating_point:
+        return NotImplemented
+    return torch.floor_divide(a if rounding_mode == "floor" else a - torch.fmod(a, b), b)
+
+
+def _round(x: Any) -> Any:
+    return NotImplemented if x.is_floating_point() else x.clone()
+
+
+def _arg_extreme(operator: Any, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+    return operator(x.flatten(), 0).reshape([1] * x.dim()) if dim is None and keepdim else NotImplemented
+
+
+def _extreme(operator: Any, x: Any, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
+    return NotImplemented if dim or not x.dim() else operator(x, list(range(x.dim())), keepdim)
+
+
+def _squeeze(x: Any, dim: int | Sequence[int]) -> Any:
+    """An axis that is longer than 1 stays, where ONNX has an error."""
+    axes = [dim] if isinstance(dim, int) else dim
+    if not x.dim() or all(x.size(axis) == 1 for axis in axes):
+        return NotImplemented
+    dropped = {axis % x.dim() for axis in axes if x.size(axis) == 1}
+    return x.view([size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+def _adaptive_max_pool(x: Any, sizes: Sequence[int]) -> Any:
+    windows, rests = zip(*map(divmod, x.shape[-len(sizes) :], sizes), strict=True)
+    if any(rests):
+        raise Error("an adaptive max pool's output size must divide its input's")
+    pool = aten.max_pool2d_with_indices if len(sizes) == 2 else aten.max_pool1d_with_indices
+    return pool(x, windows, windows)
+
+
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.embedding.default: _embedding,
     aten.log1p.default: _log1p,
     aten.expm1.default: _expm1,
     aten.log_sigmoid.default: _log_sigmoid,
+    aten.logaddexp.default: _logaddexp,
+    aten.logaddexp2.default: _logaddexp2,
+    aten.logcumsumexp.default: _logcumsumexp,
+    **dict.fromkeys([aten.adaptive_max_pool1d.default, aten.adaptive_max_pool2d.default], _adaptive_max_pool),
+    **dict.fromkeys([aten.div.Tensor_mode, aten.div.Scalar_mode], _divide),
+    **dict.fromkeys([aten.floor.default, aten.ceil.default, aten.round.default, aten.trunc.default], _round),
+    **dict.fromkeys([aten.squeeze.dim, aten.squeeze.dims], _squeeze),
+    **{op: functools.partial(_arg_extreme, op) for op in (aten.argmax.default, aten.argmin.default)},
+    **{op: functools.partial(_extreme, op) for op in (aten.amax.default, aten.amin.default)},
     **get_decompositions([aten.binary_cross_entropy_with_logits.default]),  # into log_sigmoid
 }
 
 
-def _layout_key(arguments: Any) -> tuple[Any, ...]:
-    return tuple((each.shape, each.stride()) for each in arguments if isinstance(each, torch.Tensor))
+def _layout_key(arguments: Any, result: Any) -> tuple[Any, ...]:
+    return result.shape, *(
+        (each.shape, each.stride()) for each in arguments if isinstance(each, torch.Tensor)
+    )
 
 
 def _with_strides(replacement: Callable[..., Any], strides: dict[Any, Any]) -> Callable[..., Any]:
@@ -79,7 +148,9 @@ def _with_strides(replacement: Callable[..., Any], strides: dict[Any, Any]) -> C
 
     def replace(*arguments: Any, **keywords: Any) -> Any:
         result = replacement(*arguments, **keywords)
-        wanted = strides.get(_layout_key(arguments), result.stride())
+        if not isinstance(result, torch.Tensor):
+            return result
+        wanted = strides.get(_layout_key(arguments, result), result.stride())
         if wanted == result.stride():
             return result
         order = sorted(range(result.dim()), key=wanted.__getitem__, reverse=True)
@@ -105,6 +176,8 @@ def corrected(program: Any) -> Any:
             raise Error("PyTorch's ONNX exporter does not take the mean in scatter_reduce")
         if node.target in _REPLACEMENTS:
             arguments = torch.fx.map_arg(node.args, lambda each: each.meta.get("val"))
-            strides.setdefault(node.target, {})[_layout_key(arguments)] = node.meta["val"].stride()
+            known = strides.setdefault(node.target, {})
+            if isinstance(result := node.meta["val"], torch.Tensor):
+                known[_layout_key(arguments, result)] = result.stride()
     table = {op: _with_strides(each, strides.get(op, {})) for op, each in _REPLACEMENTS.items()}
     return program.run_decompositions(table) if strides else program

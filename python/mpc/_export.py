@@ -35,13 +35,22 @@ def _quietly() -> Iterator[None]:
         yield
 
 
+def _set_modes(modes: Mapping[Any, bool]) -> None:
+    """Parents first, through train(). A module may override that, and one from torch.export refuses it."""
+    for module, training in modes.items():
+        if module.training != training:
+            with contextlib.suppress(NotImplementedError):
+                module.train(training)
+            module.training = training
+
+
 @contextlib.contextmanager
 def _plainly(module: Any) -> Iterator[None]:
     """In eval mode, and in the module's own types: the precision is mpc's to choose."""
     with contextlib.ExitStack() as stack:
-        for part in module.modules():
-            stack.callback(setattr, part, "training", part.training)
-            part.training = False
+        modes = {part: part.training for part in module.modules()}
+        stack.callback(_set_modes, modes)
+        _set_modes(dict.fromkeys(modes, False))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
@@ -123,7 +132,8 @@ def _export(module: Any, arguments: Any, keywords: Any, path: Path) -> list[str]
 def exported(module: Any, inputs: Any, name: str) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Gives a temporary ONNX file, and the tensors among the inputs by their names in it."""
     if isinstance(inputs, Mapping):
-        arguments, keywords = (), dict(inputs)
+        declared = [name for name in inspect.signature(module.forward).parameters if name in inputs]
+        arguments, keywords = (), {name: inputs[name] for name in [*declared, *inputs]}
     else:
         arguments, keywords = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
     tensors = [leaf for leaf in pytree.tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor)]

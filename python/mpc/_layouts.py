@@ -22,6 +22,23 @@ def _is_dense(tensor: Any) -> bool:
     return bool(tensor.permute(axes).is_contiguous())
 
 
+def _copy_with_strides(tensor: Any) -> Any:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def apart(arguments: Sequence[Any]) -> list[Any]:
+    """Equal arguments of which no two share memory. Then each view among the outputs shows whose it is."""
+    seen, values = set(), list(arguments)
+    for index, value in enumerate(arguments):
+        if isinstance(value, torch.Tensor) and value.numel():
+            address = value.untyped_storage().data_ptr()
+            if address in seen:
+                values[index] = _copy_with_strides(value.detach())
+            seen.add(address)
+    return values
+
+
 def _find_base(index: int, values: Sequence[Any], n_arguments: int) -> int | None:
     """An argument, or an output that fills its memory, which has the same memory as this output."""
     tensor = values[index]
@@ -54,7 +71,10 @@ def _conform(tensor: Any, layout: _Layout) -> Any:
 
 
 class Layouts:
-    """Learnt from a run in PyTorch. An output that is not a tensor follows from the shapes, and is kept."""
+    """Learnt from a run in PyTorch, on arguments that are `apart`.
+
+    An output that is not a tensor follows from the shapes, and is kept.
+    """
 
     def __init__(self, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
         values = [*arguments, *outputs]
