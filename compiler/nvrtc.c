@@ -19,7 +19,7 @@ struct job {
     struct diag diag;
 };
 
-/* NVRTC parses under one lock, for some 30 ms a program, so threads stop gaining at about eight cores. It
+/* NVRTC parses under one lock, for some 30 ms a program, which limits what threads gain. It
  * runs in worker processes instead. A request is its options and then the text, each ended by a zero. A reply
  * is this header and then the outputs that it counts. */
 enum { N_OPTIONS = 4 };
