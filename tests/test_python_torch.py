@@ -453,6 +453,71 @@ def test_large_values_and_rare_arguments_that_the_exporter_gets_wrong(device):
     torch.testing.assert_close(plan(x, whole), Extremes()(x, whole))
 
 
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def special_functions(x):
+    names = ("erfc", "erfcx", "log_ndtr", "expm1", "log1p")
+    return (
+        *(getattr(torch.special, name)(x) for name in names),
+        torch.special.xlog1py(x.flip(0), x),
+        *(x.erfc(), x.sign(), x.sgn(), x.heaviside(x[-1])),
+    )
+
+
+def unread_addends(x):
+    addend, ones = x[:4].view(2, 2), x[-4:].view(2, 2).sign()
+    return [
+        product
+        for beta in (0, 2)
+        for product in (
+            torch.baddbmm(addend, ones[None], ones[None], beta=beta, alpha=3),
+            torch.addbmm(addend, ones[None], ones[None], beta=beta, alpha=3),
+            torch.addmm(addend, ones, ones, beta=beta, alpha=3),
+            torch.addmv(addend[0], ones, ones[0], beta=beta, alpha=3),
+        )
+    ]
+
+
+def ranges(x):
+    spaces, ends = (torch.linspace, torch.logspace), (x[-2], 4)
+    return [space(x[-1], end, steps, device=x.device) for space in spaces for end in ends for steps in (1, 3)]
+
+
+def large_integers(x):
+    return x[-4:].long() * (2**40 + 1)
+
+
+# Each is a module of its own, since one corrected operator has the whole program traced again.
+RARE_FORMS = {
+    "special": special_functions,
+    "addends": unread_addends,
+    "ranges": ranges,
+    "aliases": lambda x: (large_integers(x).divide(7, rounding_mode="floor"), large_integers(x).fix()),
+    "aliases_in_place": lambda x: (
+        large_integers(x).divide_(7, rounding_mode="trunc"),
+        large_integers(x).fix_(),
+    ),
+    "in_place": lambda x: (x.clone().log1p_(), x.clone().expm1_(), x.clone().erfc_(), x.clone().sign_()),
+}
+
+
+@pytest.mark.parametrize("name", RARE_FORMS)
+def test_rare_forms_that_the_exporter_gets_wrong(device, name):
+    edges = [torch.nan, torch.inf, -torch.inf, 0, 1e-8, -1e-8, 1.49, 1.5, 2.13, 9, -9, 100, -100, 1e20, -1e20]
+    model, x = Function(RARE_FORMS[name]), torch.tensor([*edges, -5, 5, 3, 2])
+    actual = mpc.compile(model, (x.to(device),), precision="fp32", tune="off")(x.to(device))
+    for result, expected in zip(actual, model(x), strict=True):
+        tolerances = {"rtol": 1e-4, "atol": 1e-30} if expected.is_floating_point() else {}
+        torch.testing.assert_close(result.cpu(), expected, equal_nan=True, **tolerances)
+
+
 class Attentions(nn.Module):
     def __init__(self):
         super().__init__()

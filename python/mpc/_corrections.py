@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
+from . import _special
 from ._native import Error
 
 aten = torch.ops.aten
-# Below this, three terms of the series are closer than the plain formula, which cancels.
-_SERIES_LIMIT = 0.02
 
 
 def _attention(
@@ -52,36 +51,6 @@ def _embedding(table: Any, ids: Any, *_: Any) -> Any:
     return rows.reshape(*ids.shape, table.size(1))
 
 
-def _log1p(x: Any) -> Any:
-    return torch.where(x.abs() < _SERIES_LIMIT, x * (1 - x * (1 / 2 - x / 3)), torch.log(1 + x))
-
-
-def _expm1(x: Any) -> Any:
-    return torch.where(x.abs() < _SERIES_LIMIT, x * (1 + x * (1 / 2 + x / 6)), torch.exp(x) - 1)
-
-
-def _log_sigmoid(x: Any) -> Any:
-    return x.clamp(max=0) - _log1p(torch.exp(-x.abs()))
-
-
-def _logaddexp(a: Any, b: Any) -> Any:
-    gap = torch.where(a == b, 0, (a - b).abs())  # also of two infinities
-    return torch.maximum(a, b) + _log1p(torch.exp(-gap))
-
-
-def _logaddexp2(a: Any, b: Any) -> Any:
-    return _logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)
-
-
-def _logcumsumexp(x: Any, dim: int) -> Any:
-    """The exporter takes the whole row's maximum off, under which the first sums vanish."""
-    length, reach = x.size(dim) if x.dim() else 1, 1
-    while reach < length:
-        rest = _logaddexp(x.narrow(dim, reach, length - reach), x.narrow(dim, 0, length - reach))
-        x, reach = torch.cat([x.narrow(dim, 0, reach), rest], dim), 2 * reach
-    return x.clone()
-
-
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     """The exporter takes integers through FP32, here and in rounding."""
     if not rounding_mode or torch.result_type(a, b).is_floating_point:
@@ -91,6 +60,31 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
 
 def _round(x: Any) -> Any:
     return NotImplemented if x.is_floating_point() else x.clone()
+
+
+def _sign(x: Any) -> Any:
+    """That of NaN is 0, here and in heaviside."""
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
+
+
+def _heaviside(x: Any, at_zero: Any) -> Any:
+    return torch.where(x == 0, at_zero, (x > 0).to(x.dtype))
+
+
+def _add_product(operator: Any, addend: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """With a beta of 0 the addend is not read, so callers pass memory that may hold NaN."""
+    return operator(torch.zeros_like(addend), a, b, alpha=alpha) if beta == 0 else NotImplemented
+
+
+def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **_: Any) -> Any:
+    """The exporter gives a lone step the start's rank, which is 0."""
+    return (
+        start.reshape(1).to(dtype or torch.get_default_dtype(), copy=True) if steps == 1 else NotImplemented
+    )
+
+
+def _logspace(start: Any, end: Any, steps: int, base: float = 10, **options: Any) -> Any:
+    return _linspace(base**start, end, steps, **options) if steps == 1 else NotImplemented
 
 
 def _arg_extreme(operator: Any, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
@@ -121,12 +115,24 @@ def _adaptive_max_pool(x: Any, sizes: Sequence[int]) -> Any:
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.embedding.default: _embedding,
-    aten.log1p.default: _log1p,
-    aten.expm1.default: _expm1,
-    aten.log_sigmoid.default: _log_sigmoid,
-    aten.logaddexp.default: _logaddexp,
-    aten.logaddexp2.default: _logaddexp2,
-    aten.logcumsumexp.default: _logcumsumexp,
+    aten.log1p.default: _special.log1p,
+    aten.expm1.default: _special.expm1,
+    aten.log_sigmoid.default: _special.log_sigmoid,
+    aten.logaddexp.default: _special.logaddexp,
+    aten.logaddexp2.default: _special.logaddexp2,
+    aten.logcumsumexp.default: _special.logcumsumexp,
+    aten.special_xlog1py.default: _special.xlog1py,
+    aten.erfc.default: _special.erfc,
+    aten.special_erfcx.default: _special.erfcx,
+    aten.special_log_ndtr.default: _special.log_ndtr,
+    aten.heaviside.default: _heaviside,
+    **dict.fromkeys([aten.sign.default, aten.sgn.default], _sign),
+    **dict.fromkeys([aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar], _linspace),
+    **dict.fromkeys([aten.logspace.Tensor_Tensor, aten.logspace.Tensor_Scalar], _logspace),
+    **{
+        op: functools.partial(_add_product, op)
+        for op in (aten.baddbmm.default, aten.addbmm.default, aten.addmv.default)
+    },
     **dict.fromkeys([aten.adaptive_max_pool1d.default, aten.adaptive_max_pool2d.default], _adaptive_max_pool),
     **dict.fromkeys([aten.div.Tensor_mode, aten.div.Scalar_mode], _divide),
     **dict.fromkeys([aten.floor.default, aten.ceil.default, aten.round.default, aten.trunc.default], _round),
@@ -135,6 +141,24 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **{op: functools.partial(_extreme, op) for op in (aten.amax.default, aten.amin.default)},
     **get_decompositions([aten.binary_cross_entropy_with_logits.default]),  # into log_sigmoid
 }
+# PyTorch's second names, which the exporter translates by themselves.
+_ALIASES = {
+    aten.divide: aten.div,
+    aten.divide_: aten.div_,
+    aten.fix: aten.trunc,
+    aten.fix_: aten.trunc_,
+    aten.special_erfc: aten.erfc,
+    aten.special_expm1: aten.expm1,
+    aten.special_log1p: aten.log1p,
+}
+
+
+def _out_of_place(operator: Any) -> Any:
+    """What a form such as div_ becomes when the program is traced again."""
+    name = operator.overloadpacket.__name__
+    if operator.namespace != "aten" or not name.endswith("_"):
+        return operator
+    return getattr(getattr(aten, name[:-1], None), operator._overloadname, operator)
 
 
 def _layout_key(arguments: Any, result: Any) -> tuple[Any, ...]:
@@ -174,10 +198,13 @@ def corrected(program: Any) -> Any:
             raise Error("PyTorch's ONNX exporter ignores an average pool's divisor_override")
         if "scatter_reduce" in node.target.name() and _argument(node, "reduce") == "mean":
             raise Error("PyTorch's ONNX exporter does not take the mean in scatter_reduce")
-        if node.target in _REPLACEMENTS:
+        if node.target.overloadpacket in _ALIASES:
+            node.target = getattr(_ALIASES[node.target.overloadpacket], node.target._overloadname)
+        if (operator := _out_of_place(node.target)) in _REPLACEMENTS:
             arguments = torch.fx.map_arg(node.args, lambda each: each.meta.get("val"))
-            known = strides.setdefault(node.target, {})
+            known = strides.setdefault(operator, {})
             if isinstance(result := node.meta["val"], torch.Tensor):
                 known[_layout_key(arguments, result)] = result.stride()
+    program.graph_module.recompile()
     table = {op: _with_strides(each, strides.get(op, {})) for op, each in _REPLACEMENTS.items()}
     return program.run_decompositions(table) if strides else program
