@@ -205,6 +205,8 @@ def corrected(program: Any) -> Any:
             known = strides.setdefault(operator, {})
             if isinstance(result := node.meta["val"], torch.Tensor):
                 known[_layout_key(arguments, result)] = result.stride()
-    program.graph_module.recompile()
+    if not strides:
+        return program
+    program.graph_module.recompile()  # for the aliases
     table = {op: _with_strides(each, strides.get(op, {})) for op, each in _REPLACEMENTS.items()}
-    return program.run_decompositions(table) if strides else program
+    return program.run_decompositions(table)
