@@ -466,7 +466,7 @@ def special_functions(x):
     names = ("erfc", "erfcx", "log_ndtr", "expm1", "log1p")
     return (
         *(getattr(torch.special, name)(x) for name in names),
-        torch.special.xlog1py(x.flip(0), x),
+        *(torch.special.xlog1py(*pair) for pair in ((x.flip(0), x), (x, 1e-8), (2, x))),
         *(x.erfc(), x.sign(), x.sgn(), x.heaviside(x[-1])),
     )
 
@@ -487,11 +487,33 @@ def unread_addends(x):
 
 def ranges(x):
     spaces, ends = (torch.linspace, torch.logspace), (x[-2], 4)
-    return [space(x[-1], end, steps, device=x.device) for space in spaces for end in ends for steps in (1, 3)]
+    return (
+        *(space(x[-1], end, steps, device=x.device) for space in spaces for end in ends for steps in (1, 3)),
+        *(torch.logspace(start.int(), 4, 1, device=x.device) for start in (x[-4], x[-3] * 4)),
+        torch.logspace(x[-3] * 10, 4, 1, dtype=torch.float64, device=x.device),
+    )
 
 
 def large_integers(x):
     return x[-4:].long() * (2**40 + 1)
+
+
+def without_autocast(x):
+    with torch.autocast(x.device.type, enabled=False):
+        return torch.special.log1p(x), x.sign()
+
+
+def with_gradients(x):
+    with torch.enable_grad():
+        return x.log1p(), x.erfc()
+
+
+def into_destinations(x):
+    whole = large_integers(x)
+    return (
+        torch.div(whole, 7, rounding_mode="floor", out=torch.empty_like(whole)),
+        *(function(x, out=torch.empty_like(x)) for function in (torch.log1p, torch.sign, torch.special.erfc)),
+    )
 
 
 # Each is a module of its own, since one corrected operator has the whole program traced again.
@@ -505,6 +527,13 @@ RARE_FORMS = {
         large_integers(x).fix_(),
     ),
     "in_place": lambda x: (x.clone().log1p_(), x.clone().expm1_(), x.clone().erfc_(), x.clone().sign_()),
+    "aliases_alone": lambda x: (x.true_divide(7), x.clone().true_divide_(7), x.divide(7)),
+    "destinations": into_destinations,
+    "autocast": without_autocast,
+    "enable_grad": with_gradients,
+    "cond": lambda x: [
+        torch.cond(x[end] > 0, lambda y: y.log1p(), lambda y: y.expm1(), (x,)) for end in (-1, -4)
+    ],
 }
 
 
@@ -516,6 +545,41 @@ def test_rare_forms_that_the_exporter_gets_wrong(device, name):
     for result, expected in zip(actual, model(x), strict=True):
         tolerances = {"rtol": 1e-4, "atol": 1e-30} if expected.is_floating_point() else {}
         torch.testing.assert_close(result.cpu(), expected, equal_nan=True, **tolerances)
+
+
+def of_any_type(x):
+    names = ("erfc", "erfcx", "log_ndtr", "expm1", "log1p")
+    if x.dtype == torch.float16:  # PyTorch has the other two in no 16-bit type
+        names = ("erfc", "expm1", "log1p")
+    counts = torch.arange(len(x), device=x.device)
+    return *(getattr(torch.special, name)(x) for name in names), torch.special.xlog1py(x, counts)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "tolerance"),
+    [
+        (torch.bool, [False, True], 1e-4),
+        (torch.uint8, [0, 2, 3, 255], 1e-4),
+        (torch.int8, [-128, -3, 12, 16, 127], 1e-4),
+        (torch.float16, [-0.019, 1e-4, 0.021, 1.49, 3], 1e-3),
+        (torch.float64, [-6, -0.0198, 1e-12, 0.0198, 0.021, 1.49, 1.5, 2, 20], 1e-12),
+    ],
+    ids=["bool", "uint8", "int8", "float16", "float64"],
+)
+def test_special_functions_of_other_types(device, dtype, values, tolerance):
+    model, x = Function(of_any_type), torch.tensor(values, dtype=dtype)
+    actual = mpc.compile(model, (x.to(device),), precision="fp32", tune="off")(x.to(device))
+    for result, expected in zip(actual, model(x), strict=True):
+        torch.testing.assert_close(result.cpu(), expected, equal_nan=True, rtol=tolerance, atol=1e-30)
+
+
+def test_what_cannot_be_corrected_is_refused_in_a_nested_block():
+    def pool(x):
+        with torch.autocast("cpu", enabled=False):
+            return nn.functional.avg_pool2d(x, 2, divisor_override=1)
+
+    with pytest.raises(mpc.Error, match="divisor_override"):
+        mpc.compile(Function(pool), (torch.ones(1, 2, 2),), device="cpu")
 
 
 class Attentions(nn.Module):

@@ -76,15 +76,15 @@ def _add_product(operator: Any, addend: Any, a: Any, b: Any, *, beta: Any = 1, a
     return operator(torch.zeros_like(addend), a, b, alpha=alpha) if beta == 0 else NotImplemented
 
 
-def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **_: Any) -> Any:
+def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     """The exporter gives a lone step the start's rank, which is 0."""
-    return (
-        start.reshape(1).to(dtype or torch.get_default_dtype(), copy=True) if steps == 1 else NotImplemented
-    )
+    if steps != 1:
+        return NotImplemented
+    return start.reshape(1).to(device or start.device, dtype or torch.get_default_dtype(), copy=True)
 
 
 def _logspace(start: Any, end: Any, steps: int, base: float = 10, **options: Any) -> Any:
-    return _linspace(base**start, end, steps, **options) if steps == 1 else NotImplemented
+    return _linspace(base ** start.double(), end, steps, **options) if steps == 1 else NotImplemented
 
 
 def _arg_extreme(operator: Any, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
@@ -122,6 +122,8 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     aten.logaddexp2.default: _special.logaddexp2,
     aten.logcumsumexp.default: _special.logcumsumexp,
     aten.special_xlog1py.default: _special.xlog1py,
+    aten.special_xlog1py.self_scalar: _special.xlog1py,
+    aten.special_xlog1py.other_scalar: _special.xlog1py,
     aten.erfc.default: _special.erfc,
     aten.special_erfcx.default: _special.erfcx,
     aten.special_log_ndtr.default: _special.log_ndtr,
@@ -145,6 +147,8 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 _ALIASES = {
     aten.divide: aten.div,
     aten.divide_: aten.div_,
+    aten.true_divide: aten.div,
+    aten.true_divide_: aten.div_,
     aten.fix: aten.trunc,
     aten.fix_: aten.trunc_,
     aten.special_erfc: aten.erfc,
@@ -153,12 +157,19 @@ _ALIASES = {
 }
 
 
-def _out_of_place(operator: Any) -> Any:
-    """What a form such as div_ becomes when the program is traced again."""
-    name = operator.overloadpacket.__name__
-    if operator.namespace != "aten" or not name.endswith("_"):
-        return operator
-    return getattr(getattr(aten, name[:-1], None), operator._overloadname, operator)
+def _inputs(operator: Any) -> list[tuple[str, str]]:
+    """Without what only describes the result, which an out= form reads from its destination."""
+    arguments = operator._schema.arguments
+    skipped = ("dtype", "layout", "device", "pin_memory")
+    return [(each.name, str(each.type)) for each in arguments if not each.is_out and each.name not in skipped]
+
+
+@functools.cache
+def _replaced(operator: Any) -> Any:
+    """Its key among the replacements, or None. Tracing again turns div_ and div(out=) into div."""
+    name = operator._schema.name.removesuffix("_")
+    same = (op for op in _REPLACEMENTS if op._schema.name == name and _inputs(op) == _inputs(operator))
+    return next(same, None)
 
 
 def _layout_key(arguments: Any, result: Any) -> tuple[Any, ...]:
@@ -188,25 +199,32 @@ def _argument(node: Any, name: str) -> Any:
     return (dict(zip(names, node.args, strict=False)) | node.kwargs).get(name)
 
 
+def _refuse_uncorrectable(node: Any) -> None:
+    if _argument(node, "divisor_override"):
+        raise Error("PyTorch's ONNX exporter ignores an average pool's divisor_override")
+    if "scatter_reduce" in node.target.name() and _argument(node, "reduce") == "mean":
+        raise Error("PyTorch's ONNX exporter does not take the mean in scatter_reduce")
+
+
 def corrected(program: Any) -> Any:
     """The exported program with those operators spelled out. One that cannot be is an error."""
     strides: dict[Any, dict[Any, Any]] = {}  # of the results, by operator and by layout of the arguments
-    for node in program.graph.nodes:
-        if node.op != "call_function" or not hasattr(node.target, "_schema"):
-            continue
-        if _argument(node, "divisor_override"):
-            raise Error("PyTorch's ONNX exporter ignores an average pool's divisor_override")
-        if "scatter_reduce" in node.target.name() and _argument(node, "reduce") == "mean":
-            raise Error("PyTorch's ONNX exporter does not take the mean in scatter_reduce")
-        if node.target.overloadpacket in _ALIASES:
-            node.target = getattr(_ALIASES[node.target.overloadpacket], node.target._overloadname)
-        if (operator := _out_of_place(node.target)) in _REPLACEMENTS:
-            arguments = torch.fx.map_arg(node.args, lambda each: each.meta.get("val"))
-            known = strides.setdefault(operator, {})
-            if isinstance(result := node.meta["val"], torch.Tensor):
-                known[_layout_key(arguments, result)] = result.stride()
+    # A block under autocast or enable_grad, and each branch of a cond, is a graph of its own.
+    modules = [each for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
+    for module in modules:
+        for node in module.graph.nodes:
+            if node.op != "call_function" or not hasattr(node.target, "_schema"):
+                continue
+            _refuse_uncorrectable(node)
+            if node.target.overloadpacket in _ALIASES:
+                node.target = getattr(_ALIASES[node.target.overloadpacket], node.target._overloadname)
+            if operator := _replaced(node.target):
+                arguments = torch.fx.map_arg(node.args, lambda each: each.meta.get("val"))
+                known = strides.setdefault(operator, {})
+                if isinstance(result := node.meta.get("val"), torch.Tensor):
+                    known[_layout_key(arguments, result)] = result.stride()
+        module.recompile()  # for the aliases
     if not strides:
         return program
-    program.graph_module.recompile()  # for the aliases
     table = {op: _with_strides(each, strides.get(op, {})) for op, each in _REPLACEMENTS.items()}
     return program.run_decompositions(table)
