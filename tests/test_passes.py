@@ -136,6 +136,20 @@ def test_auto_weighs_a_cast_against_what_16_bits_save(mpc, rows, architecture, m
     assert any(note.startswith(f"{math}: ") for note in plan["steps"][-1]["notes"])
 
 
+def test_gelu_takes_the_tanh_form_only_in_16_bits_and_says_so(mpc, precision):
+    model = "input x: f32[256, 256]\noutput y = x |> a: linear(256) |> gelu |> b: linear(256)"
+    steps = mpc.explain(model, precision=precision, target="sm_90")["steps"]
+    noted = any("exact GELU became the tanh form" in note for step in steps for note in step["notes"])
+    assert noted == (precision not in ("fp32", "tf32"))
+
+
+def test_a_patch_convolution_reads_one_row_for_each_patch(mpc, rng, target):
+    model = "input x: f32[2, 3, 32, 32]\noutput y = x |> a: conv2d(64, 16, stride = 16)"
+    plan = mpc.explain(model, precision="fp16", target="host")
+    assert any("f16[2, 768, 2, 2], channels last" in note for note in plan["steps"][0]["notes"])
+    assert_matches_reference(mpc, model, plan, rng, "fp16", target=target)
+
+
 def test_a_large_stem_is_padded_too(mpc):
     model = "input x: f32[16, 3, 224, 224]\noutput y = x |> a: conv2d(64, 3, padding = 1)"
     plan = mpc.explain(model, precision="bf16", target="host")

@@ -287,6 +287,28 @@ def test_a_bad_first_call_does_not_cost_the_later_ones(backend):
     assert (backend.runs, backend.warnings) == (1, [])
 
 
+def test_an_index_in_the_branch_not_taken_is_no_error(backend, device):
+    table = torch.randn(5, 4, device=device)
+
+    def guarded(ids):
+        known = ((ids >= 0) & (ids < 5)).all()
+        branches = (lambda: nn.functional.embedding(ids, table), lambda: table.new_zeros(2, 4))
+        return torch.cond(known, *branches)
+
+    compiled = backend(guarded)
+    for ids, expected in [([1, 2], table[1:3]), ([1, -1], 0 * table[:2]), ([1, 5], 0 * table[:2])]:
+        assert torch.equal(compiled(torch.tensor(ids, device=device)), expected)
+    (warning,) = backend.warnings
+    assert "torch.cond" in warning
+
+
+def test_branches_without_indices_are_compiled(backend, device):
+    compiled = backend(lambda x: torch.cond(x.sum() > 0, lambda: x * 2, lambda: x - 1))
+    x = torch.ones(3, device=device)
+    assert (compiled(x).tolist(), compiled(-x).tolist()) == ([2] * 3, [-2] * 3)
+    assert (backend.runs, backend.warnings) == (2, [])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_pytorchs_fused_transformer_layers(backend, norm_first):
