@@ -47,7 +47,7 @@ static struct place locate(struct emitter *emitter, const struct node *node, con
         place.address = index_add(writer, place.address, index, home->strides[axis]);
         place.inside &= index->low >= 0 && index->high < node->type.dims[axis];
     }
-    LIST_PUSH(emitter->traffic, (struct traffic){node, place.address});
+    LIST_PUSH(emitter->traffic, (struct traffic){node, place.address, emitter->repeats});
     const struct index *first = index_add(writer, place.address, index_lane(writer), -1);
     bool lanes_differ = emitter->guard && emitter->guard->holds.per_lane && !place.inside;
     if (place.address->per_lane && !first->per_lane && !lanes_differ) {

@@ -22,6 +22,7 @@ struct guard {
 struct traffic {
     const struct node *node;
     const struct index *address;
+    double repeats; /* for each element, by the loops around it */
 };
 
 struct operands {
@@ -38,6 +39,7 @@ struct emitter {
     LIST(struct traffic) traffic;
     int rereads_before; /* a member of an earlier phase than this is loaded from where the thread stored it */
     bool loops;         /* some element takes a loop of its own */
+    double repeats;     /* the steps of the open loops of that kind, multiplied */
 };
 
 /* value.c */

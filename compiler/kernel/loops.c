@@ -4,9 +4,10 @@
 struct loop {
     struct emitter *emitter;
     const struct node *node;
-    struct guard guard;      /* the steps that count */
-    bool is_empty;           /* none does */
-    struct scope *outer;     /* the block around the loops */
+    struct guard guard;  /* the steps that count */
+    bool is_empty;       /* none does */
+    struct scope *outer; /* the block around the loops */
+    double outer_repeats;
     const struct index *tap; /* its number in the window */
 };
 
@@ -15,11 +16,19 @@ static const struct index *open_loop(struct loop *loop, int64_t count)
     struct writer *writer = &loop->emitter->writer;
     if (count == 1)
         return index_constant(writer, 0);
+    loop->emitter->repeats *= (double)count;
     const char *name = fresh_name(writer, 'j');
     bool is_short = count <= 7 && writer->scope->depth - loop->outer->depth < 3;
     open_block(writer, FORMAT(writer, "%s for (int %s = 0; %s < %lld; %s++)",
                               is_short ? "UNROLL" : "UNROLL_4", name, name, (long long)count, name));
     return index_variable(writer, (struct value){name, writer->scope}, count);
+}
+
+static void close_loops(const struct loop *loop)
+{
+    while (loop->emitter->writer.scope != loop->outer)
+        close_block(&loop->emitter->writer);
+    loop->emitter->repeats = loop->outer_repeats;
 }
 
 static const struct index *inside(struct loop *loop, const struct index *index, int64_t size)
@@ -241,8 +250,7 @@ static struct value winning_tap(struct loop *loop, const struct position *positi
                                       : "1",
               winner.text, value, best.text, best.text, best.text, best.text, value, best.text, winner.text,
               taps.tap ? index_value(writer, taps.tap).text : "0", winner.text);
-    while (writer->scope != loop->outer)
-        close_block(writer);
+    close_loops(loop);
     if (!loop->emitter->guard)
         *found_maximum(loop->emitter, loop->node, position) = arena_copy(&writer->arena, &best, sizeof best);
     return define(writer, "int", winner, "%s < 0 ? 0 : %s", winner.text, winner.text);
@@ -251,7 +259,8 @@ static struct value winning_tap(struct loop *loop, const struct position *positi
 struct value loop_value(struct emitter *emitter, const struct node *node, const struct position *position)
 {
     struct writer *writer = &emitter->writer;
-    struct loop loop = {emitter, node, {.outer = emitter->guard}, .outer = writer->scope};
+    struct loop loop = {
+        emitter, node, {.outer = emitter->guard}, .outer = writer->scope, .outer_repeats = emitter->repeats};
     bool per_lane = emitter->guard && emitter->guard->holds.per_lane;
     for (int axis = 0; axis < node->type.rank; axis++)
         per_lane |= position->at[axis]->per_lane;
@@ -266,7 +275,6 @@ struct value loop_value(struct emitter *emitter, const struct node *node, const 
     struct value step = loop_step(&loop, position);
     statement(writer, here(writer, per_lane), "%s = %s;", total.text,
               combination(writer, node, total.text, step.text));
-    while (writer->scope != loop.outer)
-        close_block(writer);
+    close_loops(&loop);
     return wrapped(writer, node, total);
 }

@@ -5,7 +5,7 @@
 void emitter_open(struct emitter *emitter, const struct group *group, const struct kernel_context *context,
                   struct operands *operands, int lanes)
 {
-    *emitter = (struct emitter){.context = context, .group = group, .operands = operands};
+    *emitter = (struct emitter){.context = context, .group = group, .operands = operands, .repeats = 1};
     writer_open(&emitter->writer, lanes);
 }
 

@@ -9,6 +9,9 @@
 /* The most accesses for one block of a cluster. */
 enum { LARGEST_SHARE = 6144 };
 
+/* Elements up to this far apart still share sectors of memory. */
+enum { NEAR_STEP = 4 };
+
 /* What a trial run of the generator shows about the group's large tensors. */
 struct survey {
     size_t narrowest;  /* element size */
@@ -17,21 +20,40 @@ struct survey {
     bool loops;
     int n_large, n_along_rows; /* accesses; the second are small, and vary along the innermost axis */
     int n_reduced_reads;       /* the large accesses up to the last reduction */
+    double crossing,
+        straight; /* accesses for each element: that operand's, and all along the innermost axis */
 };
+
+/* -1 if there is none. The reads of a loop count with a small stride too, as a strided window has. */
+static int fastest_axis(const struct group *group, const struct position *coordinates, struct traffic traffic)
+{
+    int fastest = -1;
+    int64_t least = traffic.repeats > 1 ? NEAR_STEP : 1;
+    for (int i = group->space.rank - 1; i >= 0; i--) {
+        int64_t factor = index_factor(traffic.address, coordinates->at[group->order[i]]);
+        if (factor > 0 && factor <= least) {
+            fastest = group->order[i];
+            least = factor;
+        }
+    }
+    return fastest;
+}
 
 static void survey_access(const struct group *group, const struct position *coordinates,
                           struct traffic traffic, struct survey *survey)
 {
     survey->narrowest = MIN(survey->narrowest, dtype_size(traffic.node->type.dtype));
-    int innermost = group->order[group->space.rank - 1];
     int64_t stride = 1;
     survey->n_large++;
-    for (int i = group->space.rank - 1; i >= 0; stride *= group->space.dims[group->order[i--]]) {
-        int axis = group->order[i];
-        int64_t factor = index_factor(traffic.address, coordinates->at[axis]);
-        survey->flat &= factor == stride;
-        if (factor == 1 && axis != innermost && index_factor(traffic.address, coordinates->at[innermost]) > 4)
-            survey->crossing_axis = axis;
+    for (int i = group->space.rank - 1; i >= 0; stride *= group->space.dims[group->order[i--]])
+        survey->flat &= index_factor(traffic.address, coordinates->at[group->order[i]]) == stride;
+    int64_t step = index_factor(traffic.address, coordinates->at[group->order[group->space.rank - 1]]);
+    int fastest = fastest_axis(group, coordinates, traffic);
+    if (step <= NEAR_STEP) {
+        survey->straight += step ? traffic.repeats : 0;
+    } else if (fastest >= 0 && traffic.repeats >= survey->crossing) {
+        survey->crossing_axis = fastest;
+        survey->crossing = traffic.repeats;
     }
 }
 
@@ -117,7 +139,7 @@ static int choose_lanes(const struct side *inner, const struct survey *survey, i
 }
 
 /* A warp covers a short run of the stores' axis and then goes along the loads' axis, so both use whole
- * sectors. */
+ * sectors. Where no such run divides the axis, the stores give way to a loop that reads more often. */
 static void cross_axes(struct tiling *tiling, const struct survey *survey)
 {
     struct side *side = &tiling->kept, crossed = {.lanes = side->lanes, .vectors = 1};
@@ -125,7 +147,8 @@ static void cross_axes(struct tiling *tiling, const struct survey *survey)
     int64_t run = MIN(inner.size, 64 / (int64_t)survey->narrowest);
     while (run > side->lanes && (inner.size % run || run % side->lanes))
         run--;
-    if (run < 1 || inner.size % run || (run * (int64_t)survey->narrowest < 16 && run != inner.size))
+    bool is_short = run * (int64_t)survey->narrowest < 16 && run != inner.size;
+    if (run < 1 || inner.size % run || (is_short && survey->crossing <= survey->straight))
         return;
     add_digit(&crossed, inner.axis, run, 1);
     for (int i = 1; i < side->n_digits; i++)
