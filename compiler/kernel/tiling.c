@@ -20,8 +20,8 @@ struct survey {
     bool loops;
     int n_large, n_along_rows; /* accesses; the second are small, and vary along the innermost axis */
     int n_reduced_reads;       /* the large accesses up to the last reduction */
-    double crossing,
-        straight; /* accesses for each element: that operand's, and all along the innermost axis */
+    double crossing;           /* accesses for each element, of the operand that crosses */
+    double straight;           /* and of all that go along the innermost axis */
 };
 
 /* -1 if there is none. The reads of a loop count with a small stride too, as a strided window has. */
