@@ -3,6 +3,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -80,7 +81,12 @@ def compare(workload: workloads.Workload, folder: Path, options: argparse.Namesp
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", type=workloads.parse, metavar="MODEL-bBATCH[-SIZE].infer")
-    parser.add_argument("--mpc", type=Path, default=workloads.ROOT / "build" / "mpc")
+    parser.add_argument(
+        "--mpc",
+        type=Path,
+        default=os.environ.get("MPC", workloads.ROOT / "build" / "mpc"),
+        help="the binary ($MPC, or build/mpc)",
+    )
     parser.add_argument("--cpu", action="store_true", help="rehearse without a GPU; the times mean nothing")
     options = parser.parse_args()
     if any(workload.trains for workload in options.workloads):
