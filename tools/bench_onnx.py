@@ -3,7 +3,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from safetensors.torch import save_file
 
 from peer import twins, workloads
 from peer.accuracy import TOLERANCE, relative_error
+from peer.mpc_side import add_binary_option
 
 ROUNDS = 3
 ALLOWED_SLOWDOWN = 0.05
@@ -81,12 +81,7 @@ def compare(workload: workloads.Workload, folder: Path, options: argparse.Namesp
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", type=workloads.parse, metavar="MODEL-bBATCH[-SIZE].infer")
-    parser.add_argument(
-        "--mpc",
-        type=Path,
-        default=os.environ.get("MPC", workloads.ROOT / "build" / "mpc"),
-        help="the binary ($MPC, or build/mpc)",
-    )
+    add_binary_option(parser)
     parser.add_argument("--cpu", action="store_true", help="rehearse without a GPU; the times mean nothing")
     options = parser.parse_args()
     if any(workload.trains for workload in options.workloads):

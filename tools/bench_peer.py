@@ -9,7 +9,6 @@ any workload failed.
 
 import argparse
 import contextlib
-import os
 import shlex
 import shutil
 import signal
@@ -24,7 +23,7 @@ import numpy as np
 from peer import losses, workloads
 from peer.accuracy import TOLERANCE
 from peer.job import Job, Measurement
-from peer.mpc_side import MpcError, MpcSide
+from peer.mpc_side import MpcError, MpcSide, add_binary_option
 from peer.process import TorchProcess
 from peer.report import Report, Result
 
@@ -51,13 +50,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="DIR",
         help="for the results (build/peer)",
     )
-    add(
-        "--mpc",
-        type=Path,
-        default=os.environ.get("MPC", workloads.ROOT / "build" / "mpc"),
-        metavar="FILE",
-        help="the binary ($MPC, or build/mpc)",
-    )
+    add_binary_option(parser)
     add("--precision", choices=TOLERANCE, default="auto", help="mpc's precision (auto)")
     add(
         "--mpc-options",

@@ -1,5 +1,6 @@
 """Compiles, checks and times one workload with the mpc command."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -12,7 +13,17 @@ import numpy as np
 from peer import losses
 from peer.accuracy import relative_error
 from peer.job import Job, Measurement
-from peer.workloads import Workload
+from peer.workloads import ROOT, Workload
+
+
+def add_binary_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--mpc",
+        type=Path,
+        default=os.environ.get("MPC", ROOT / "build" / "mpc"),
+        metavar="FILE",
+        help="the binary ($MPC, or build/mpc)",
+    )
 
 
 class MpcError(Exception):
