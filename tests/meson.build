@@ -24,7 +24,7 @@ mock_gpu = declare_dependency(sources: 'unit/runtime/mock_gpu.c',
   link_args: '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc')
 simulated_libraries = declare_dependency(link_args: [
   '-Wl,--wrap=cudaGetDevice,--wrap=cudaStreamSynchronize,--wrap=library_list,--wrap=library_load,--wrap=library_unload',
-  '-Wl,--wrap=library_workspace_bytes,--wrap=library_launch,--wrap=library_launch_early'])
+  '-Wl,--wrap=library_workspace_bytes,--wrap=library_launch,--wrap=library_launch_early,--wrap=seconds_now'])
 
 # tests/unit/NAME.c is a cmocka program, linked with the folder that it tests.
 unit_tests = {

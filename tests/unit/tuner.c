@@ -1,6 +1,6 @@
 /* The tuner on a simulated GPU. This file stands in for the timer and the trial, and the linker sends the
- * tuner's calls of the libraries here. Generated kernels are listed as ever, but for the host, which spares
- * NVRTC. */
+ * tuner's calls of the libraries and the clock here. Generated kernels are listed as ever, but for the host,
+ * which spares NVRTC. */
 #include "compiler/select/tuner.h"
 #include "compiler/select/generated.h"
 #include "compiler/select/race.h"
@@ -18,7 +18,9 @@ enum { N_OPTIONS = 20, MOST_JOBS = 20 };
 static struct simulation {
     double library_seconds[N_OPTIONS], generated_seconds;
     bool libraries_are_wrong, generated_are_wrong;
-    double disturbance; /* added to every plain launch */
+    double disturbance;                    /* added to every plain launch */
+    double prepare_seconds, check_seconds; /* of each step, and of each candidate */
+    _Atomic double now;
     _Atomic int n_listed, n_loaded, n_unloaded;
 } gpu;
 
@@ -32,9 +34,19 @@ static struct tuning_job jobs[MOST_JOBS];
 static struct arena arena;
 static struct diag diag;
 
+static void spend(double seconds)
+{
+    gpu.now = gpu.now + seconds;
+}
+
 /* NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl*, misc-unused-parameters, readability-*) */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
+
+double __wrap_seconds_now(void)
+{
+    return gpu.now;
+}
 
 cudaError_t __wrap_cudaGetDevice(int *device)
 {
@@ -126,11 +138,13 @@ bool gpu_time_recording(struct gpu_timer *timer, const struct gpu_recording *rec
                         char *message)
 {
     *seconds = ((const struct library_step *)recording->graph)->seconds;
+    spend(*seconds);
     return true;
 }
 
 bool trial_prepare(struct trial *trial, const struct plan_step *step, cudaStream_t stream, char *message)
 {
+    spend(gpu.prepare_seconds);
     return true;
 }
 void trial_release(struct trial *trial)
@@ -143,6 +157,7 @@ bool trial_reset(struct trial *trial, uint64_t workspace_bytes, cudaStream_t str
 
 bool trial_check(struct trial *trial, cudaStream_t stream, char *message)
 {
+    spend(gpu.check_seconds);
     trial->found_wrong = latest->is_wrong;
     if (latest->is_wrong)
         snprintf(message, LIBRARY_MESSAGE_BYTES, "its result is wrong");
@@ -203,6 +218,30 @@ static void a_quick_tuning_follows_a_library_only_while_it_leads(void **state)
     assert_int_equal(jobs[0].result.nanoseconds, 10000);
 }
 
+static void a_step_stops_at_its_budget(void **state)
+{
+    (void)state;
+    gpu.library_seconds[N_OPTIONS - 1] = 10e-6;
+    gpu.check_seconds = 0.05;
+    assert_true(tune(product(), 1, TUNE_FAST));
+    assert_int_equal(jobs[0].result.nanoseconds, 40000);
+    assert_true(tune(product(), 1, TUNE_FULL));
+    assert_int_equal(jobs[0].result.nanoseconds, 10000);
+}
+
+static void steps_after_the_whole_budget_try_only_the_favourites(void **state)
+{
+    (void)state;
+    gpu.library_seconds[2] = 30e-6;
+    gpu.library_seconds[3] = 10e-6;
+    gpu.prepare_seconds = 1;
+    assert_true(tune(product(), MOST_JOBS, TUNE_FAST));
+    assert_int_equal(jobs[0].result.nanoseconds, 10000);
+    assert_int_equal(jobs[MOST_JOBS - 1].result.nanoseconds, 30000);
+    assert_true(tune(product(), MOST_JOBS, TUNE_FULL));
+    assert_int_equal(jobs[MOST_JOBS - 1].result.nanoseconds, 10000);
+}
+
 static void steps_near_the_peak_get_fewer_kernels(void **state)
 {
     (void)state;
@@ -254,6 +293,8 @@ int main(void)
         cmocka_unit_test_setup(a_disturbed_launch_does_not_cost_the_win, reset),
         cmocka_unit_test_setup(a_quick_tuning_follows_a_library_only_while_it_leads, reset),
         cmocka_unit_test_setup(attention_spares_cudnn_only_for_a_kernel_that_proves_fast, reset),
+        cmocka_unit_test_setup(a_step_stops_at_its_budget, reset),
+        cmocka_unit_test_setup(steps_after_the_whole_budget_try_only_the_favourites, reset),
         cmocka_unit_test_setup(steps_near_the_peak_get_fewer_kernels, reset),
         cmocka_unit_test_setup(wrong_results_lose_and_alone_are_an_error, reset),
     };
