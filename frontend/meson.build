@@ -25,6 +25,7 @@ frontend_sources = files(
   'language/value.c',
   'gradients.c',
   'model.c',
+  'onnx/blocks.c',
   'onnx/call.c',
   'onnx/exporter.c',
   'onnx/idioms.c',
@@ -63,6 +64,7 @@ frontend_sources += custom_target('scanner', input: 'language/scanner.l', output
 frontend_sources += custom_target('onnx', input: 'onnx/onnx.proto', output: ['onnx.pb-c.c', 'onnx.pb-c.h'],
   command: [find_program('protoc-c'), '--proto_path', meson.current_source_dir() / 'onnx', '--c_out=@OUTDIR@', '@PLAINNAME@'])
 frontend_sources += embed.process(
+  'onnx/operators/microsoft.net',
   'prelude/activations.net',
   'prelude/attention.net',
   'prelude/core.net',

@@ -159,6 +159,10 @@ struct graph *model_load(const char *path, const struct model_options *options, 
         diag_error(diag, "--trainable is for ONNX files; %s says itself which weights are parameters", path);
         return NULL;
     }
+    if (options->operators_path && !is_onnx) {
+        diag_error(diag, "--operators is for ONNX files; a .net model takes blocks with 'include'");
+        return NULL;
+    }
     if (options->n_gradients && !has_extension(path, ".net")) {
         diag_error(diag, "--gradients is for .net files, and %s is none", path);
         return NULL;

@@ -19,8 +19,9 @@ struct decoded_file {
 struct model_options {
     const struct setting *settings; /* one that the model does not have is an error */
     size_t n_settings;
-    const char *weights_path; /* NULL: a warning, and seeded initialisers */
-    uint64_t seed;            /* also the first value of the state `seed`, which dropout draws from */
+    const char *weights_path;   /* NULL: a warning, and seeded initialisers */
+    const char *operators_path; /* a .net file whose blocks define ONNX operators, or NULL */
+    uint64_t seed;              /* also the first value of the state `seed`, which dropout draws from */
     /* Layers ("fc" takes in "fc.weight") that are initialised even with a checkpoint: a new head. */
     const char *const *fresh;
     size_t n_fresh;

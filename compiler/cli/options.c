@@ -92,6 +92,8 @@ const struct flag flag_table[] = {
     {"--seed", "N", parse_count, FIELD(seed), EVERY, false,
      "for weights and inputs that are not given (default: 0)"},
     {"--weights", "FILE", parse_path, FIELD(weights), EVERY, true, "a safetensors file or its shard index"},
+    {"--operators", "FILE.net", parse_path, FIELD(operators), EVERY, true,
+     "blocks that define operators of an ONNX model"},
     {"--set", "NAME=VALUE", parse_setting, FIELD(settings), EVERY, true,
      "a model parameter, such as batch=8; batch=1,8,32 gives several shapes"},
     {"--precision", "NAME", parse_precision, FIELD(precision), EVERY | OPT, true,

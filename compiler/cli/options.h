@@ -68,7 +68,7 @@ struct options {
     const char *path;   /* the MODEL or PLAN */
     bool is_model;
 
-    const char *weights, *target, *tuning, *output, *output_dir, *depfile, *entry;
+    const char *weights, *operators, *target, *tuning, *output, *output_dir, *depfile, *entry;
     setting_list settings, inputs, expected;
     enum precision precision;
     struct optional_tune tune;

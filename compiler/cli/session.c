@@ -26,6 +26,7 @@ struct model_options session_model_options(const struct options *options)
                                   .optimizer = options->optimizer,
                                   .frozen = options->frozen.items,
                                   .n_frozen = options->frozen.count,
+                                  .operators_path = options->operators,
                                   .trainable = options->trainable.items,
                                   .n_trainable = options->trainable.count,
 

@@ -188,6 +188,22 @@ struct value evaluate_call(struct interpreter *in, const struct syntax *syntax, 
     return result;
 }
 
+struct value call_block(struct interpreter *in, const struct block *block, const struct value *arguments)
+{
+    struct call call = start_call(in, block);
+    struct value *slot = call.arguments;
+    FOR_EACH (parameter, block->syntax->items) {
+        *slot = *arguments++;
+        if (slot->kind && !parameter->is_rest && !check_argument(in, block, parameter, *slot))
+            return ABSENT;
+        slot++;
+    }
+    struct context caller = in->context;
+    struct value result = check_complete(in, &call) ? run_call(in, &call) : ABSENT;
+    in->context = caller;
+    return result;
+}
+
 struct value call_prelude(struct interpreter *in, const char *name, struct value a, struct value b)
 {
     struct symbol *symbol = symbol_intern(&in->pool, name, strlen(name));

@@ -18,7 +18,7 @@ struct meaning {
     bool is_param, is_input, is_output;
 };
 
-struct binding {
+struct local {
     struct meaning *meaning;
     struct value value;
     size_t hidden; /* what meaning->binding was before */
@@ -44,7 +44,7 @@ struct interpreter {
     struct syntax_pool pool; /* its arena also holds the values */
     struct map files;        /* those that have been read, by device and inode */
     size_t source_bytes;
-    LIST(struct binding) bindings;
+    LIST(struct local) bindings;
     struct training training;
 
     struct context context;
@@ -107,6 +107,13 @@ bool check_settings(struct interpreter *in);
 bool declare_input(struct interpreter *in, const struct syntax *input);
 bool declare_outputs(struct interpreter *in, const struct syntax *statement);
 bool include_file(struct interpreter *in, const struct syntax *statement);
+/* Runs the prelude. The caller releases the interpreter, also after a failure. */
+bool interpreter_start(struct interpreter *in, const struct model_options *options, struct graph *graph,
+                       struct weights *weights, struct diag *diag);
+void interpreter_release(struct interpreter *in);
+/* In the context's realm. The file must outlive the interpreter. */
+bool run_file(struct interpreter *in, const struct source_file *file);
+bool run_path(struct interpreter *in, const char *path);
 
 /* blocks.c and calls.c */
 
@@ -115,6 +122,8 @@ bool check_argument(struct interpreter *in, const struct block *block, const str
                     struct value value);
 /* `piped` is the first argument, or ABSENT. */
 struct value evaluate_call(struct interpreter *in, const struct syntax *syntax, struct value piped);
+/* With a value for each parameter, or ABSENT for its default. */
+struct value call_block(struct interpreter *in, const struct block *block, const struct value *arguments);
 struct value call_prelude(struct interpreter *in, const char *name, struct value a, struct value b);
 
 /* operators.c, tensor_operators.c and indexing.c */

@@ -77,14 +77,14 @@ void bind_local(struct interpreter *in, struct symbol *symbol, struct value valu
 {
     struct meaning *meaning = meaning_of(in, symbol);
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a list with room has items */
-    LIST_PUSH(in->bindings, (struct binding){meaning, value, meaning->binding});
+    LIST_PUSH(in->bindings, (struct local){meaning, value, meaning->binding});
     meaning->binding = in->bindings.count;
 }
 
 void unbind(struct interpreter *in, size_t n_kept)
 {
     while (in->bindings.count > n_kept) {
-        const struct binding *binding = &in->bindings.items[--in->bindings.count];
+        const struct local *binding = &in->bindings.items[--in->bindings.count];
         binding->meaning->binding = binding->hidden;
     }
 }

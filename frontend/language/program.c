@@ -35,7 +35,7 @@ static const struct source_file prelude[] = {
 };
 
 /* Blocks come first, so that one may be used above its definition. */
-static bool run_file(struct interpreter *in, const struct source_file *file)
+bool run_file(struct interpreter *in, const struct source_file *file)
 {
     const struct syntax *body = syntax_parse(file, &in->pool, in->diag);
     if (!body)
@@ -56,7 +56,7 @@ static bool is_new_file(struct interpreter *in, const struct stat *status)
     return is_new;
 }
 
-static bool run_path(struct interpreter *in, const char *path)
+bool run_path(struct interpreter *in, const char *path)
 {
     const struct source_file *file = source_read(path, &in->graph->arena, &in->source_bytes, in->diag);
     return file && run_file(in, file);
@@ -75,8 +75,11 @@ bool include_file(struct interpreter *in, const struct syntax *statement)
     return !is_new_file(in, &status) || run_path(in, path);
 }
 
-static bool run_prelude(struct interpreter *in)
+bool interpreter_start(struct interpreter *in, const struct model_options *options, struct graph *graph,
+                       struct weights *weights, struct diag *diag)
 {
+    *in = (struct interpreter){
+        .graph = graph, .diag = diag, .options = options, .weights = weights, .context = {.path = ""}};
     in->context.realm = REALM_PRELUDE;
     for (size_t i = 0; i < COUNT_OF(prelude); i++)
         if (!run_file(in, &prelude[i]))
@@ -85,6 +88,14 @@ static bool run_prelude(struct interpreter *in)
     for (size_t i = 0; i < in->options->n_frozen; i++)
         LIST_PUSH(in->training.freezings, (struct freezing){in->options->frozen[i], true});
     return true;
+}
+
+void interpreter_release(struct interpreter *in)
+{
+    free(in->bindings.items);
+    training_release(&in->training);
+    map_release(&in->files);
+    syntax_pool_release(&in->pool);
 }
 
 static bool run_program(struct interpreter *in, const char *path)
@@ -116,15 +127,11 @@ static bool interpret(bool (*run)(struct interpreter *in, const char *path), con
                       const struct model_options *options, struct graph *graph, struct weights *weights,
                       struct diag *diag)
 {
-    struct interpreter in = {
-        .graph = graph, .diag = diag, .options = options, .weights = weights, .context = {.path = ""}};
+    struct interpreter in;
     const struct layer *outside = graph->layer;
-    bool done = run_prelude(&in) && run(&in, path);
+    bool done = interpreter_start(&in, options, graph, weights, diag) && run(&in, path);
     graph->layer = outside;
-    free(in.bindings.items);
-    training_release(&in.training);
-    map_release(&in.files);
-    syntax_pool_release(&in.pool);
+    interpreter_release(&in);
     return done;
 }
 

@@ -22,7 +22,7 @@ void *call_scratch(const struct call *call, int64_t count, size_t size)
     return arena_allocate(&call->importer->scratch, (size_t)MAX(count, 1), size);
 }
 
-static const Onnx__Attribute *ask(struct call *call, const char *name)
+const Onnx__Attribute *call_any_attribute(struct call *call, const char *name)
 {
     for (size_t i = 0; i < call->n_arguments; i++)
         if (!strcmp(call->arguments[i].name, name)) {
@@ -34,14 +34,24 @@ static const Onnx__Attribute *ask(struct call *call, const char *name)
 
 void call_ignore(struct call *call, const char *name)
 {
-    ask(call, name);
+    call_any_attribute(call, name);
+}
+
+bool check_attributes(struct call *call)
+{
+    for (size_t i = 0; i < call->n_arguments; i++)
+        if (!call->arguments[i].asked)
+            return graph_fail(call->graph, "the attribute '%s' is not supported in opset %d",
+                              call->arguments[i].name, (int)call->opset);
+    return true;
 }
 
 const Onnx__Attribute *call_attribute(struct call *call, const char *name, enum attribute_form form)
 {
-    static const char *const forms[] = {"",         "a float", "an integer",       "a string",
-                                        "a tensor", "a graph", "a list of floats", "a list of integers"};
-    const Onnx__Attribute *attribute = ask(call, name);
+    static const char *const forms[] = {
+        "",        "a float",          "an integer",         "a string",         "a tensor",
+        "a graph", "a list of floats", "a list of integers", "a list of strings"};
+    const Onnx__Attribute *attribute = call_any_attribute(call, name);
     if (!attribute || (attribute->form == (int)form && (form != FORM_TENSOR || attribute->tensor)))
         return attribute;
     graph_fail(call->graph, "the attribute '%s' must be %s", name, forms[form]);

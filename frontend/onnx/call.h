@@ -16,7 +16,8 @@ enum attribute_form {
     FORM_TENSOR,
     FORM_GRAPH,
     FORM_REALS,
-    FORM_INTEGERS
+    FORM_INTEGERS,
+    FORM_TEXTS
 };
 
 struct argument {
@@ -39,7 +40,7 @@ struct call {
     struct node *x; /* the first input */
 };
 
-#define INPUT(index) (1u << (index))
+#define INPUT(index) ((index) < 32 ? 1u << (index) % 32 : 0)
 
 /* A row of a family's table. The table in docs/reference/onnx.md is made from these rows. */
 struct onnx_operator { /* NOLINT(clang-analyzer-optin.performance.Padding): the order suits the rows */
@@ -54,6 +55,7 @@ struct onnx_operator { /* NOLINT(clang-analyzer-optin.performance.Padding): the 
     unsigned sequences;  /* the inputs that may be sequences; all others are tensors */
     unsigned statistics; /* the inputs that no optimizer changes */
     unsigned weights;    /* the inputs where a layer has its parameters */
+    bool is_users;
 };
 
 /* Each ends with a zeroed row. */
@@ -79,6 +81,7 @@ void call_output(struct call *call, int index, struct node *tensor);
 void *call_scratch(const struct call *call, int64_t count, size_t size);
 
 /* NULL where it is absent. */
+const Onnx__Attribute *call_any_attribute(struct call *call, const char *name);
 const Onnx__Attribute *call_attribute(struct call *call, const char *name, enum attribute_form form);
 /* Fails where it is absent. */
 const Onnx__Attribute *call_required(struct call *call, const char *name, enum attribute_form form);
@@ -90,6 +93,8 @@ int call_choice(struct call *call, const char *name, const char *const *choices)
 #define CHOICE(call, name, ...) call_choice(call, name, (const char *const[]){__VA_ARGS__, NULL})
 /* For an attribute that cannot change what mpc computes. */
 void call_ignore(struct call *call, const char *name);
+/* Fails if there is one that has not been asked for. */
+bool check_attributes(struct call *call);
 
 /* The values of an input in the row's `known`. Floats are truncated. */
 struct integers input_integers(struct call *call, int index);

@@ -109,7 +109,7 @@ static bool check_input(struct call *call, const struct onnx_operator *row, int 
 {
     const struct binding *input = &call->inputs[index];
     const char *name = call->source->inputs[index];
-    unsigned bit = index < MAX_RANK ? INPUT(index) : 0;
+    unsigned bit = INPUT(index);
     if (!input->tensor && !input->items && (index < row->min_inputs || row->max_inputs == MANY))
         return graph_fail(call->graph, "its input %d is missing", index);
     if (input->items && !(row->sequences & bit))
@@ -133,11 +133,7 @@ static struct node *call_operator(struct call *call, const struct onnx_operator 
     guard_gradients(call, row);
     call->variant = row->variant;
     struct node *first = row->import(call);
-    for (size_t i = 0; i < call->n_arguments; i++)
-        if (!call->arguments[i].asked)
-            return graph_fail(call->graph, "the attribute '%s' is not supported in opset %d",
-                              call->arguments[i].name, (int)call->opset);
-    return first;
+    return check_attributes(call) ? first : NULL;
 }
 
 static bool define_outputs(struct call *call, struct scope *scope)
@@ -169,7 +165,7 @@ static bool import_node(struct importer *importer, struct scope *scope, const On
     import_layer(importer, source->kind, node_label(source));
     const Onnx__Function *function = find_function(importer, source);
     struct node *first =
-        function ? call_function(&call, function) : call_operator(&call, find_operator(source));
+        function ? call_function(&call, function) : call_operator(&call, find_operator(importer, source));
     if (first)
         call_output(&call, 0, first);
     return define_outputs(&call, scope);
@@ -177,9 +173,9 @@ static bool import_node(struct importer *importer, struct scope *scope, const On
 
 bool import_nodes(struct importer *importer, struct scope *scope, Onnx__Node *const *nodes, size_t n_nodes)
 {
-    if (scope->depth > MAX_NESTING)
+    if (scope->depth > MAX_SCOPES)
         return graph_fail(importer->graph,
-                          "subgraphs and functions nest more than %d deep, which is the limit", MAX_NESTING);
+                          "subgraphs and functions nest more than %d deep, which is the limit", MAX_SCOPES);
     for (size_t i = 0; i < n_nodes; i++)
         if (!import_node(importer, scope, nodes[i]))
             return import_failed(importer, arena_format(&importer->scratch, "%s node", nodes[i]->kind),

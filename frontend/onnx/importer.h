@@ -7,10 +7,11 @@
 #include "frontend/onnx/reader.h"
 #include "frontend/weights/weights.h"
 
-enum { OLDEST_OPSET = 11, NEWEST_OPSET = 29, MAX_NESTING = 256 };
+enum { OLDEST_OPSET = 11, NEWEST_OPSET = 29, MAX_SCOPES = 256 };
 
 struct call;
 struct onnx_operator;
+struct operator_blocks;
 
 /* What an ONNX name stands for. Nothing is set for an input that is left out. */
 struct binding {
@@ -46,6 +47,7 @@ struct importer {
     struct evidence *evidence; /* of a training step: about each initialiser, by node id */
     /* Inside the branches of Ifs that decide at run time: whether all of them are taken. Otherwise NULL. */
     struct node *taken;
+    struct operator_blocks *blocks;
     struct map functions;             /* Onnx__Function, by function_key */
     LIST(struct knowledge) knowledge; /* by node id */
     struct arena scratch;             /* lasts as long as the import */
@@ -72,10 +74,17 @@ bool import_inputs(struct importer *importer, struct scope *scope, const Onnx__G
 void rewrite_idioms(Onnx__Graph *graph);
 extern const struct onnx_operator onnx_masked_fill;
 
+/* blocks.c. The caller closes them, also after a failure. */
+bool open_blocks(struct importer *importer);
+void close_blocks(struct importer *importer);
+const struct onnx_operator *find_block_operator(struct importer *importer, const Onnx__Node *node);
+
 /* lookup.c */
-const struct onnx_operator *find_operator(const Onnx__Node *node);
+/* Its kind, after its domain if that is not ONNX's own. The caller releases it. */
+struct text operator_name(const Onnx__Node *node);
+const struct onnx_operator *find_operator(struct importer *importer, const Onnx__Node *node);
 void declare_functions(struct importer *importer, const Onnx__Model *model);
-const Onnx__Function *find_function(const struct importer *importer, const Onnx__Node *node);
+const Onnx__Function *find_function(struct importer *importer, const Onnx__Node *node);
 /* The version of ONNX's own operators, or `otherwise`. */
 int64_t default_opset(Onnx__Opset *const *opsets, size_t n_opsets, int64_t otherwise);
 const char *node_label(const Onnx__Node *node);

@@ -1,6 +1,7 @@
 /* Finding a node's operator or function, and listing the nodes that have neither. */
 #include "frontend/onnx/call.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,10 +18,21 @@ static bool is_default_domain(const char *domain)
     return !*domain || !strcmp(domain, "ai.onnx");
 }
 
-const struct onnx_operator *find_operator(const Onnx__Node *node)
+struct text operator_name(const Onnx__Node *node)
+{
+    struct text name = {0};
+    bool foreign = !is_default_domain(node->domain);
+    text_format(&name, "%s%s%s", foreign ? node->domain : "", foreign ? "." : "", node->kind);
+    return name;
+}
+
+const struct onnx_operator *find_operator(struct importer *importer, const Onnx__Node *node)
 {
     if (node->kind == onnx_masked_fill.name)
         return &onnx_masked_fill;
+    const struct onnx_operator *block = find_block_operator(importer, node);
+    if (block)
+        return block;
     for (size_t i = 0; i < COUNT_OF(families) && is_default_domain(node->domain); i++)
         for (const struct onnx_operator *row = families[i]; row->name; row++)
             if (!strcmp(row->name, node->kind))
@@ -45,12 +57,13 @@ void declare_functions(struct importer *importer, const Onnx__Model *model)
     }
 }
 
-const Onnx__Function *find_function(const struct importer *importer, const Onnx__Node *node)
+const Onnx__Function *find_function(struct importer *importer, const Onnx__Node *node)
 {
     struct text key = function_key(node->domain, node->kind, node->overload);
     const Onnx__Function *function = map_get(&importer->functions, key.bytes, key.length);
     text_release(&key);
-    return function;
+    const struct onnx_operator *block = function ? find_block_operator(importer, node) : NULL;
+    return block && block->is_users ? NULL : function;
 }
 
 int64_t default_opset(Onnx__Opset *const *opsets, size_t n_opsets, int64_t otherwise)
@@ -68,6 +81,7 @@ const char *node_label(const Onnx__Node *node)
 
 struct unsupported {
     struct text line;
+    const Onnx__Node *first;
     size_t n_nodes;
 };
 
@@ -80,14 +94,13 @@ struct operator_scan {
 
 static void list_node(struct operator_scan *scan, const Onnx__Node *node, int64_t opset)
 {
-    struct text kind = {0};
-    bool foreign = !is_default_domain(node->domain);
-    text_format(&kind, "%s%s%s", foreign ? node->domain : "", foreign ? "." : "", node->kind);
-    if (find_operator(node))
+    struct text kind = operator_name(node);
+    if (find_operator(scan->importer, node))
         text_format(&kind, " of opset %" PRId64, opset);
     void **slot = map_slot(&scan->by_kind, text_string(&kind), kind.length);
     if (!*slot) {
         *slot = arena_allocate(&scan->importer->scratch, 1, sizeof(struct unsupported));
+        ((struct unsupported *)*slot)->first = node;
         LIST_PUSH(scan->kinds, *slot);
     }
     struct unsupported *entry = *slot;
@@ -99,20 +112,54 @@ static void list_node(struct operator_scan *scan, const Onnx__Node *node, int64_
     text_release(&kind);
 }
 
+static bool suits_opset(const struct onnx_operator *row, const Onnx__Node *node, int64_t opset)
+{
+    return row->is_users || !is_default_domain(node->domain) ||
+           (opset >= (row->since ? row->since : OLDEST_OPSET) && opset <= NEWEST_OPSET);
+}
+
 static void scan_nodes(struct operator_scan *scan, int64_t opset, Onnx__Node *const *nodes, size_t n_nodes)
 {
     for (size_t i = 0; i < n_nodes; i++) {
-        const struct onnx_operator *row = find_operator(nodes[i]);
+        const struct onnx_operator *row = find_operator(scan->importer, nodes[i]);
         const Onnx__Function *function = find_function(scan->importer, nodes[i]);
         if (function) {
             void **seen = map_slot(&scan->seen_functions, &function, sizeof function);
             if (!*seen)
                 LIST_PUSH(scan->functions, function);
             *seen = scan;
-        } else if (!row || opset < row->since || opset > NEWEST_OPSET) {
+        } else if (!row || !suits_opset(row, nodes[i], opset)) {
             list_node(scan, nodes[i], opset);
         }
     }
+}
+
+/* As the model language reads it. */
+static void append_name(struct text *out, const char *name)
+{
+    bool plain = *name && !isdigit((unsigned char)*name);
+    for (const char *next = name; *next; next++)
+        plain = plain && (isalnum((unsigned char)*next) || *next == '_');
+    text_format(out, "%s", plain ? "" : "`");
+    for (const unsigned char *next = (const unsigned char *)name; *next; next++)
+        text_format(out, *next < ' ' || strchr("`\\", *next) ? "\\x%02x" : "%c", *next);
+    text_format(out, "%s", plain ? "" : "`");
+}
+
+static void append_outline(struct text *out, const Onnx__Node *node)
+{
+    struct text name = operator_name(node);
+    text_format(out, "\n  block ");
+    append_name(out, text_string(&name));
+    text_release(&name);
+    text_format(out, "(");
+    for (size_t i = 0; i < node->n_inputs; i++)
+        text_format(out, "%sx%zu", i ? ", " : "", i);
+    for (size_t i = 0; i < node->n_attributes; i++) {
+        text_format(out, "%s", i || node->n_inputs ? ", " : "");
+        append_name(out, node->attributes[i]->name);
+    }
+    text_format(out, ") { return ... }");
 }
 
 static void report(const struct operator_scan *scan, int64_t opset)
@@ -127,6 +174,9 @@ static void report(const struct operator_scan *scan, int64_t opset)
     }
     if (opset < OLDEST_OPSET || opset > NEWEST_OPSET)
         text_format(&lines, "\nexport the model with an opset from %d to %d", OLDEST_OPSET, NEWEST_OPSET);
+    text_format(&lines, "\nan operator can be defined as a block in a .net file, given with --operators:");
+    for (size_t i = 0; i < scan->kinds.count; i++)
+        append_outline(&lines, scan->kinds.items[i]->first);
     diag_error_at(scan->importer->diag, (struct location){scan->importer->file},
                   "%zu unsupported operator%s, in these nodes:%s", scan->kinds.count,
                   scan->kinds.count == 1 ? "" : "s", text_string(&lines));

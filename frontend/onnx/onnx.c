@@ -99,7 +99,7 @@ static bool import_model(struct importer *importer, struct scope *scope, const s
             importer->diag, (struct location){importer->file},
             "--fresh needs a .net model, since ONNX does not say how to initialise a weight");
     const Onnx__Model *model = open_model(importer, options->decoded);
-    if (!model)
+    if (!model || !open_blocks(importer))
         return false;
     const Onnx__Graph *source = model->graph;
     scope->opset = default_opset(model->opsets, model->n_opsets, 0);
@@ -135,6 +135,7 @@ struct graph *onnx_import(const char *path, const struct model_options *options,
                                 .reader = {graph, file.path, .files = diag->files}};
     struct scope scope = {0};
     bool imported = import_model(&importer, &scope, options);
+    close_blocks(&importer);
     map_release(&scope.names);
     map_release(&importer.functions);
     map_release(&importer.reader.side_files);

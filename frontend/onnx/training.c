@@ -60,12 +60,12 @@ static bool could_be_trained(const struct node *node)
 }
 
 /* The names whose values an operator needs while compiling, and those that they are computed from. */
-static struct map find_needed_values(const Onnx__Graph *source)
+static struct map find_needed_values(struct importer *importer, const Onnx__Graph *source)
 {
     struct map needed = {0};
     for (size_t at = source->n_nodes; at-- > 0;) {
         Onnx__Node *node = source->nodes[at];
-        const struct onnx_operator *row = find_operator(node);
+        const struct onnx_operator *row = find_operator(importer, node);
         bool is_needed = false;
         for (size_t i = 0; i < node->n_outputs; i++)
             is_needed |= *node->outputs[i] && map_get(&needed, node->outputs[i], strlen(node->outputs[i]));
@@ -73,7 +73,7 @@ static struct map find_needed_values(const Onnx__Graph *source)
                         : !strcmp(node->kind, "CastLike")                           ? 1
                                                                                     : node->n_inputs;
         for (size_t i = 0; i < MIN(n_read, node->n_inputs); i++)
-            if (is_needed || (row && i < MAX_RANK && row->known & INPUT(i)))
+            if (is_needed || (row && row->known & INPUT(i)))
                 *map_slot(&needed, node->inputs[i], strlen(node->inputs[i])) = node;
     }
     return needed;
@@ -130,7 +130,7 @@ void declare_states(struct importer *importer, const struct scope *scope, const 
 {
     struct graph *graph = importer->graph;
     struct signature signature = read_signature(source, scope);
-    struct map needed = find_needed_values(source);
+    struct map needed = find_needed_values(importer, source);
     bool has_pytorch_names = signature.kinds.count;
     FOR_NODES (node, graph)
         has_pytorch_names |= has_parameter_name(node);
@@ -174,7 +174,7 @@ static const struct node *state_under(const struct node *node)
 static bool is_weight_place(const struct call *call, const struct onnx_operator *row, int index)
 {
     if (strcmp(row->name, "Add") != 0)
-        return index < MAX_RANK && row->weights & INPUT(index);
+        return row->weights & INPUT(index);
     const struct node *bias = call_input(call, index), *other = node_under_views(call_input(call, !index));
     bool is_vector = false;
     for (int axis = 0; axis < bias->type.rank; axis++)
@@ -207,7 +207,7 @@ bool assign_roles(struct call *call, const struct onnx_operator *row)
         if (!state)
             continue;
         struct evidence *evidence = &call->importer->evidence[state->node->id];
-        if (i < MAX_RANK && row->statistics & INPUT(i)) {
+        if (row->statistics & INPUT(i)) {
             state->node->attributes.constant.role = ROLE_BUFFER;
             evidence->doubt = evidence->doubt == DOUBT_STATISTIC ? DOUBT_STATISTIC : DOUBT_NONE;
             evidence->is_statistic = true;

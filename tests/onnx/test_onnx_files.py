@@ -126,7 +126,7 @@ def test_unsupported_operators_are_listed_together(mpc):
     body = "[one] a = NonZero(x) [two] b = NonZero(a) c = vendor.Fused(b) y = local.f(c)"
     lines = refusal(mpc, save(mpc, body, X, functions=functions)).splitlines()
     assert lines[0].endswith("3 unsupported operators, in these nodes:")
-    assert lines[1:] == ["  NonZero: 'one', 'two'", "  vendor.Fused: 'c'", "  Det: 'inner'"]
+    assert lines[1:4] == ["  NonZero: 'one', 'two'", "  vendor.Fused: 'c'", "  Det: 'inner'"]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parents[2] / "frontend" / "onnx" / "operators"
 ROW = re.compile(r'^    \{"(\w+)", (\d+), ([^}]*)\},$', re.MULTILINE)
+BLOCK = re.compile(r"^block `?((?:[a-z]+\.)*[A-Z]\w*)`?\((.*?)\) \{", re.MULTILINE | re.DOTALL)
 
 
 @dataclass
@@ -15,6 +16,20 @@ class Operator:
     known: list  # the positions of the inputs that are needed at compile time
 
 
+def schema(name):
+    """None for an operator that ONNX does not define."""
+    from onnx import defs
+
+    domain, _, kind = name.rpartition(".")
+    return defs.get_schema(kind, domain=domain) if defs.has(kind, domain) else None
+
+
+def known_parameters(name, parameters):
+    """A block needs the values of the inputs that it takes as numbers."""
+    inputs = re.sub(r"\[.*?\]", "", parameters).split(",")[: len(schema(name).inputs) if schema(name) else 0]
+    return [i for i, each in enumerate(inputs) if re.search(r": (int|number|bool|list)", each)]
+
+
 def read_operators():
     operators = {}
     for path in sorted(SOURCES.glob("*.c")):
@@ -22,16 +37,18 @@ def read_operators():
             known = re.search(r"\.known = ([^,]*)", rest)
             positions = re.findall(r"\d+", known[1]) if known else []
             operators[name] = Operator(path.stem, int(since), [int(position) for position in positions])
+    for path in sorted(SOURCES.glob("*.net")):
+        for name, parameters in BLOCK.findall(path.read_text()):
+            operators[name] = Operator(path.stem, 0, known_parameters(name, parameters))
     return operators
 
 
 def documented_table():
-    from onnx import defs
-
     families = {}
     for name, operator in read_operators().items():
-        known = ", ".join(f"*{defs.get_schema(name).inputs[i].name}*" for i in operator.known)
-        families.setdefault(operator.family, []).append(f"{name} ({known})" if known else name)
+        known = ", ".join(f"*{schema(name).inputs[i].name}*" for i in operator.known)
+        domain, _, kind = name.rpartition(".")
+        families.setdefault(domain or operator.family, []).append(f"{kind} ({known})" if known else kind)
     rows = [f"| {family} | {', '.join(names)} |" for family, names in families.items()]
     return "\n".join(["| Family | Operators |", "| --- | --- |", *rows])
 
