@@ -21,6 +21,7 @@ passes_sources = files(
   'precision/amount.c',
   'precision/assumptions.c',
   'precision/bounds.c',
+  'precision/centering.c',
   'precision/gain.c',
   'precision/guard.c',
   'precision/precision.c',

@@ -1,5 +1,6 @@
 #include "passes/precision/raw_inputs.h"
 
+#include "passes/precision/centering.h"
 #include "passes/precision/gain.h"
 #include "passes/rewrite.h"
 
@@ -130,7 +131,7 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
     enum stage *stages = allocate(graph->nodes.count, sizeof *stages);
     FOR_NODES (node, graph)
         stages[node->id] = stage_of(node, stages);
-    bool *magnified = find_magnified(graph, stages);
+    bool *magnified = find_magnified(graph, stages), *centered = find_centered_by_channel(graph);
     double affordable = affordable_share * graph_seconds(graph, context);
     FOR_NODES (node, graph) {
         if (node_class(node) != CLASS_CONTRACTION)
@@ -142,12 +143,15 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
         if (magnified[node->id])
             exact[node->id].reason =
                 "a sine, cosine or logarithm would magnify the rounding of its raw input";
+        else if (features >= 0 && centered[node->id])
+            exact[node->id].reason = "a norm would cancel its raw input's offset and leave the rounding";
         else if (features >= 0 && agree(context, "raw input stays exact", node, is_cheap))
             exact[node->id].reason = "it reads a raw input, and narrowing it would save little";
         exact[node->id].in_loop_kernel = exact[node->id].reason && !context->eager &&
                                          agree(context, "exact in a loop kernel", node, cost.in_loop_kernel);
     }
     mark_feeders(graph, exact);
+    free(centered);
     free(magnified);
     free(stages);
     return exact;

@@ -43,6 +43,24 @@ def small_offsets(rng, rows):
     return places(rng, rows, width=rows, features=rows // 2, centre=(0.9, -3), spread=0.005)
 
 
+def steady_signal(rng, rows):
+    """No larger than seeded values either, and no bias shows the offset."""
+    model = f"""
+    input x: f32[2, {rows // 2}, {rows}]
+    output y = x |> a: conv1d({rows // 2}, 1, bias = false) |> relu |> instance_norm |> b: conv1d(64, 1)
+    """
+    return model, None, {"x": f32(10 + 0.01 * rng.standard_normal((2, rows // 2, rows)))}
+
+
+def steady_columns(rng, rows):
+    model = f"""
+    input x: f32[2, {rows}, {rows // 2}]
+    h = x |> a: linear({rows // 2}, false) |> transpose(1, 2) |> group_norm({rows // 2}, affine = false)
+    output y = h |> b: linear({rows})
+    """
+    return model, None, {"x": coordinates(rng, 2 * rows, rows // 2, (9, -4, 2), 0.01).reshape(2, rows, -1)}
+
+
 def distances(rng, rows):
     model = f"""
     input p: f32[{rows}, 3]
@@ -139,6 +157,8 @@ CASES = [
     places,
     many_coordinates,
     small_offsets,
+    steady_signal,
+    steady_columns,
     distances,
     angles,
     log_spectrum,
@@ -162,7 +182,8 @@ def check_case(mpc, target, case, rows, sampled, rng):
 @pytest.mark.parametrize("sampled", [True, False], ids=["sampled", "seeded"])
 @pytest.mark.parametrize("case", CASES)
 def test_within_the_bound(mpc, target, case, sampled, rng):
-    check_case(mpc, target, case, 256 if case in (many_coordinates, small_offsets) else 64, sampled, rng)
+    wide = case in (many_coordinates, small_offsets, steady_signal, steady_columns)
+    check_case(mpc, target, case, 256 if wide else 64, sampled, rng)
 
 
 @pytest.mark.parametrize(
@@ -181,6 +202,13 @@ def test_explain_says_why_a_layer_stays_in_fp32(mpc, rng):
     text = mpc("explain", *mpc.arguments(model, target="sm_90", tune="off", no_variants=True)).stdout
     assert "fp32: it reads a raw input, and narrowing it would save little" in text
     assert "fp16: " in text
+
+
+@pytest.mark.parametrize(("norm", "stays_wide"), [("group_norm(256)", True), ("group_norm(32)", False)])
+def test_only_a_norm_of_single_channels_keeps_its_layer_wide(mpc, norm, stays_wide):
+    model = f"input x: f32[8, 64, 64, 64]\noutput y = x |> a: conv2d(256, 3) |> n: {norm} |> b: conv2d(64, 1)"
+    text = mpc("explain", *mpc.arguments(model, target="sm_90", tune="off", no_variants=True)).stdout
+    assert ("a norm would cancel" in text) == stays_wide
 
 
 CLASSIFIER = """
