@@ -116,10 +116,22 @@ static struct node *bounded(struct call *call, enum op op, struct node *x, struc
     return build_where(graph, beyond, bound, x);
 }
 
+static bool is_number(struct call *call, const struct node *node, double number)
+{
+    struct tensor value;
+    return node && type_count(&node->type) == 1 && !runtime_source(call->importer, node) &&
+           known_value(call->importer, node, &value) && tensor_float_at(&value, 0) == number;
+}
+
 static struct node *clip(struct call *call)
 {
-    return bounded(call, OP_MINIMUM, bounded(call, OP_MAXIMUM, call->x, call_input(call, 1)),
-                   call_input(call, 2));
+    struct graph *graph = call->graph;
+    struct node *x = call->x, *low = call_input(call, 1), *high = call_input(call, 2);
+    if (!call->importer->options->train || !is_number(call, low, 0) || !is_number(call, high, 6))
+        return bounded(call, OP_MINIMUM, bounded(call, OP_MAXIMUM, x, low), high);
+    /* Exporters write ReLU6 so, and it passes no gradient at a bound. */
+    x = build_where(graph, build_binary(graph, OP_LESS_EQUAL, x, low), low, x);
+    return build_where(graph, build_binary(graph, OP_LESS_EQUAL, high, x), high, x);
 }
 
 static struct node *cast(struct call *call)
