@@ -248,6 +248,12 @@ class Attentions(nn.Module):
         return [attend(q + index / 8, k, v, mask) for index, (v, mask) in enumerate(cases)]
 
 
+def test_signbit_reads_the_sign_of_nan(device):
+    x = torch.tensor([torch.nan, -torch.nan, 0.0, -0.0])
+    plan = mpc.compile(Function(torch.signbit), x.to(device), tune="off")
+    assert plan(x.to(device)).tolist() == [False, True, False, True]
+
+
 def test_attention_keeps_nan_and_zeroes_only_rows_without_keys(device):
     model, (q, k), bias = Attentions(), torch.randn(2, 1, 2, 4, 8), torch.randn(4, 4)
     k[0, 1, 2, 0], bias[0, 1], bias[2] = torch.nan, torch.nan, -torch.inf

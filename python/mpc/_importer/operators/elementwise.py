@@ -77,8 +77,7 @@ def _sign(call: Call, x: Value) -> Expression:
 
 @rule(aten.signbit)
 def _signbit(call: Call, x: Value) -> Expression:
-    """The reciprocal of -0 is -inf."""
-    return (x < 0) | (1 / x < 0) if x.dtype.is_floating_point else call.cast(x, torch.int64) < 0
+    return net.signbit(x) if x.dtype.is_floating_point else call.cast(x, torch.int64) < 0
 
 
 @rule(aten.isnan, aten.isinf)
