@@ -48,6 +48,8 @@ unit_tests = {
   'passes/autodiff': passes,
 
   'runtime/api': [sample_plan, ir],
+  'runtime/buffers': [sample_plan, mock_gpu],
+  'runtime/contexts': [sample_plan, mock_gpu],
   'runtime/device': [sample_plan, mock_gpu],
   'runtime/fused_relu': [runtime, ir, declare_dependency(
     link_args: '-Wl,--wrap=libraries_open,--wrap=lt_load,--wrap=lt_launch,--wrap=dnn_load,--wrap=dnn_launch')],

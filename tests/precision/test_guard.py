@@ -158,27 +158,20 @@ def test_a_bad_index_is_still_an_error(mpc, target, rng):
     assert FELL_BACK not in said
 
 
-def test_a_mask_of_infinities_needs_no_fallback(mpc, target, rng):
-    model = """
-    input x: f32[4, 64, 128]
-    input mask: f32[64, 64]
-    output y = x |> a: linear(128) |> b: multihead_attention(2, attn_mask = mask)
-    """
-    plan = mpc.compile(model, target=target)
-    for hidden in (-np.inf, -1e9, np.finfo(np.float32).min):
-        mask = np.triu(np.full((64, 64), hidden, np.float32), 1)
-        assert_right(mpc, model, plan, {"x": normal(rng, 4, 64, 128), "mask": mask}, False)
-
-
-def test_a_mask_before_a_plain_softmax_needs_no_fallback(mpc, target, rng):
-    model = """
-    input x: f32[4, 128, 128]
-    input mask: f32[128, 128]
+MASKED = {
+    "fused": "output y = x |> a: linear(128) |> b: multihead_attention(2, attn_mask = mask)",
+    "plain softmax": """
     h = x |> a: layer_norm |> b: linear(128)
     p = softmax(h @ transpose(h, 1, 2) / 11 + mask, -1)
     output weights = p
     output y = p @ h |> c: linear(128)
-    """
+    """,
+}
+
+
+@pytest.mark.parametrize("attention", MASKED)
+def test_a_mask_of_infinities_needs_no_fallback(mpc, target, attention, rng):
+    model = "input x: f32[4, 128, 128]\ninput mask: f32[128, 128]\n" + MASKED[attention]
     plan = mpc.compile(model, target=target)
     for hidden in (-np.inf, -1e9, np.finfo(np.float32).min):
         mask = np.triu(np.full((128, 128), hidden, np.float32), 1)

@@ -1,4 +1,4 @@
-"""The shared library as an application meets it. unit/runtime/device.c tests its logic on a mock GPU."""
+"""The shared library as an application meets it. unit/runtime/ tests its logic on a mock GPU."""
 
 import ctypes
 import re
