@@ -331,6 +331,18 @@ struct node *build_along_axis(struct graph *graph, enum op op, struct node *x, i
     return graph_add(graph, op, &x, 1, &attributes, NULL);
 }
 
+struct node *build_argsort(struct graph *graph, struct node *x, int64_t axis, int64_t count, bool descending)
+{
+    if (!x || !resolve_axis(graph, OP_ARGSORT, &x->type, &axis))
+        return NULL;
+    union attributes attributes = {0};
+    attributes.sort.count = count;
+    attributes.sort.descending = descending;
+    x = build_swap_axes(graph, x, axis, -1);
+    struct node *order = graph_add(graph, OP_ARGSORT, &x, 1, &attributes, NULL);
+    return build_cast(graph, build_swap_axes(graph, order, axis, -1), DTYPE_I64);
+}
+
 struct node *build_reduce(struct graph *graph, enum op op, struct node *x, int64_t axes)
 {
     if (!x)

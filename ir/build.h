@@ -47,6 +47,8 @@ struct node *build_result(struct graph *graph, struct node *contraction, int64_t
 
 /* cumsum, softmax or log_softmax. */
 struct node *build_along_axis(struct graph *graph, enum op op, struct node *x, int64_t axis);
+/* The i64 places of the first `count` elements along an axis, in the order of a stable sort. */
+struct node *build_argsort(struct graph *graph, struct node *x, int64_t axis, int64_t count, bool descending);
 /* Also mean and variance. Bit i of `axes` is axis i. Reduced axes stay, with size 1. Sums and products of
  * booleans are i64. */
 struct node *build_reduce(struct graph *graph, enum op op, struct node *x, int64_t axes);

@@ -382,6 +382,7 @@ static bool infer_shape(const struct rule *rule)
     case CLASS_ELEMENTWISE: return elementwise_shape(rule);
     case CLASS_REDUCE: return reduce_shape(rule);
     case CLASS_CONTRACTION: return rule_contraction_shape(rule);
+    case CLASS_DEDICATED: return rule_dedicated_type(rule);
     default: return rule_training_type(rule);
     }
 }

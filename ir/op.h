@@ -20,7 +20,8 @@ enum op_class {
     CLASS_REDUCE,
     CLASS_WINDOW,
     CLASS_COMPOSITE,
-    CLASS_CONTRACTION
+    CLASS_CONTRACTION,
+    CLASS_DEDICATED /* has handwritten kernels, which read and write whole row-major tensors */
 };
 
 enum op_operands { OPERANDS_ANY, OPERANDS_NUMBER, OPERANDS_FLOAT, OPERANDS_BITS, OPERANDS_BOOL };
@@ -38,7 +39,8 @@ enum attribute_kind {
     ATTRIBUTES_NORMALIZE,
     ATTRIBUTES_CONV,
     ATTRIBUTES_MATMUL,
-    ATTRIBUTES_ATTENTION
+    ATTRIBUTES_ATTENTION,
+    ATTRIBUTES_SORT
 };
 
 struct op_info {
@@ -103,6 +105,9 @@ union attributes {
         double scale;
         int64_t causal, has_keep;
     } attention;
+    struct {
+        int64_t count, descending;
+    } sort;
 };
 
 #endif

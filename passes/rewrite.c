@@ -129,7 +129,8 @@ bool is_in_memory_anyway(const struct node *node)
 {
     const struct node *base = node_under_views(node);
     return type_count(&base->type) >= type_count(&node->type) &&
-           (node_class(base) == CLASS_CONTRACTION || node_class(base) == CLASS_LEAF || base->n_users > 1);
+           (node_class(base) == CLASS_CONTRACTION || node_class(base) == CLASS_DEDICATED ||
+            node_class(base) == CLASS_LEAF || base->n_users > 1);
 }
 
 int channel_axis(const struct node *contraction)
@@ -140,6 +141,11 @@ int channel_axis(const struct node *contraction)
 bool is_library_call(const struct node *node)
 {
     return node_class(node) == CLASS_CONTRACTION && !node->in_loop_kernel;
+}
+
+bool runs_alone(const struct node *node)
+{
+    return is_library_call(node) || node_class(node) == CLASS_DEDICATED;
 }
 
 static double conv_flops(const struct type *y, const struct type *w)

@@ -36,6 +36,8 @@ bool is_in_memory_anyway(const struct node *node);
 int channel_axis(const struct node *contraction);
 /* A contraction with a step of its own: a library's, or a tensor-core kernel. */
 bool is_library_call(const struct node *node);
+/* That, or a dedicated operation. Nothing fuses with it, so its operands and results are in memory. */
+bool runs_alone(const struct node *node);
 /* A contraction's FLOPs; 0 for other nodes. */
 double node_flops(const struct node *node);
 

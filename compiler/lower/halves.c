@@ -50,7 +50,7 @@ void cut_into_halves(struct lowering *lowering)
     const struct plan_program *whole = lowering->program;
     struct plan_program *halves = arena_allocate(&lowering->compilation->arena, 2, sizeof *halves);
     struct plan_program *forward = &halves[0], *backward = &halves[1];
-    uint32_t cut = (uint32_t)lowering->fusion->n_forward_launches;
+    uint32_t cut = (uint32_t)lowering->tasks.n_forward;
     *forward = *backward = *whole;
     forward->entry = "forward";
     forward->n_steps = cut;

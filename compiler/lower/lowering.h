@@ -17,9 +17,10 @@ typedef LIST(struct plan_operand) operand_list;
 struct kernel_source {
     const char *name, *text;
     uint32_t module;
+    const char *libraries[MOST_LIBRARIES];
 };
 
-/* The `launch` of a task that the guard adds. */
+/* The `launch` of a task that the guard adds, or that is not the last of its dedicated operation. */
 #define NO_LAUNCH SIZE_MAX
 
 /* What a program shares with its FP32 fallback. */

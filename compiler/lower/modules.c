@@ -46,6 +46,7 @@ const struct kernel_source *add_kernel(struct lowering *lowering, const struct k
     source->text = arena_format(arena, "/* %s */\nKERNEL(%u%s) %s%s\n", kernel->schedule, kernel->threads,
                                 kernel->resident ? arena_format(arena, ", %d", kernel->resident) : "",
                                 source->name, kernel->text);
+    memcpy((void *)source->libraries, (const void *)kernel->libraries, sizeof source->libraries);
     source->module = plan->n_modules - 1;
     lowering->module_kernels++;
     lowering->module_bytes += strlen(source->text);
@@ -61,6 +62,14 @@ uint32_t add_module(struct lowering *lowering, const char *name, const char *sou
     return kernel.module;
 }
 
+static void write_kernel(const struct kernel_source *kernel, struct text *module)
+{
+    for (int i = 0; i < MOST_LIBRARIES && kernel->libraries[i]; i++)
+        if (!strstr(text_string(module), kernel->libraries[i]))
+            text_format(module, "%s", kernel->libraries[i]);
+    text_format(module, "%s", kernel->text);
+}
+
 void write_modules(struct lowering *lowering)
 {
     struct compilation *compilation = lowering->compilation;
@@ -70,7 +79,7 @@ void write_modules(struct lowering *lowering)
     for (size_t module = 0, next = 0; module < plan->n_modules; module++) {
         struct text source = {0};
         for (; next < lowering->kernels.count && lowering->kernels.items[next]->module == module; next++)
-            text_format(&source, "%s", lowering->kernels.items[next]->text);
+            write_kernel(lowering->kernels.items[next], &source);
         plan->modules[module].source = arena_format(&compilation->arena, "%s", text_string(&source));
         text_release(&source);
     }

@@ -38,7 +38,7 @@ static void add_node(struct account *account, const struct node *node)
     if (*noted == stamp)
         return;
     *noted = stamp;
-    for (int i = 0; !is_library_call(node) && i < node->n_inputs; i++)
+    for (int i = 0; !runs_alone(node) && i < node->n_inputs; i++)
         if (!fusion->stored[node->inputs[i]->id] && !is_weight(node->inputs[i]))
             add_node(account, node->inputs[i]);
     if (node_class(node) != CLASS_VIEW && node->op != OP_COPY)

@@ -1,3 +1,4 @@
+#include "compiler/codegen/dedicated/dedicated.h"
 #include "compiler/lower/describe.h"
 #include "compiler/lower/lowering.h"
 #include "passes/rewrite.h"
@@ -72,9 +73,12 @@ static bool lower_library_call(struct lowering *lowering, const struct launch *l
 
 static struct access kernel_access(struct lowering *lowering, const struct kernel_operand *operand)
 {
-    if (operand->role == OPERAND_TENSOR)
-        return tensor_access(lowering, &operand->node->type, &lowering->fusion->homes[operand->node->id],
-                             operand->written);
+    if (operand->role == OPERAND_TENSOR) {
+        struct placement placement = lowering->fusion->homes[operand->node->id];
+        if (!lowering->fusion->stored[operand->node->id] && node_class(operand->node) == CLASS_VIEW)
+            view_placement(operand->node, &placement);
+        return tensor_access(lowering, &operand->node->type, &placement, operand->written);
+    }
     if (operand->role == OPERAND_FLAGS || (operand->role == OPERAND_STATUS && lowering->guard.watches))
         return flag_access(lowering, lowering->program->n_steps, operand->role == OPERAND_STATUS);
     enum plan_space space = operand->role == OPERAND_STATUS     ? SPACE_STATUS
@@ -83,34 +87,72 @@ static struct access kernel_access(struct lowering *lowering, const struct kerne
     return (struct access){add_buffer(lowering, space, operand->bytes), 0, operand->bytes, true};
 }
 
-void lower_loop_kernel(struct lowering *lowering, const struct launch *launch, struct plan_step *step,
-                       struct task *task)
+static struct kernel_context kernel_context(struct lowering *lowering)
 {
-    struct kernel kernel = generate_kernel(
-        launch, &(struct kernel_context){lowering->fusion, lowering->options->target.multiprocessors,
-                                         target_has(&lowering->options->target, GPU_CLUSTERS),
-                                         &lowering->shared->checks, &lowering->compilation->arena,
-                                         lowering->guard.watches, lowering->fallback != NULL});
-    struct access *accesses = reserve_operands(lowering, step, task, kernel.n_operands);
-    for (size_t i = 0; i < kernel.n_operands; i++) {
-        accesses[i] = kernel_access(lowering, &kernel.operands[i]);
-        step->traffic_bytes += kernel.operands[i].bytes;
+    return (struct kernel_context){lowering->fusion,
+                                   lowering->options->target.multiprocessors,
+                                   target_has(&lowering->options->target, GPU_CLUSTERS),
+                                   &lowering->shared->checks,
+                                   &lowering->compilation->arena,
+                                   lowering->guard.watches,
+                                   lowering->fallback != NULL};
+}
+
+/* `scratch` has the buffers of a dedicated operation. */
+static void lower_kernel(struct lowering *lowering, const struct launch *launch, const struct kernel *kernel,
+                         const size_t *scratch, struct plan_step *step, struct task *task)
+{
+    struct access *accesses = reserve_operands(lowering, step, task, kernel->n_operands);
+    for (size_t i = 0; i < kernel->n_operands; i++) {
+        const struct kernel_operand *operand = &kernel->operands[i];
+        accesses[i] = scratch && operand->role == OPERAND_SCRATCH
+                          ? (struct access){scratch[operand->number], 0, operand->bytes, operand->written}
+                          : kernel_access(lowering, operand);
+        step->traffic_bytes += operand->bytes;
     }
     if (lowering->fallback) {
-        fallback_add_loop(lowering->fallback, &kernel);
+        fallback_add_loop(lowering->fallback, kernel);
         return;
     }
-    if (task->launch != NO_LAUNCH)
-        explain_step(lowering, launch, kernel.schedule, step);
-    const struct kernel_source *source = add_kernel(lowering, &kernel, step->label);
+    if (!step->label)
+        explain_step(lowering, launch, kernel->schedule, step);
+    const struct kernel_source *source = add_kernel(lowering, kernel, step->label);
     step->kind = STEP_KERNEL;
     step->kernel = (struct kernel_launch){source->name,
                                           source->module,
-                                          kernel.blocks,
-                                          kernel.threads,
-                                          .cluster = kernel.cluster,
-                                          .cooperates = kernel.cooperates,
+                                          kernel->blocks,
+                                          kernel->threads,
+                                          (uint32_t)kernel->dynamic_bytes,
+                                          kernel->cluster,
+                                          .cooperates = kernel->cooperates,
                                           .dependent_launch = pass_enabled(lowering->passes, "overlap")};
+}
+
+void lower_loop_kernel(struct lowering *lowering, const struct launch *launch, struct plan_step *step,
+                       struct task *task)
+{
+    struct kernel_context context = kernel_context(lowering);
+    struct kernel kernel = generate_kernel(launch, &context);
+    lower_kernel(lowering, launch, &kernel, NULL, step, task);
+}
+
+/* Appends all of its steps. */
+static void lower_dedicated(struct lowering *lowering, size_t index)
+{
+    const struct launch *launch = &lowering->fusion->launches.items[index];
+    struct kernel_context context = kernel_context(lowering);
+    struct dedicated_launches launches = {0};
+    generate_dedicated(launch->groups.items[0], &context, &launches);
+    size_t scratch[MOST_SCRATCH_BUFFERS] = {0};
+    for (int i = 0; i < MOST_SCRATCH_BUFFERS; i++)
+        if (launches.scratch_bytes[i])
+            scratch[i] = add_buffer(lowering, SPACE_ARENA, launches.scratch_bytes[i]);
+    for (int i = 0; i < launches.count; i++) {
+        struct task task = {.launch = i == launches.count - 1 ? index : NO_LAUNCH};
+        lower_kernel(lowering, launch, &launches.kernels[i], scratch,
+                     &lowering->program->steps[lowering->program->n_steps], &task);
+        append_step(lowering, &task);
+    }
 }
 
 /* A rough estimate, which only has to tell the scheduler which steps are worth a side stream. */
@@ -130,26 +172,46 @@ void append_step(struct lowering *lowering, struct task *task)
     LIST_PUSH(lowering->tasks.list, *task);
 }
 
+static bool lower_launch(struct lowering *lowering, size_t index, struct diag *diag)
+{
+    const struct launch *launch = &lowering->fusion->launches.items[index];
+    const struct node *first = launch->groups.items[0]->members.items[0].node;
+    if (node_class(first) == CLASS_DEDICATED) {
+        lower_dedicated(lowering, index);
+        return true;
+    }
+    struct plan_step *step = &lowering->program->steps[lowering->program->n_steps];
+    struct task task = {.launch = index};
+    if (!is_library_call(first))
+        lower_loop_kernel(lowering, launch, step, &task);
+    else if (!lower_library_call(lowering, launch, step, &task))
+        return diag_error(diag, "internal error: the layout of %s fits no library call",
+                          step->label ? step->label : "a step");
+    append_step(lowering, &task);
+    return true;
+}
+
+static size_t most_steps(const struct lowering *lowering)
+{
+    size_t count = lowering->fusion->launches.count + lowering->guard.n_scans + 1;
+    FOR_NODES (node, lowering->graph)
+        count += node_class(node) == CLASS_DEDICATED ? MOST_DEDICATED_LAUNCHES : 0;
+    return count;
+}
+
 bool make_steps(struct lowering *lowering, struct diag *diag)
 {
     const struct fusion *fusion = lowering->fusion;
     struct plan_program *program = lowering->program;
     program->steps =
-        arena_allocate(&lowering->compilation->arena, fusion->launches.count + lowering->guard.n_scans + 1,
-                       sizeof *program->steps);
+        arena_allocate(&lowering->compilation->arena, most_steps(lowering), sizeof *program->steps);
     add_scans(lowering, 0);
     for (size_t i = 0; i < fusion->launches.count; i++) {
-        const struct launch *launch = &fusion->launches.items[i];
-        const struct node *first = launch->groups.items[0]->members.items[0].node;
-        struct plan_step *step = &program->steps[program->n_steps];
-        struct task task = {.launch = i};
-        if (!is_library_call(first))
-            lower_loop_kernel(lowering, launch, step, &task);
-        else if (!lower_library_call(lowering, launch, step, &task))
-            return diag_error(diag, "internal error: the layout of %s fits no library call",
-                              step->label ? step->label : "a step");
-        append_step(lowering, &task);
+        if (!lower_launch(lowering, i, diag))
+            return false;
         add_scans(lowering, i + 1);
+        if (lowering->graph->mode == GRAPH_GRADIENTS && i < fusion->n_forward_launches)
+            lowering->tasks.n_forward = program->n_steps;
     }
     program->n_checks = (uint32_t)lowering->shared->checks.messages.count;
     program->checks = arena_copy(&lowering->compilation->arena, lowering->shared->checks.messages.items,
@@ -202,8 +264,6 @@ void arrange_steps(struct lowering *lowering)
     /* A weight gradient can run beside many other steps, and a branch of a network beside few. */
     size_t reach = graph_has_gradients(lowering->graph) ? 6 : 2;
     assign_streams(tasks, pass_enabled(lowering->passes, "schedule") && !lowering->fallback ? reach : 0);
-    if (lowering->graph->mode == GRAPH_GRADIENTS)
-        tasks->n_forward = lowering->fusion->n_forward_launches;
     struct memory_use use = plan_memory(tasks, pass_enabled(lowering->passes, "memory"));
     program->arena_bytes = use.arena_bytes;
     program->live_bytes = use.live_bytes;

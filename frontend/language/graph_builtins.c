@@ -154,6 +154,13 @@ static struct value builtin_along(struct interpreter *in, const struct value *ar
         in, build_along_axis(in->graph, op_named(arguments[1]), arguments[0].node, arguments[2].integer));
 }
 
+/* (x, dim, count, descending) */
+static struct value builtin_argsort(struct interpreter *in, const struct value *arguments)
+{
+    return built(in, build_argsort(in->graph, arguments[0].node, arguments[1].integer, arguments[2].integer,
+                                   arguments[3].integer));
+}
+
 /* (x, the op's name or "average" for a sum divided by its count, dim, keepdim) */
 static struct value builtin_reduce(struct interpreter *in, const struct value *arguments)
 {
@@ -233,6 +240,7 @@ static struct value builtin_attention(struct interpreter *in, const struct value
 
 const struct builtin graph_builtins[] = {
     {"_along", builtin_along},
+    {"_argsort", builtin_argsort},
     {"_attention", builtin_attention},
     {"_axis", builtin_axis},
     {"_conv", builtin_conv},

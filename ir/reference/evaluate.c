@@ -84,6 +84,7 @@ static bool compute(const struct evaluation *evaluation)
     enum op op = evaluation->node->op;
     switch (op) {
     case OP_GRADIENT: return diag_error(evaluation->diag, "internal error: the graph is not differentiated");
+    case OP_ARGSORT: return evaluate_argsort(evaluation);
     case OP_WINDOW_ARGMAX:
     case OP_WINDOW_SPREAD: return evaluate_taps(evaluation);
     case OP_ATTENTION:
@@ -99,6 +100,8 @@ static bool compute(const struct evaluation *evaluation)
     case CLASS_WINDOW: return op == OP_CUMSUM ? evaluate_rows(evaluation) : evaluate_window(evaluation);
     case CLASS_REDUCE:
     case CLASS_COMPOSITE: return evaluate_rows(evaluation);
+    case CLASS_DEDICATED:
+        return diag_error(evaluation->diag, "internal error: %s has no evaluator", op_table[op].name);
     case CLASS_CONTRACTION: break;
     }
     return op == OP_MATMUL ? evaluate_matmul(evaluation) : evaluate_conv(evaluation);

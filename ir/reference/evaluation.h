@@ -22,6 +22,7 @@ bool evaluate_rows(const struct evaluation *evaluation);
 bool evaluate_window(const struct evaluation *evaluation);
 /* window_argmax and window_spread. */
 bool evaluate_taps(const struct evaluation *evaluation);
+bool evaluate_argsort(const struct evaluation *evaluation);
 bool evaluate_conv(const struct evaluation *evaluation);
 bool evaluate_matmul(const struct evaluation *evaluation);
 /* Also attention_backward, and the further results of both. */

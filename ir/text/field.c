@@ -43,6 +43,8 @@ static const struct field fields[] = {
     FIELD(ATTENTION, "scale", attention.scale, FIELD_FLOAT, .usual = 1),
     FIELD(ATTENTION, "causal", attention.causal, FIELD_FLAG),
     FIELD(ATTENTION, "keep", attention.has_keep, FIELD_FLAG),
+    FIELD(SORT, "count", sort.count, FIELD_INTEGER, .required = true),
+    FIELD(SORT, "descending", sort.descending, FIELD_FLAG),
 };
 
 const struct field *field_next(enum op op, const struct field *previous)

@@ -102,7 +102,7 @@ static bool fit(const struct grouping *grouping, int index, const struct node *r
     const struct group *group = &grouping->fusion->groups.items[index];
     const struct node *first = group->members.items[0].node;
     unsigned reduced = reduced_axes(root);
-    if (index < grouping->first_open || is_library_call(first) ||
+    if (index < grouping->first_open || runs_alone(first) ||
         ((grouping->prepares[root->id] || is_optimizer(grouping, root)) && !group->only_updates) ||
         (grouping->feeds_work[root->id] && group->only_updates) || !has_room(grouping, group, root) ||
         (grouping->context->eager && first->layer != root->layer) ||
@@ -159,7 +159,7 @@ static int choose_group(const struct grouping *grouping, const struct node *root
         *member = (struct member){root};
         return grouping->fusion->group_of[root->inputs[0]->id];
     }
-    if (is_library_call(root) || !pass_enabled(grouping->context, "fuse"))
+    if (runs_alone(root) || !pass_enabled(grouping->context, "fuse"))
         return -1;
     const struct expression *expression = &grouping->expressions[root->id];
     struct type space = space_of(root);
@@ -289,7 +289,7 @@ static void mark_purposes(struct grouping *grouping)
     }
     for (size_t id = graph->nodes.count; id-- > 0;) {
         const struct node *node = graph->nodes.items[id];
-        grouping->feeds_work[id] |= is_library_call(node) || is_parallel_reduction(node) || node->in_place;
+        grouping->feeds_work[id] |= runs_alone(node) || is_parallel_reduction(node) || node->in_place;
         for (int i = 0; i < node->n_inputs; i++)
             grouping->feeds_work[node->inputs[i]->id] |= grouping->feeds_work[id];
     }

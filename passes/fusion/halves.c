@@ -28,10 +28,10 @@ void mark_backward_pass(struct grouping *grouping)
 void mark_preparations(struct grouping *grouping)
 {
     FOR_NODES (node, grouping->graph) {
-        bool fixed = node->op == OP_INPUT
-                         ? node->role == INPUT_PARAMETER
-                         : node_class(node) != CLASS_CONTRACTION && !is_parallel_reduction(node) &&
-                               !node->in_place && node->op != OP_CHECK && node->op != OP_GATHER;
+        bool fixed = node->op == OP_INPUT ? node->role == INPUT_PARAMETER
+                                          : node_class(node) != CLASS_CONTRACTION && !runs_alone(node) &&
+                                                !is_parallel_reduction(node) && !node->in_place &&
+                                                node->op != OP_CHECK && node->op != OP_GATHER;
         for (int i = 0; i < node->n_inputs; i++)
             fixed &= grouping->prepares[node->inputs[i]->id];
         grouping->prepares[node->id] = fixed;

@@ -80,7 +80,7 @@ static void raise_role(struct roots *roots, const struct node *node, enum role r
 static void mark_uses(const struct node *node, const struct pass_context *context, bool fusing,
                       struct roots *roots)
 {
-    bool in_memory = is_library_call(node) || node->op == OP_RESULT || node->in_place;
+    bool in_memory = runs_alone(node) || node->op == OP_RESULT || node->in_place;
     if (in_memory || node_class(node) == CLASS_LEAF || node->op == OP_CHECK ||
         (!fusing && node_class(node) != CLASS_VIEW))
         raise_role(roots, node, ROLE_IN_MEMORY);

@@ -62,7 +62,8 @@ static bool can_write_into(const struct concats *concats, const struct node *par
         return false;
     const struct node *writer = base->op == OP_RESULT ? base->inputs[0] : base,
                       *reader = concats->strided_reader[base->id];
-    return (!is_library_call(writer) || library_reaches(concats, writer, base, home)) &&
+    return node_class(writer) != CLASS_DEDICATED &&
+           (!is_library_call(writer) || library_reaches(concats, writer, base, home)) &&
            (!reader || library_reaches(concats, reader, base, home));
 }
 
@@ -129,7 +130,7 @@ bool place_concats(struct graph *graph, const struct pass_context *context)
     for (size_t i = 0; i < graph->outputs.count; i++)
         concats.fixed[node_under_views(graph->outputs.items[i].node)->id] = true;
     FOR_NODES (node, graph)
-        for (int i = 0; is_library_call(node) && i < node->n_inputs; i++)
+        for (int i = 0; runs_alone(node) && i < node->n_inputs; i++)
             mark_operand(&concats, node, i);
     for (size_t id = count; id-- > 0;)
         if (graph->nodes.items[id]->op == OP_CONCAT)

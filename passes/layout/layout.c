@@ -119,6 +119,20 @@ static void place_filter(struct graph *graph, struct layout *layout, struct node
         conv->inputs[1] = copy_in_order(graph, layout, conv->inputs[1], (int8_t[]){1, 2, 3, 0, 4, 5, 6, 7});
 }
 
+static void place_dedicated(struct graph *graph, struct layout *layout, struct node *node)
+{
+    for (int i = 0; i < node->n_inputs; i++) {
+        struct node *operand = node->inputs[i], *base = node_under_views(operand);
+        struct placement placement;
+        if (base->op == OP_STATE)
+            *map_slot(&layout->settled, &base, sizeof(struct node *)) = base;
+        if (!view_placement(operand, &placement) ||
+            placement.offset * (int64_t)dtype_size(operand->type.dtype) % 16 ||
+            !same_strides(&operand->type, placement.strides, packed_placement(operand, row_major).strides))
+            node->inputs[i] = copy_in_order(graph, layout, operand, row_major);
+    }
+}
+
 static void follow_operands(struct node *node)
 {
     int64_t most = 0;
@@ -147,6 +161,8 @@ static struct node *place_node(struct graph *graph, struct node *node, void *con
     if (node_class(node) == CLASS_CONTRACTION) {
         preferred_order(node, node->n_inputs, wants_channels_last(node, layout->context), node->order);
         (node->in_loop_kernel ? place_filter : place_operands)(graph, layout, node);
+    } else if (node_class(node) == CLASS_DEDICATED) {
+        place_dedicated(graph, layout, node);
     } else if (node->op == OP_RESULT) {
         if (node->inputs[0]->op == OP_ATTENTION_BACKWARD)
             memcpy(node->order, node->inputs[0]->order, MAX_RANK);

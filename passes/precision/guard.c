@@ -49,7 +49,7 @@ static void watch_inputs(const struct graph *graph, const struct input_range *ra
             watches[input->id].number = n_numbered++;
     }
     FOR_NODES (node, graph)
-        for (int i = 0; is_library_call(node) && i < node->n_inputs; i++) {
+        for (int i = 0; runs_alone(node) && i < node->n_inputs; i++) {
             struct node_watch *watch = &watches[node_under_views(node->inputs[i])->id];
             watch->scans |= watch->range.high > 0;
         }
@@ -107,6 +107,8 @@ static bool has_mixed_signs(const struct graph *graph, const struct node *contra
 static bool may_hide_overflow(const struct graph *graph, const struct node *node, int operand,
                               bool is_read_whole)
 {
+    if (node_class(node) == CLASS_DEDICATED)
+        return true;
     if (node->op == OP_ATTENTION) /* a score of -inf gives a weight of zero */
         return operand != 2;
     if (node->op == OP_CONV && node->attributes.conv.has_prologue)
@@ -155,7 +157,7 @@ static void watch_overflows(const struct graph *graph, const struct placement *h
     FOR_NODES (node, graph) {
         struct node_watch *watch = &watches[node->id];
         bool may_overflow = is_narrow(node) && node->type.dtype == DTYPE_F16 && !node->fits_fp16;
-        if (!is_library_call(node) && !node->in_place) {
+        if (!runs_alone(node) && !node->in_place) {
             watch->stores = may_overflow;
             continue;
         }

@@ -158,6 +158,7 @@ static bool keeps_apart(const struct node *node, int axis)
     case OP_CUMSUM:
     case OP_SOFTMAX:
     case OP_LOG_SOFTMAX: return axis != attributes->axis;
+    case OP_ARGSORT: return axis != node->type.rank - 1;
     case OP_NORMALIZE: return !(attributes->normalize.axes >> axis & 1);
     case OP_WINDOW_SUM:
     case OP_WINDOW_MAX:
@@ -253,6 +254,10 @@ static const char *follow_patterns(const struct proof *proof, const struct node 
         has_step |= proof->found[node->inputs[i]->id].pattern.step != 0;
     if (has_step)
         return stays_in_its_row(proof, node) || combine_patterns(proof, node, own) ? NULL : positional;
+    if (node->op == OP_ARGSORT)
+        *own = (struct row_pattern){0, true, 0, node->inputs[0]->type.dims[node->type.rank - 1] - 1};
+    if (node->op == OP_TRANSPOSE || (node->op == OP_CAST && node->type.dtype == DTYPE_I64))
+        *own = proof->found[node->inputs[0]->id].pattern;
     if (node->op == OP_GATHER && node->inputs[0]->op == OP_IOTA) { /* the way in which an index is checked */
         const struct node *positions = node->inputs[0];
         *own = (struct row_pattern){0, true, 0, positions->type.dims[positions->attributes.axis] - 1};

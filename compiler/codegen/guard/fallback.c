@@ -40,6 +40,9 @@ void fallback_add_loop(struct fallback *fallback, const struct kernel *kernel)
     if (!*known) {
         int function = FIRST_LOOP_FUNCTION + fallback->n_loops++;
         *known = arena_copy(&fallback->loop_functions.keys, &function, sizeof function);
+        for (int i = 0; i < MOST_LIBRARIES && kernel->libraries[i]; i++)
+            if (!strstr(text_string(&fallback->loops), kernel->libraries[i]))
+                text_format(&fallback->loops, "%s", kernel->libraries[i]);
         text_format(&fallback->loops, "/* %s */\nNOINLINE void run_loop_%d%s\n", kernel->schedule, function,
                     kernel->text);
     }

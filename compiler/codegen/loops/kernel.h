@@ -8,13 +8,14 @@
 /* The words that one kernel sets for the guard: a value is out of range, an input may be too small, or a
  * check has failed. In FLAG_TINY, input i has byte i % 4. */
 enum { FLAG_RANGE, FLAG_TINY, FLAG_CHECK, FLAGS_PER_SLOT = 4, FLAG_SLOT_BYTES = 16 };
-enum { STAGE_THREADS = 256 };
+enum { STAGE_THREADS = 256, MOST_LIBRARIES = 4 };
 
 enum operand_role {
     OPERAND_TENSOR,   /* points at the node's first element */
     OPERAND_STATUS,   /* the word that reports a failed check */
     OPERAND_FLAGS,    /* the kernel's slot of those */
     OPERAND_PARTIALS, /* scratch, where blocks that share a reduction leave their parts */
+    OPERAND_SCRATCH,  /* what one launch of a dedicated operation leaves for the next */
     OPERAND_COUNTERS  /* words that are zero before and after the launch */
 };
 
@@ -23,6 +24,7 @@ struct kernel_operand {
     const struct node *node;
     bool written;
     uint64_t bytes; /* that the kernel touches, at least */
+    int number;     /* of a scratch buffer */
 };
 
 /* The messages of a program's run-time checks. Equal ones are listed once. */
@@ -35,10 +37,12 @@ struct kernel {
     struct kernel_operand *operands;
     size_t n_operands;
     uint32_t blocks, threads, cluster;
-    int resident;   /* as in the tiling */
-    int pool_bytes; /* of shared memory that a stage needs */
+    int resident;      /* as in the tiling */
+    int pool_bytes;    /* of shared memory that a stage needs */
+    int dynamic_bytes; /* of shared memory that the launch gives */
     bool cooperates;
-    const char *schedule; /* in words */
+    const char *libraries[MOST_LIBRARIES]; /* texts that its module must hold first, each once; then NULL */
+    const char *schedule;                  /* in words */
 };
 
 struct kernel_context {

@@ -17,14 +17,11 @@ def _with_indices(call: Call, x: Value, pair: Expression) -> list[Expression]:
 @rule(aten.sort.default, aten.sort.stable)
 def _sort(call: Call, x: Value, dim: int = -1, descending: bool = False, **named: Any) -> list[Expression]:
     dim, descending = named.get("dim", dim), named.get("descending", descending)
-    check_pairs(math.prod(x.shape) * (x.shape[dim] if x.ndim else 1))
     return _with_indices(call, x, net.sort(x, dim, descending))
 
 
 @rule(aten.topk.default)
 def _topk(call: Call, x: Value, k: int, dim: int, largest: bool, *_: Any) -> list[Expression]:
-    if x.ndim and (k > 64 or x.shape[dim] <= 64 * k):
-        check_pairs(math.prod(x.shape) * x.shape[dim])
     return _with_indices(call, x, net.topk(x, k, dim, largest))
 
 

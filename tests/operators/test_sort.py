@@ -1,0 +1,68 @@
+"""sort and topk, at the lengths where their kernels change."""
+
+import numpy as np
+import pytest
+
+DTYPES = {"f32": np.float32, "f16": np.float16, "f64": np.float64, "i64": np.int64, "i8": np.int8}
+
+# (type, shape, axis, k, largest)
+SHORT = [
+    ("f32", (300, 1), 1, 1, True),
+    ("f32", (300, 3), 1, 3, False),
+    ("f16", (5, 70, 3), 1, 6, True),
+    ("i8", (3, 1000), 1, 1000, True),
+    ("f64", (2, 600), 1, 33, False),
+    ("f32", (2, 4096), 1, 4096, True),
+]
+LONG = [
+    ("f32", (2, 9001), 1, 9001, False),
+    ("i64", (5000,), 0, 5000, True),
+    ("f32", (2, 9001), 1, 5, True),
+    ("f32", (13000,), 0, 3000, True),
+]
+HUGE = [
+    ("f32", (1 << 20,), 0, 1 << 20, True),
+    ("f16", (3, 200001), 1, 100, True),
+    ("f64", (2, 150000), 1, 700, False),
+    ("f32", (5000, 64), 1, 8, True),
+]
+
+
+def values_with_ties(rng, dtype, shape):
+    x = np.round(30 * rng.standard_normal(shape)).clip(-127, 127).astype(dtype)
+    if x.dtype.kind == "f":
+        special = rng.choice([np.nan, -np.nan, np.inf, -np.inf, -0.0, 0.0], shape)
+        return np.where(rng.random(shape) < 0.003, special, x + rng.integers(0, 2, shape) / 3).astype(dtype)
+    return x * 3**33 + 1 if dtype == np.int64 else x
+
+
+def stable_order(x, axis, largest):
+    """NumPy also puts NaN last."""
+    if not largest:
+        return np.argsort(x, axis, kind="stable")
+    return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+
+
+def check_cases(run, rng, cases):
+    model, inputs = "", {}
+    for i, (dtype, shape, axis, k, largest) in enumerate(cases):
+        model += f"input x{i}: {dtype}{list(shape)}\n"
+        model += f"v{i}, p{i} = topk(x{i}, {k}, {axis}, {str(largest).lower()})\n"
+        model += f"output values{i} = v{i}\noutput places{i} = p{i}\n"
+        inputs[f"x{i}"] = values_with_ties(rng, DTYPES[dtype], shape)
+    found = run(model, inputs)
+    for i, (_, _, axis, k, largest) in enumerate(cases):
+        order = stable_order(inputs[f"x{i}"], axis, largest).take(range(k), axis)
+        np.testing.assert_array_equal(found[f"places{i}"], order, err_msg=str(cases[i]))
+        np.testing.assert_array_equal(found[f"values{i}"], np.take_along_axis(inputs[f"x{i}"], order, axis))
+
+
+@pytest.mark.parametrize(
+    "cases", [SHORT, LONG, pytest.param(HUGE, marks=pytest.mark.slow_on_host)], ids=["short", "long", "huge"]
+)
+def test_the_order_is_stable_with_nan_largest(mpc, target, rng, cases):
+    check_cases(lambda model, inputs: mpc.run(model, inputs, target=target), rng, cases)
+
+
+def test_the_reference_orders_alike(mpc, rng):
+    check_cases(mpc.reference, rng, SHORT + LONG)
