@@ -40,8 +40,7 @@ def parse_arguments() -> argparse.Namespace:
         "workloads",
         nargs="*",
         metavar="MODEL-bBATCH[-SIZE].STEP",
-        help="STEP is infer or train, which alone mean the standard workloads of that kind. Default: "
-        + " ".join(workloads.STANDARD),
+        help=f"STEP is infer or train. Or a group: {', '.join(workloads.GROUPS)}. Default: the first two",
     )
     add(
         "--output",

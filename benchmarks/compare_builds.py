@@ -49,7 +49,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("earlier", type=Path, help="the binary to compare with")
-    parser.add_argument("workloads", nargs="*", help="as for bench_peer.py")
+    parser.add_argument("workloads", nargs="*", help="as for bench_peer.py, of the bundled models")
     parser.add_argument("--rounds", type=int, default=2)
     add_binary_option(parser)
     options = parser.parse_args()

@@ -3,7 +3,7 @@
 import statistics
 from html import escape
 
-LABELS, BARS, VALUES, ROW, TOP = 170, 420, 50, 22, 34  # in pixels
+LABELS, BARS, VALUES, ROW, TOP = 290, 420, 50, 22, 34  # in pixels
 
 
 def speed_up_chart(speed_ups: dict[str, float], device: str) -> str:

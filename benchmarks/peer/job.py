@@ -29,7 +29,16 @@ class Job:
 
     @property
     def weights(self) -> Path:
-        return self.folder / "weights.safetensors"
+        return self.model.with_suffix(".safetensors")
+
+    @property
+    def model(self) -> Path:
+        """What mpc.export makes of a module that is not bundled."""
+        return self.folder / "model.net"
+
+    @property
+    def export_seconds(self) -> Path:
+        return self.folder / "export-seconds.txt"
 
     @property
     def inputs(self) -> Path:

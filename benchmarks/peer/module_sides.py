@@ -26,7 +26,7 @@ from safetensors.torch import save_file
 import mpc
 from mpc._native import compiler, compiler_environment
 from mpc._timing import time_batches
-from peer import torch_training, twins, workloads
+from peer import modules, torch_training, twins, workloads
 from peer.accuracy import relative_error
 from peer.job import Job
 from peer.torch_side import PausingInductor, wait_for_word
@@ -43,9 +43,7 @@ class Sides:
 
     def __init__(self, workload: workloads.Workload, job: Job, device: str) -> None:
         self._workload, self._job, self._device = workload, job, device
-        self._twin = twins.build(workload.model, workload.settings)
-        if workload.trains:
-            self._twin.inputs |= twins.targets(workload.model, self._twin)
+        self._twin = modules.build(workload, device)
         self._twin.module.to(device).train(workload.trains).requires_grad_(workload.trains)
         self._inputs = twins.converted(self._twin.inputs, device, torch.float32)
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -143,7 +141,7 @@ class Sides:
         if not self._workload.trains:
             torch.set_grad_enabled(False)
             return lambda: twins.logits(compiled, self._inputs)
-        module.to(memory_format=torch.channels_last)
+        twins.place(module, self._device, torch.float32)
         arguments, target = self._arguments(twins.channels_last(self._inputs)), self._target()
         optimizer = torch_training.make_optimizer(self._workload.model, module, fused=True)
 

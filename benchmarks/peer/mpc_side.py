@@ -42,9 +42,9 @@ class MpcSide:
         return self.job.folder / "model.plan"
 
     def measure(self, workload: Workload, also_cached: bool) -> Measurement:
-        compile_s = self._compile(workload)
-        cached_compile_s = self._compile(workload) if also_cached else None
         inputs = [word for path in self.job.inputs.iterdir() for word in ("--input", f"{path.stem}={path}")]
+        compile_s = self._compile(workload, inputs)
+        cached_compile_s = self._compile(workload, inputs) if also_cached else None
         expected, first_losses = np.load(self.job.expected), []
         if workload.trains:
             flags = ["--steps", str(losses.STEPS), "--save", str(self.job.folder / "trained.safetensors")]
@@ -54,7 +54,7 @@ class MpcSide:
         else:
             outputs = self.job.folder / "outputs"
             self._command("run", self.plan, *inputs, "--output-dir", outputs)
-            error = relative_error(np.load(outputs / "logits.npy"), expected)
+            error = relative_error(np.load(next(outputs.iterdir())), expected)
         bench = json.loads(self._command("bench", self.plan, *inputs, "--json", "--no-eager"))
         return Measurement(
             median_ms=bench["compiled_ms"],
@@ -74,11 +74,15 @@ class MpcSide:
     def explain(self) -> str:
         return self._command("explain", self.plan, "--brief")
 
-    def _compile(self, workload: Workload) -> float:
-        """Seconds for the whole command, reading and writing the weights included."""
+    def _compile(self, workload: Workload, inputs: list[str]) -> float:
+        """Seconds for the whole command, with reading and writing the weights and any module's export."""
         options = ["--weights", str(self.job.weights), *workload.flags, *self.compile_options]
         start = time.perf_counter()
-        self._command(workload.source, *options, "-o", self.plan)
+        if workload.is_bundled:
+            self._command(workload.source, *options, "-o", self.plan)
+        else:  # as mpc.compile does
+            start -= float(self.job.export_seconds.read_text())
+            self._command(self.job.model, *options, *inputs, "-o", self.plan)
         return time.perf_counter() - start
 
     def _command(self, *arguments: str | Path) -> str:

@@ -8,6 +8,7 @@ GPU they would choose badly, and mpc would be compared with less than PyTorch's 
 import collections
 import gc
 import os
+import re
 import statistics
 import sys
 import time
@@ -23,8 +24,9 @@ import torch._dynamo
 import torch._inductor.config
 from safetensors.torch import save_file
 
+import mpc
 from mpc._timing import synchronize, time_batches
-from peer import losses, torch_training, twins, workloads
+from peer import losses, modules, torch_training, twins, workloads
 from peer.accuracy import relative_error
 from peer.job import Job, Measurement
 
@@ -34,10 +36,26 @@ Step = Callable[[], torch.Tensor]
 RETRIES = {"infer": (True, True, False), "train": (True,)}
 
 
+def export(workload: workloads.Workload, twin: twins.Twin, job: Job, device: str) -> list[str]:
+    """Returns the names that the file gives to the module's inputs."""
+    module = twin.module.train(workload.trains).requires_grad_(workload.trains)
+    inputs = tuple(x.to(device) for name, x in twin.inputs.items() if name != "target")
+    start = time.perf_counter()
+    mpc.export(module, inputs, job.model)
+    job.export_seconds.write_text(str(time.perf_counter() - start))
+    module.eval().requires_grad_(False)
+    return re.findall(r"^input (\w+)", job.model.read_text(), re.MULTILINE)
+
+
 def write_data(workload: workloads.Workload, twin: twins.Twin, job: Job, device: str) -> None:
-    save_file({key: value.contiguous() for key, value in twin.module.state_dict().items()}, job.weights)
+    names = list(twin.inputs)
+    if workload.is_bundled:
+        save_file({key: value.contiguous() for key, value in twin.module.state_dict().items()}, job.weights)
+    else:
+        exported = export(workload, twin, job, device)
+        names[: len(exported)] = exported
     job.inputs.mkdir()
-    for name, value in twin.inputs.items():
+    for name, value in zip(names, twin.inputs.values(), strict=True):
         np.save(job.inputs / f"{name}.npy", value.numpy())
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         if workload.trains:
@@ -77,7 +95,7 @@ class PausingInductor:
 def inference_step(twin: twins.Twin, device: str, backend: PausingInductor) -> Step:
     torch._inductor.config.freezing = True
     torch.set_grad_enabled(False)
-    module = twin.module.to(device, torch.float16).to(memory_format=torch.channels_last)
+    module = twins.place(twin.module, device, torch.float16)
     inputs = twins.channels_last(twins.converted(twin.inputs, device, torch.float16))
     compiled = torch.compile(module, backend=backend, dynamic=False)
     return lambda: twins.logits(compiled, inputs)
@@ -206,9 +224,7 @@ def measure(workload: workloads.Workload, twin: twins.Twin, job: Job, device: st
 def main() -> None:
     name, folder, device, role = sys.argv[1:]
     workload, job = workloads.parse(name), Job(Path(folder))
-    twin = twins.build(workload.model, workload.settings)
-    if workload.trains:
-        twin.inputs |= twins.targets(workload.model, twin)
+    twin = modules.build(workload, device)
     write_data(workload, twin, job, device)
     if role != "data":
         wait_for_word()

@@ -8,17 +8,17 @@ import torch
 import torch._functorch.config
 from torch import nn
 
-from peer import losses, twins
+from peer import losses, twins, workloads
 
 DROPOUT_DRAWS = 8
 
 
 def make_optimizer(model: str, module: nn.Module, **options: bool) -> torch.optim.Optimizer:
-    """As the train block of models/MODEL.net."""
+    """As the train block of models/MODEL.net, and AdamW for any other module."""
     parameters = module.parameters()
     if model in ("vit_base", "autoencoder"):
         return torch.optim.Adam(parameters, **options)
-    if model == "xlmr_base":
+    if model == "xlmr_base" or model not in workloads.BUNDLED:
         return torch.optim.AdamW(parameters, **options)
     options.pop("capturable", None)  # SGD has no step count to keep on the device
     if model in twins.REGRESSIONS:
@@ -47,7 +47,7 @@ def expected_losses(model: str, twin: twins.Twin, device: str) -> torch.Tensor:
 def training_step(model: str, twin: twins.Twin, device: str, backend: Any) -> Callable[[], torch.Tensor]:
     # Otherwise the backward pass compiles at its first run, which is this process's turn on the GPU.
     torch._functorch.config.force_non_lazy_backward_lowering = True
-    module = twin.module.to(device, memory_format=torch.channels_last).train().requires_grad_()
+    module = twins.place(twin.module, device, torch.float32).train().requires_grad_()
     inputs = twins.channels_last(twins.converted(twin.inputs, device, torch.float32))
     optimizer = make_optimizer(model, module, fused=True, capturable=device == "cuda")
     compiled = torch.compile(twins.loss, backend=backend, dynamic=False)

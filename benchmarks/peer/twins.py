@@ -70,7 +70,7 @@ def targets(model: str, twin: Twin) -> Tensors:
         return {"target": torch.randn(shape)}
     labels = torch.randint(shape[-1], shape[:-1])
     mask = twin.inputs.get("attention_mask")
-    return {"target": labels if mask is None else labels.where(mask != 0, IGNORED_LABEL)}
+    return {"target": labels if mask is None else labels.where(mask.cpu() != 0, IGNORED_LABEL)}
 
 
 def loss(module: nn.Module, inputs: Tensors) -> torch.Tensor:
@@ -87,10 +87,20 @@ def criterion(result: Any, target: torch.Tensor) -> torch.Tensor:
 
 
 def channels_last(inputs: Tensors) -> Tensors:
-    return {
-        name: x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
-        for name, x in inputs.items()
-    }
+    return {name: _channels_last(x) for name, x in inputs.items()}
+
+
+def _channels_last(x: torch.Tensor) -> torch.Tensor:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return x.to(memory_format=formats.get(x.dim(), torch.preserve_format))
+
+
+def place(module: nn.Module, device: str, float_type: torch.dtype) -> nn.Module:
+    """With channels last. Rotary frequencies stay in FP32, as transformers keeps them."""
+    for name, x in [*module.to(device).named_parameters(), *module.named_buffers()]:
+        if x.is_floating_point() and not name.endswith("inv_freq"):
+            x.data = _channels_last(x.data.to(float_type))
+    return module
 
 
 def converted(inputs: Tensors, device: str, float_type: torch.dtype) -> Tensors:
@@ -120,6 +130,11 @@ def images(batch: int, size: int) -> torch.Tensor:
     )
 
 
+def padding_mask(batch: int, length: int) -> torch.Tensor:
+    """Each row has from half of its tokens to all of them."""
+    return torch.arange(length) < torch.randint((length + 1) // 2, length + 1, (batch, 1))
+
+
 def _image_module(model: str, settings: Settings) -> nn.Module:
     if model == "autoencoder":
         return Autoencoder(settings["size"])
@@ -146,7 +161,7 @@ def _xlmr(settings: Settings) -> Twin:
         attn_implementation="sdpa",
     )
     batch, length = settings["batch"], settings["seq"]
-    mask = torch.arange(length) < torch.randint((length + 1) // 2, length + 1, (batch, 1))
+    mask = padding_mask(batch, length)
     tokens = torch.randint(PADDING_TOKEN + 1, config.vocab_size, (batch, length)).where(mask, PADDING_TOKEN)
     return Twin(
         XLMRobertaForTokenClassification(config), {"input_ids": tokens, "attention_mask": mask.long()}

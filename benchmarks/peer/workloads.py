@@ -22,8 +22,35 @@ STANDARD = [
     "xlmr-base-b32.train",
 ]
 
-# What SIZE sets for each model that has a twin, and its default.
-_SIZES: dict[str, tuple[str, int] | None] = {
+GROUPS = {
+    "infer": [name for name in STANDARD if name.endswith("infer")],
+    "train": [name for name in STANDARD if name.endswith("train")],
+    "modules-infer": [
+        "timm:mobilenetv3_large_100-b32.infer",
+        "timm:efficientnet_b0-b32.infer",
+        "timm:convnext_tiny-b32.infer",
+        "timm:swin_tiny_patch4_window7_224-b32.infer",
+        "timm:resnext50_32x4d-b32.infer",
+        "vae-decoder-b1.infer",
+        "torchvision:r3d_18-b8.infer",
+        "whisper-small-b4.infer",
+        "minilm-l6-b64.infer",
+        "llama-1b-b1-2048.infer",
+    ],
+    "modules-train": [
+        "gpt2-124m-b16-1024.train",
+        "smollm2-135m-b8-1024.train",
+        "timm:convnext_tiny-b64.train",
+        "timm:efficientnet_b0-b64.train",
+    ],
+}
+
+# What modules.py builds: these models, and LIBRARY:NAME.
+MODULES = ("vae_decoder", "whisper_small", "minilm_l6", "llama_1b", "smollm2_135m", "gpt2_124m")
+LIBRARIES = ("timm", "torchvision", "transformers")
+
+# What SIZE sets for each model in models/ that has a twin, and its default.
+BUNDLED: dict[str, tuple[str, int] | None] = {
     "linear": None,
     "resnet18": ("size", 224),
     "resnet50": ("size", 224),
@@ -44,6 +71,10 @@ class Workload:
     step: str
 
     @property
+    def is_bundled(self) -> bool:
+        return self.model in BUNDLED
+
+    @property
     def source(self) -> Path:
         return ROOT / "models" / f"{self.model}.net"
 
@@ -54,25 +85,30 @@ class Workload:
     @property
     def flags(self) -> list[str]:
         """What mpc needs beside the source."""
+        if not self.is_bundled:
+            return ["--train", "--loss", "cross_entropy", "--optimizer", "adamw"] if self.trains else []
         settings = [word for name, value in self.settings.items() for word in ("--set", f"{name}={value}")]
         return [*settings, "--train"] if self.trains else settings
 
 
 def select(words: list[str]) -> list[Workload]:
-    """`infer` and `train` stand for the standard workloads of that kind, and no word for all of them."""
-    groups = {kind: [name for name in STANDARD if name.endswith(kind)] for kind in ("infer", "train")}
-    return [parse(name) for word in words or groups for name in groups.get(word, [word])]
+    """A word is a workload or one of GROUPS. No word stands for the standard workloads."""
+    return [parse(name) for word in words or STANDARD for name in GROUPS.get(word, [word])]
 
 
 def parse(name: str) -> Workload:
-    match = re.fullmatch(r"([a-z0-9-]+?)-b([1-9]\d*)(?:-([1-9]\d*))?\.(infer|train)", name)
+    match = re.fullmatch(r"(.+?)-b([1-9]\d*)(?:-([1-9]\d*))?\.(infer|train)", name)
     if not match:
         raise ValueError(f"'{name}' is not MODEL-bBATCH[-SIZE].infer or .train, as in {STANDARD[0]}")
-    model, batch, size, step = match[1].replace("-", "_"), match[2], match[3], match[4]
-    if model not in _SIZES:
-        raise ValueError(f"'{name}': the models are {', '.join(_SIZES).replace('_', '-')}")
+    model, batch, size, step = match.groups()
     settings = {"batch": int(batch)}
-    if sized := _SIZES[model]:
+    model = model if ":" in model else model.replace("-", "_")
+    if model in MODULES or model.startswith(tuple(f"{library}:" for library in LIBRARIES)):
+        return Workload(name, model, settings | ({"size": int(size)} if size else {}), step)
+    if model not in BUNDLED:
+        known = [each.replace("_", "-") for each in (*BUNDLED, *MODULES)]
+        raise ValueError(f"'{name}': the models are {', '.join(known)}, {':NAME, '.join(LIBRARIES)}:NAME")
+    if sized := BUNDLED[model]:
         settings[sized[0]] = int(size or sized[1])
     elif size:
         raise ValueError(f"'{name}': {model} has no size")
