@@ -64,6 +64,8 @@ static const struct pass passes[] = {
     PASS("guard", OPTIONAL, prove_bounds,
          "watch each run of `auto`, and repeat it in FP32 if it leaves FP16's range"),
     PASS("decompose", ALWAYS, decompose, "spell out norms, softmax and long scans"),
+    PASS("channel-groups", COMPILED_ONLY, reduce_channels_first,
+         "reduce a channels-last group norm channel by channel"),
     PASS("layout", COMPILED_ONLY, assign_layout, "keep convolutions' tensors channels-last"),
     PASS("concat", COMPILED_ONLY, place_concats, "write the parts of a concatenation straight into it"),
     PASS("fuse", OPTIONAL, NULL, "put neighbouring nodes into one loop kernel"),

@@ -5,6 +5,7 @@
  *     softmax(x)   ->   e * (1 / sum(e)), where e = exp(x - max(x))
  */
 #include "passes/fusion/fusion.h"
+#include "passes/legalize/one_hot.h"
 #include "passes/legalize/statistics.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
@@ -114,7 +115,8 @@ static struct node *decompose_node(struct graph *graph, struct node *node, void 
 
 bool decompose(struct graph *graph, const struct pass_context *context)
 {
-    bool changed = spell_statistics(graph);
+    bool changed = spell_statistics(graph, context);
     changed |= graph_rewrite(graph, decompose_node, NULL);
+    changed |= look_up_labels(graph);
     return eliminate_common_subexpressions(graph, context) || changed;
 }

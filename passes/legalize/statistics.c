@@ -2,10 +2,13 @@
 #include "passes/legalize/statistics.h"
 
 #include "base/map.h"
+#include "passes/layout/channel_groups.h"
+#include "passes/layout/orders.h"
 #include "passes/rewrite.h"
 
-/* Up to this length a row is walked twice, for its mean and then for the squares around it. */
-enum { LONGEST_TWO_PASS_ROW = 32768 };
+/* Up to this length a row is walked twice, for its mean and then for the squares around it. The second is for
+ * one that is a column in memory, as an instance norm's is in a channels-last tensor. */
+enum { LONGEST_TWO_PASS_ROW = 32768, LONGEST_TWO_PASS_COLUMN = 1024 };
 
 static struct node *statistic(struct graph *graph, enum op op, struct node *x, int64_t axes)
 {
@@ -42,8 +45,9 @@ static struct node *plain_mean(struct graph *graph, struct node *x, int64_t axes
                : NULL;
 }
 
-static bool is_short_row(const struct type *type, int64_t axes)
+static bool is_short_row(const struct graph *graph, const struct node *x, int64_t axes)
 {
+    const struct type *type = &x->type;
     int64_t length = 1;
     for (int axis = 0; axis < type->rank; axis++) {
         if (axes >> axis & 1)
@@ -51,7 +55,10 @@ static bool is_short_row(const struct type *type, int64_t axes)
         else if (length > 1 && type->dims[axis] > 1)
             return false;
     }
-    return length <= LONGEST_TWO_PASS_ROW;
+    int innermost = innermost_axis(x);
+    return length <=
+               (innermost < 0 || axes >> innermost & 1 ? LONGEST_TWO_PASS_ROW : LONGEST_TWO_PASS_COLUMN) &&
+           !ungrouped_tensor(graph, x, axes);
 }
 
 struct moments {
@@ -114,7 +121,7 @@ static struct moments moments_of(struct graph *graph, struct map *known, struct 
     if (found)
         return *found;
     struct moments moments;
-    if (is_short_row(&x->type, axes)) {
+    if (is_short_row(graph, x, axes)) {
         moments.mean = plain_mean(graph, x, axes);
         struct node *distance = build_binary(graph, OP_SUB, x, moments.mean);
         moments.variance = plain_mean(graph, build_binary(graph, OP_MUL, distance, distance), axes);
@@ -138,11 +145,13 @@ static struct node *spell_statistic(struct graph *graph, struct node *node, void
     return node->op == OP_MEAN ? moments.mean : moments.variance;
 }
 
-bool spell_statistics(struct graph *graph)
+bool spell_statistics(struct graph *graph, const struct pass_context *context)
 {
     struct map known = {0};
     bool changed = graph_rewrite(graph, spell_normalize, NULL);
+    foresee_layout(graph, context);
     changed |= graph_rewrite(graph, spell_statistic, &known);
+    forget_layout(graph);
     map_release(&known);
     return changed;
 }

@@ -8,6 +8,7 @@
  *
  *     matmul(relu(matmul(c, v)), w)   ->   f16 matmul(f16 copy(relu(f32 matmul(c, v))), f16 w)
  */
+#include "base/map.h"
 #include "ir/gpu.h"
 #include "passes/pass.h"
 #include "passes/precision/gain.h"
@@ -29,6 +30,7 @@ struct assignment {
     const struct range *ranges; /* NULL where no layer is FP16 */
     struct exactness *exact;    /* NULL unless the precision is `auto` */
     struct decision *decisions;
+    struct map n_casts;      /* by node: how many operands of contractions are it, reshaped or transposed */
     bool *feeds_contraction; /* by id, in a training step: false for the loss and the optimizer */
 };
 
@@ -223,12 +225,39 @@ static struct decision decide(const struct assignment *assignment, struct graph 
     return (struct decision){.dtype = narrow ? half : DTYPE_F32};
 }
 
-/* Joined weights and the caller's are read both ways round, and one copy serves both. */
-static struct node *convert_operand(struct graph *graph, struct node *x, enum dtype dtype)
+static const struct node *under_rearrangements(const struct node *x)
 {
-    if (x->op != OP_TRANSPOSE || !(joins_states(x->inputs[0]) || x->inputs[0]->role == INPUT_PARAMETER))
+    while (x->op == OP_TRANSPOSE || x->op == OP_RESHAPE)
+        x = x->inputs[0];
+    return x;
+}
+
+static void count_casts(struct assignment *assignment, const struct node *node)
+{
+    for (int i = 0; node->op == OP_MATMUL && i < factor_count(node); i++) {
+        const struct node *x = under_rearrangements(node->inputs[i]);
+        if (stored(assignment, x) == stored(assignment, node) || is_weight(x))
+            continue;
+        void **count = map_slot(&assignment->n_casts, &x, sizeof(struct node *));
+        if (!*count)
+            *count = arena_allocate(&assignment->n_casts.keys, 1, sizeof(int));
+        ++*(int *)*count;
+    }
+}
+
+/* What is read both ways round gets one copy for both: joined weights, the caller's, and a wide gradient. */
+static struct node *convert_operand(const struct assignment *assignment, struct graph *graph, struct node *x,
+                                    enum dtype dtype)
+{
+    const struct node *base = under_rearrangements(x);
+    const int *n_casts = map_get(&assignment->n_casts, &base, sizeof(struct node *));
+    bool is_shared_weight =
+        x->op == OP_TRANSPOSE && (joins_states(x->inputs[0]) || x->inputs[0]->role == INPUT_PARAMETER);
+    if (x == base || !(is_shared_weight || (n_casts && *n_casts > 1)))
         return build_copy(graph, x, dtype);
-    return build_transpose(graph, build_copy(graph, x->inputs[0], dtype), x->attributes.transpose.axes);
+    struct node *copy = convert_operand(assignment, graph, x->inputs[0], dtype);
+    return x->op == OP_TRANSPOSE ? build_transpose(graph, copy, x->attributes.transpose.axes)
+                                 : build_reshape(graph, copy, x->type.rank, x->type.dims);
 }
 
 static struct node *apply_decision(struct graph *graph, struct node *node, void *context)
@@ -247,7 +276,7 @@ static struct node *apply_decision(struct graph *graph, struct node *node, void 
             cast->kind = "cast";
             graph->layer = cast;
         }
-        struct node *copy = convert_operand(graph, node->inputs[i], decision.dtype);
+        struct node *copy = convert_operand(assignment, graph, node->inputs[i], decision.dtype);
         node->inputs[i] = copy ? copy : node->inputs[i];
     }
     return NULL;
@@ -293,7 +322,10 @@ bool assign_precision(struct graph *graph, const struct pass_context *context)
     assignment.decisions = allocate(graph->nodes.count, sizeof *assignment.decisions);
     FOR_NODES (node, graph)
         assignment.decisions[node->id] = decide(&assignment, graph, node);
+    FOR_NODES (node, graph)
+        count_casts(&assignment, node);
     graph_rewrite(graph, apply_decision, &assignment);
+    map_release(&assignment.n_casts);
     free(assignment.decisions);
     free(weight_ranges);
     free(assignment.exact);
