@@ -1,4 +1,5 @@
 passes_sources = files(
+  'fusion/depthwise.c',
   'fusion/epilogue.c',
   'fusion/fusion.c',
   'fusion/halves.c',

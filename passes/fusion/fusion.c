@@ -9,6 +9,7 @@
  * arithmetic. */
 #include "passes/fusion/fusion.h"
 
+#include "passes/fusion/depthwise.h"
 #include "passes/fusion/grouping.h"
 #include "passes/rewrite.h"
 
@@ -128,6 +129,8 @@ static bool fit(const struct grouping *grouping, int index, const struct node *r
     const struct node *state = grouping->replaces[root->id];
     if (state && (grouping->last_reader[state->id] - 1 > index || !can_overwrite(grouping, group, member)))
         return false;
+    if (is_tiled_depthwise(first))
+        return depthwise_takes(group, member, reduced, grouping->expressions);
     return !whole || !member->phase || can_revisit(group);
 }
 
@@ -159,7 +162,7 @@ static int choose_group(const struct grouping *grouping, const struct node *root
         *member = (struct member){root};
         return grouping->fusion->group_of[root->inputs[0]->id];
     }
-    if (runs_alone(root) || !pass_enabled(grouping->context, "fuse"))
+    if (runs_alone(root) || is_tiled_depthwise(root) || !pass_enabled(grouping->context, "fuse"))
         return -1;
     const struct expression *expression = &grouping->expressions[root->id];
     struct type space = space_of(root);
@@ -289,7 +292,8 @@ static void mark_purposes(struct grouping *grouping)
     }
     for (size_t id = graph->nodes.count; id-- > 0;) {
         const struct node *node = graph->nodes.items[id];
-        grouping->feeds_work[id] |= runs_alone(node) || is_parallel_reduction(node) || node->in_place;
+        grouping->feeds_work[id] |=
+            runs_alone(node) || is_parallel_reduction(node) || node->in_place || is_tiled_depthwise(node);
         for (int i = 0; i < node->n_inputs; i++)
             grouping->feeds_work[node->inputs[i]->id] |= grouping->feeds_work[id];
     }

@@ -49,6 +49,8 @@ void fusion_print(const struct fusion *fusion, struct text *out);
 
 /* A reduction long enough to be spread over threads. A shorter one is a loop inside a thread. */
 bool is_parallel_reduction(const struct node *node);
+/* A depthwise convolution or one of its gradients, whose threads take tiles of pixels. It opens a group. */
+bool is_tiled_depthwise(const struct node *node);
 /* A constant of one element, which kernels hold in their source. */
 bool is_literal(const struct node *node);
 

@@ -84,7 +84,8 @@ static void mark_uses(const struct node *node, const struct pass_context *contex
     if (in_memory || node_class(node) == CLASS_LEAF || node->op == OP_CHECK ||
         (!fusing && node_class(node) != CLASS_VIEW))
         raise_role(roots, node, ROLE_IN_MEMORY);
-    if (is_parallel_reduction(node) || (node->op == OP_CONCAT && node->n_inputs >= CONCAT_PARTS))
+    if (is_parallel_reduction(node) || is_tiled_depthwise(node) ||
+        (node->op == OP_CONCAT && node->n_inputs >= CONCAT_PARTS))
         raise_role(roots, node, ROLE_ROOT);
     if (node->n_users > 1 || node->op == OP_WINDOW_ARGMAX)
         raise_role(roots, node, ROLE_SHARED);
@@ -92,6 +93,8 @@ static void mark_uses(const struct node *node, const struct pass_context *contex
         const struct node *operand = node->inputs[i];
         if (in_memory || (context->eager && operand->layer != node->layer))
             raise_role(roots, operand, ROLE_IN_MEMORY);
+        else if (is_tiled_depthwise(node)) /* its tiles overlap, and would repeat the operand's work */
+            raise_role(roots, operand, ROLE_ROOT);
         else if (reads_again(node, operand))
             raise_role(roots, operand, ROLE_SHARED);
     }

@@ -8,6 +8,7 @@
  * output covers a row-major buffer of its own, of the declared type. Where that was not so, a copy was added.
  */
 #include "base/map.h"
+#include "passes/fusion/fusion.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
 
@@ -111,12 +112,22 @@ static void place_operands(struct graph *graph, struct layout *layout, struct no
     }
 }
 
-/* A loop kernel's threads run along the result's channels, so its filter should too. */
+/* A loop kernel's threads run along the result's channels, so its filter should too. A state takes that order
+ * itself if it is the first to ask. */
 static void place_filter(struct graph *graph, struct layout *layout, struct node *conv)
 {
-    if (conv->op == OP_CONV && conv->inputs[1]->op == OP_CONSTANT &&
-        wants_channels_last(conv, layout->context))
-        conv->inputs[1] = copy_in_order(graph, layout, conv->inputs[1], (int8_t[]){1, 2, 3, 0, 4, 5, 6, 7});
+    static const int8_t filters_last[MAX_RANK] = {1, 2, 3, 0, 4, 5, 6, 7};
+    struct node *filter = conv->inputs[1];
+    bool is_tiled = is_tiled_depthwise(conv) && conv->op != OP_CONV_FILTER;
+    if (!(is_tiled || (conv->op == OP_CONV && filter->op == OP_CONSTANT)) ||
+        !wants_channels_last(conv, layout->context))
+        return;
+    if (filter->op == OP_STATE && !map_get(&layout->settled, &filter, sizeof(struct node *))) {
+        *map_slot(&layout->settled, &filter, sizeof(struct node *)) = filter;
+        memcpy(filter->order, filters_last, MAX_RANK);
+    }
+    if (filter->op != OP_STATE || memcmp(filter->order, filters_last, MAX_RANK) != 0)
+        conv->inputs[1] = copy_in_order(graph, layout, filter, filters_last);
 }
 
 static void place_dedicated(struct graph *graph, struct layout *layout, struct node *node)
@@ -131,6 +142,18 @@ static void place_dedicated(struct graph *graph, struct layout *layout, struct n
             !same_strides(&operand->type, placement.strides, packed_placement(operand, row_major).strides))
             node->inputs[i] = copy_in_order(graph, layout, operand, row_major);
     }
+}
+
+/* A depthwise convolution reads each pixel several times, so it pays to have the channels innermost first. */
+static void place_loop_operands(struct graph *graph, struct layout *layout, struct node *node)
+{
+    bool is_tiled = is_tiled_depthwise(node) && wants_channels_last(node, layout->context);
+    for (int i = 0; is_tiled && i <= (node->op == OP_CONV_FILTER); i++) {
+        struct placement placement;
+        if (view_placement(node->inputs[i], &placement) && placement.strides[1] > 1)
+            node->inputs[i] = copy_in_order(graph, layout, node->inputs[i], node->order);
+    }
+    place_filter(graph, layout, node);
 }
 
 static void follow_operands(struct node *node)
@@ -160,7 +183,7 @@ static struct node *place_node(struct graph *graph, struct node *node, void *con
     struct layout *layout = context;
     if (node_class(node) == CLASS_CONTRACTION) {
         preferred_order(node, node->n_inputs, wants_channels_last(node, layout->context), node->order);
-        (node->in_loop_kernel ? place_filter : place_operands)(graph, layout, node);
+        (node->in_loop_kernel ? place_loop_operands : place_operands)(graph, layout, node);
     } else if (node_class(node) == CLASS_DEDICATED) {
         place_dedicated(graph, layout, node);
     } else if (node->op == OP_RESULT) {

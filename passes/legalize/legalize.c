@@ -6,6 +6,7 @@
  *
  * A depthwise convolution goes to a loop kernel too: it is bound by memory, and fuses with its neighbours
  * there. */
+#include "passes/fusion/fusion.h"
 #include "passes/legalize/attention.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
@@ -60,9 +61,11 @@ static struct node *replace_empty_operand(struct graph *graph, struct node *node
 
 static void choose_library_or_loop(struct graph *graph, struct node *node, const struct pass_context *context)
 {
-    bool depthwise =
-        node->op == OP_CONV && node->attributes.conv.groups > 1 && node->inputs[1]->type.dims[1] == 1;
-    if (depthwise && pass_enabled(context, "layout")) {
+    struct node looped = *node;
+    looped.in_loop_kernel = true;
+    /* The gradients' tiles need their lanes along the channels to beat cuDNN. */
+    if (is_tiled_depthwise(&looped) &&
+        (node->op == OP_CONV ? pass_enabled(context, "layout") : wants_channels_last(&looped, context))) {
         node->in_loop_kernel = true;
         node_explain(graph, node, "loop kernel: a depthwise convolution has no use for tensor cores");
     } else if (!library_accepts(node, context)) {

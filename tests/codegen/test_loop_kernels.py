@@ -33,21 +33,13 @@ def test_each_schedule(mpc, shape, expression, schedule, rng, target):
     assert_matches_reference(mpc, model, plan, rng, "fp32", target=target)
 
 
-def depthwise(channels, stride=1):
-    return f"d: conv2d({channels}, 5, stride = {stride}, padding = 2, groups = {channels})"
-
-
-# Its statistics make the convolution before it store exactly its own channels, without padding.
-NORM = "permute(0, 2, 3, 1) |> n: layer_norm |> permute(0, 3, 1, 2) |> b: conv2d(8, 1)"
-# The input is row-major and the other convolutions are channels-last. No run of 16 bytes divides 37 or 74.
+# The input is row-major and the convolutions are channels-last. No run of 16 bytes divides 37.
 WINDOW_WALKS = {
-    "prime channels": (f"x |> {depthwise(37)} |> {NORM}", [2, 37, 9, 12], True),
-    "twice a prime": (f"x |> {depthwise(74)} |> {NORM}", [2, 74, 9, 12], True),
-    "strided": (f"x |> {depthwise(32, 2)} |> a: conv2d(8, 1)", [2, 32, 9, 12], True),
-    "a prime width at the output": (f"x |> a: conv2d(16, 1) |> {depthwise(16)}", [2, 8, 5, 37], True),
-    "only a residual lies otherwise": (
-        f"(x |> a: conv2d(37, 1) |> {depthwise(37)}) + x |> {NORM}",
-        [2, 37, 9, 12],
+    "strided": ("x |> max_pool2d(5, 2, 2) |> a: conv2d(8, 1)", [2, 32, 9, 12], True),
+    "a prime width at the output": ("x |> a: conv2d(16, 1) |> max_pool2d(5, 1, 2)", [2, 8, 5, 37], True),
+    "both lie alike": (
+        "x |> a: conv2d(16, 1) |> max_pool2d(5, 1, 2) |> b: conv2d(8, 1)",
+        [2, 8, 5, 37],
         False,
     ),
 }
@@ -58,7 +50,7 @@ def test_threads_follow_the_tensor_that_a_window_reads(mpc, case, rng, target):
     expression, shape, crosses = WINDOW_WALKS[case]
     model = f"input x: f32{shape}\noutput y = {expression}"
     plan = mpc.explain(model, precision="fp16", target="host")
-    (notes,) = (step["notes"] for step in plan["steps"] if any("depthwise" in note for note in step["notes"]))
+    (notes,) = (step["notes"] for step in plan["steps"] if "max_pool2d" in step["label"])
     assert any("tiled transpose" in note for note in notes) == crosses
     assert_matches_reference(mpc, model, plan, rng, "fp16", target=target)
 

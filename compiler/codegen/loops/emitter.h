@@ -59,6 +59,9 @@ struct emitter {
 struct value node_value(struct emitter *emitter, const struct node *node, const struct position *position);
 /* From now on this is the reduction's value, wherever it is asked for. */
 void set_reduction_value(struct emitter *emitter, const struct node *node, struct value value);
+/* The same for any other node, at one position. */
+void set_node_value(struct emitter *emitter, const struct node *node, const struct position *position,
+                    struct value value);
 
 /* Narrows a guard to where `index` is in [begin, end). Returns false where it never is. Start from
  * (struct guard){.outer = emitter->guard}; the guard has no text as long as it excludes nothing. */

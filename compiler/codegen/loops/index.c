@@ -96,6 +96,16 @@ const struct index *index_element(struct writer *writer)
     return index_variable(writer, (struct value){"l", NULL, true}, writer->vector_width);
 }
 
+const struct index *open_counted_loop(struct writer *writer, int64_t count)
+{
+    if (count == 1)
+        return index_constant(writer, 0);
+    const char *name = fresh_name(writer, 'j');
+    open_block(writer,
+               FORMAT(writer, "for (int %s = 0; %s < %lld; %s++)", name, name, (long long)count, name));
+    return index_variable(writer, (struct value){name, writer->scope}, count);
+}
+
 static const struct index *division(struct writer *writer, enum atom_kind kind, const struct index *dividend,
                                     int64_t divisor)
 {

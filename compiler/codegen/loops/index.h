@@ -24,6 +24,9 @@ const struct index *index_variable(struct writer *writer, struct value value, in
 /* The element's number within a thread's vector; 0 where the vector width is 1. */
 const struct index *index_element(struct writer *writer);
 
+/* Opens a loop over [0, count) and returns its counter. A count of 1 opens no block. */
+const struct index *open_counted_loop(struct writer *writer, int64_t count);
+
 /* a + b · factor */
 const struct index *index_add(struct writer *writer, const struct index *a, const struct index *b,
                               int64_t factor);

@@ -2,6 +2,7 @@
  * blocks. */
 #include "compiler/codegen/loops/kernel.h"
 
+#include "compiler/codegen/loops/depthwise.h"
 #include "compiler/codegen/loops/members.h"
 #include "compiler/codegen/loops/walk.h"
 
@@ -66,6 +67,10 @@ struct kernel generate_kernel(const struct launch *launch, const struct kernel_c
     bool several = launch->groups.count > 1;
     for (size_t i = 0; i < launch->groups.count; i++) {
         const struct group *group = launch->groups.items[i];
+        if (is_tiled_depthwise(group->members.items[0].node) && !several && !context->is_stage) {
+            write_depthwise(group, context, &operands, &kernel, &body);
+            continue;
+        }
         struct tiling tiling = choose_tiling(group, several, context);
         struct emitter emitter;
         emitter_open(&emitter, group, context, &operands,

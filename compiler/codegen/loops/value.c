@@ -243,6 +243,12 @@ void set_reduction_value(struct emitter *emitter, const struct node *node, struc
     remember(emitter, &(struct key){node}, value);
 }
 
+void set_node_value(struct emitter *emitter, const struct node *node, const struct position *position,
+                    struct value value)
+{
+    remember(emitter, &(struct key){node, broadcast_position(&emitter->writer, node, position)}, value);
+}
+
 static bool is_reread(const struct emitter *emitter, const struct node *node)
 {
     const struct member *member = emitter->group->members.items;

@@ -110,3 +110,9 @@ void close_block(struct writer *writer)
     text_release(&scope->text);
     scope->closed = true;
 }
+
+void close_blocks_in(struct writer *writer, const struct scope *outer)
+{
+    while (writer->scope != outer)
+        close_block(writer);
+}

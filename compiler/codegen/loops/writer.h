@@ -60,5 +60,7 @@ void define_shared(struct writer *writer, const char *type, const char *name, in
 /* `header` is a for or an if, without its brace. */
 void open_block(struct writer *writer, const char *header);
 void close_block(struct writer *writer);
+/* Closes every block that was opened inside `outer`. */
+void close_blocks_in(struct writer *writer, const struct scope *outer);
 
 #endif
