@@ -24,7 +24,7 @@ struct job {
 /* NVRTC parses under one lock, for some 30 ms a program, which limits what threads gain. It
  * runs in worker processes instead. A request is its options and then the text, each ended by a zero. A reply
  * is this header and then the outputs that it counts. */
-enum { N_OPTIONS = 4 };
+enum { N_OPTIONS = 5 };
 enum output { OUTPUT_CUBIN, OUTPUT_PTX, OUTPUT_LOG, N_OUTPUTS };
 
 struct reply_header {
@@ -102,7 +102,9 @@ static void compile_module(struct job *job)
     bool specific = job->specific;
     const char *options[N_OPTIONS] = {
         arena_format(&job->arena, "--gpu-architecture=sm_%u%s", job->architecture, specific ? "a" : ""),
-        "--std=c++17", "--disable-warnings",
+        strncmp(job->source, RARELY_RUN, strlen(RARELY_RUN)) ? "--Ofast-compile=0" : "--Ofast-compile=mid",
+        "--std=c++17",
+        "--disable-warnings",
         "--no-cache", /* NVRTC's own would start the driver, and hide the time of a cold compile */
     };
     const char *text =

@@ -6,6 +6,10 @@
 #include "compiler/target.h"
 #include "runtime/plan/plan.h"
 
+/* A source that begins with this line is optimised less, which compiles a large one nearly three times as
+ * fast. */
+#define RARELY_RUN "/* rarely run */\n"
+
 /* Fills each module's cubin and ptx (in the arena) from its source, on all cores. Needs no GPU. The same
  * source gives the same bytes. An error carries NVRTC's log and the source. */
 bool nvrtc_compile(struct plan_module *modules, size_t n_modules, const struct target *target,

@@ -1,5 +1,6 @@
 #include "compiler/codegen/guard/prepare.h"
 
+#include "compiler/codegen/nvrtc.h"
 #include "prepare.cuh.h"
 #include "watch.cuh.h"
 
@@ -18,6 +19,7 @@ const char *prepare_source(const struct fallback *stages, uint32_t blocks, size_
                            size_t n_assumptions, struct arena *arena)
 {
     struct text source = {0};
+    text_format(&source, RARELY_RUN);
     fallback_write_stages(stages, blocks, PREPARE_FIXED_OPERANDS, &source);
     DEFINE(&source, "PREPARE_BLOCKS", blocks);
     DEFINE(&source, "N_CHECKS", n_checks);
