@@ -6,6 +6,7 @@ runtime_sources = runtime_api + files(
   'cuda/feed.c',
   'cuda/functions.c',
   'cuda/launch.c',
+  'cuda/own_buffers.c',
   'cuda/run.c',
   'cuda/shared.c',
   'cuda/timing.c',

@@ -15,11 +15,12 @@ static bool allocate_spaces(struct device_context *context, struct failure *fail
 {
     const struct plan *plan = context->shared->plan;
     uint64_t arena_bytes = 0;
+    context->has_own_buffers = own_buffers_wanted(context);
     for (uint32_t i = 0; i < plan->n_programs; i++) {
         const struct plan_program *program = &plan->programs[i];
         if (is_wanted(context, i) && program->arena_bytes > arena_bytes)
             arena_bytes = program->arena_bytes;
-        if (is_wanted(context, i) && program->io_bytes > context->io_bytes)
+        if (is_wanted(context, i) && !context->has_own_buffers && program->io_bytes > context->io_bytes)
             context->io_bytes = program->io_bytes;
     }
     context->memory_bytes =
@@ -31,7 +32,7 @@ static bool allocate_spaces(struct device_context *context, struct failure *fail
     context->spaces[SPACE_ARENA] = context->memory;
     context->spaces[SPACE_IO] = context->spaces[SPACE_ARENA] + plan_aligned(arena_bytes);
     context->spaces[SPACE_STATE] = context->spaces[SPACE_IO] + plan_aligned(context->io_bytes);
-    return true;
+    return !context->has_own_buffers || own_buffers_create(context, failure);
 }
 
 static bool upload_own_constants(struct device_context *context, struct failure *failure)
@@ -81,8 +82,9 @@ static char *address(const struct device_context *context, const struct ready_pr
                      enum plan_space space, uint64_t offset)
 {
     char *lent = space == SPACE_IO ? loans_find(&context->loans, offset) : NULL;
-    if (lent)
-        return lent;
+    char *own = space == SPACE_IO ? loans_find(&context->own_buffers, offset) : NULL;
+    if (lent || own)
+        return lent ? lent : own;
     return (space == SPACE_STATUS ? ready->device_status : context->spaces[space]) + offset;
 }
 
@@ -186,7 +188,8 @@ static bool warm_up(struct device_context *context, struct ready_program *ready,
 {
     cudaStream_t stream = context->streams[0];
     bool ok = CUDA(failure, cudaMemsetAsync, context->memory, 0, context->memory_bytes, stream) &&
-              copy_first_state(context, failure) && launch_steps(context, ready, stream, false, failure) &&
+              own_buffers_clear(context, failure) && copy_first_state(context, failure) &&
+              launch_steps(context, ready, stream, false, failure) &&
               CUDA(failure, cudaStreamSynchronize, stream);
     ready->status[STATUS_FAILED_CHECK] = ready->status[STATUS_FALLBACK_RUNS] = 0;
     return ok || failure_append(failure, ", during the warm-up run");
@@ -315,7 +318,7 @@ static bool prepare(struct device_context *context, struct failure *failure)
     return ok &&
            CUDA(failure, cudaMemsetAsync, context->spaces[SPACE_IO], 0, context->io_bytes,
                 context->streams[0]) &&
-           copy_first_state(context, failure);
+           own_buffers_clear(context, failure) && copy_first_state(context, failure);
 }
 
 struct device_context *device_context_create(const struct device_plan *shared,
@@ -375,6 +378,8 @@ bool context_adopt_loans(struct device_context *context, struct failure *failure
     cuda_lock_captures();
     for (struct ready_program *ready = programs; ok && ready < end; ready++)
         release_graphs(ready);
+    if (ok)
+        own_buffers_free_lent(context);
     cuda_unlock_captures();
     for (struct ready_program *ready = programs; ok && ready < end; ready++)
         ok = !ready->steps || bind_again(context, ready, failure);
@@ -406,6 +411,7 @@ static void release_on_device(struct device_context *context)
     destroy_event(context->junction);
     destroy_event(context->done);
     weight_tables_destroy(context->followed);
+    own_buffers_destroy(&context->own_buffers);
     if (context->own_constants)
         (void)cudaFree(context->own_constants);
     if (context->memory)

@@ -50,7 +50,9 @@ struct device_context {
     struct weight_tables *followed; /* NULL unless it follows its weights */
     char *notes;
     struct loans loans;
-    bool loans_changed; /* since the steps were bound */
+    bool loans_changed;       /* since the steps were bound */
+    struct loans own_buffers; /* in place of SPACE_IO, if `has_own_buffers` */
+    bool has_own_buffers;
 
     void *memory;        /* the arena, inputs, outputs and state */
     void *own_constants; /* only where the plan has `prepare` */
@@ -89,6 +91,19 @@ struct capture {
 };
 bool launch_capture(struct device_context *context, const struct capture *capture, cudaGraphExec_t *graph,
                     struct failure *failure);
+
+/* ---- own_buffers.c ---- */
+
+bool own_buffers_wanted(const struct device_context *context);
+bool own_buffers_create(struct device_context *context, struct failure *failure);
+/* Gives the tensor at this offset a buffer, unless it has one. */
+bool own_buffers_need(struct device_context *context, uint64_t offset, uint64_t size,
+                      struct failure *failure);
+/* Queues zeros for all of them on the context's own stream. */
+bool own_buffers_clear(const struct device_context *context, struct failure *failure);
+/* For these two the runs have ended, and the caller has locked captures. */
+void own_buffers_free_lent(struct device_context *context);
+void own_buffers_destroy(struct loans *buffers);
 
 /* ---- transfer.c ---- */
 

@@ -118,6 +118,8 @@ bool device_lend(struct device_context *context, struct loan loan, struct failur
          ((uintptr_t)loan.data % PLAN_ALIGNMENT == 0 && is_on_gpu(loan.data, context->shared->ordinal)) ||
          failure_set(failure, MPC_ERROR_ARGUMENT,
                      "lent memory must be on the context's GPU and aligned to %d", PLAN_ALIGNMENT)) &&
+        (loan.data || !context->has_own_buffers ||
+         own_buffers_need(context, loan.offset, loan.size, failure)) &&
         loans_set(&context->loans, loan, failure);
     cuda_leave(&scope);
     context->loans_changed |= ok;

@@ -212,7 +212,8 @@ MPC_API mpc_status mpc_output_buffer(mpc_context *context, const char *name, voi
  * copied and needs no other buffer. Each entry that has the tensor uses it. `data` is on the context's GPU
  * and aligned to 256, `size` is the tensor's, and an output overlaps no other tensor; NULL ends the loan. The
  * next run waits for the earlier ones and records its CUDA graphs again, so lend only what seldom moves. The
- * plan must have one program, apart from those that go on from it. */
+ * plan must have one program, apart from those that go on from it. The context may free its own buffer for
+ * the tensor, so ask for that again after the loan. */
 MPC_API mpc_status mpc_lend_buffer(mpc_context *context, const char *name, void *data, size_t size);
 
 /* Runs on the context's own stream and waits. That stream is ordered with no other: device inputs must be

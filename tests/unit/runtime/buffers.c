@@ -154,6 +154,32 @@ static void an_entry_goes_on_from_the_latest_run(void **state)
     mpc_context_free(context);
 }
 
+static void two_passes_keep_no_room_for_what_is_lent(void **state)
+{
+    (void)state;
+    static _Alignas(PLAN_ALIGNMENT) float x[PLAN_ALIGNMENT / sizeof(float)];
+    struct plan *plan = sample_plan(&arena);
+    plan->programs[0] = plan->programs[1];
+    plan->programs[0].entry = "forward";
+    plan->programs[1].entry = "backward";
+    plan->programs[1].follows = 1;
+    plan->n_programs = 2;
+    mpc_context *context = open_context(plan);
+    put_on_device(memcpy(x, xs, sizeof xs), sizeof x);
+    int n_objects = gpu.n_objects;
+    float out[8];
+    assert_ok(mpc_lend_buffer(context, "x", x, sizeof xs));
+    assert_ok(mpc_set_input(context, "y", ys, sizeof ys));
+    assert_ok(mpc_set_output(context, "out", out, sizeof out));
+    assert_ok(mpc_run(context));
+    assert_results(out, xs, ys, 8, 0);
+    assert_int_equal(gpu.n_objects, n_objects - 1);
+    assert_ok(mpc_lend_buffer(context, "x", NULL, 0));
+    assert_runs(context, 8, 1);
+    assert_int_equal(gpu.n_objects, n_objects);
+    mpc_context_free(context);
+}
+
 static void the_steps_use_lent_buffers(void **state)
 {
     (void)state;
@@ -288,6 +314,7 @@ int main(void)
         GPU_TEST(entries_share_state_and_keep_their_buffers),
         GPU_TEST(an_entry_goes_on_from_the_latest_run),
         GPU_TEST(the_steps_use_lent_buffers),
+        GPU_TEST(two_passes_keep_no_room_for_what_is_lent),
         GPU_TEST(misuse_is_explained),
         GPU_TEST(a_failed_check_leaves_the_context_usable),
         GPU_TEST(runs_on_the_callers_stream),
