@@ -1,6 +1,8 @@
 """What a module does beside its graph is in the plan, or is an error."""
 
+import itertools
 import random
+import types
 
 import numpy as np
 import pytest
@@ -88,3 +90,99 @@ def test_a_step_refuses_a_modules_backward_hook(register):
 def test_a_batch_that_the_model_fixes_is_named():
     with pytest.raises(mpc.Error, match=r"len\(x\)"):
         mpc.compile(Acting(lambda _, y: y.div_(len(y))), torch.randn(2, 3), set={"batch": [2, 4]})
+
+
+CALLS = 0
+
+
+class Counting(nn.Module):
+    total = 0
+
+    def __init__(self, count):
+        super().__init__()
+        self.count, self.calls, self.seen, self.table = count, 0, [], {"calls": 0}
+        self.ticks, self.state = itertools.count(), types.SimpleNamespace(calls=0)
+
+    def forward(self, x):
+        return x * 2 if self.count(self) else x + 1
+
+
+def in_an_attribute(self):
+    self.calls += 1
+    return self.calls > 5
+
+
+def in_a_new_attribute(self):
+    self.fresh = getattr(self, "fresh", 0) + 1
+    return [0, 0, 0, 0, 1][self.fresh]
+
+
+def in_a_list(self):
+    self.seen.append(None)
+    return len(self.seen) == 5
+
+
+def in_a_dict(self):
+    self.table["calls"] += 1
+    return self.table["calls"] % 5 == 0
+
+
+def in_an_object(self):
+    self.state.calls += 1
+    return self.state.calls == 5
+
+
+def in_the_class(self):
+    Counting.total += 1
+    return Counting.total > 50
+
+
+def in_a_global(self):
+    global CALLS
+    CALLS += 1
+    return CALLS > 50
+
+
+@pytest.mark.parametrize(
+    ("count", "name"),
+    [
+        (in_an_attribute, "'calls'"),
+        (in_a_new_attribute, "'fresh'"),
+        (in_a_list, "'seen'"),
+        (in_a_dict, "table"),
+        (in_an_object, "'state.calls'"),
+        (in_the_class, "'Counting.total'"),
+        (in_a_global, "'CALLS'"),
+        (lambda self: next(self.ticks) > 50, "'ticks'"),
+    ],
+)
+def test_a_counter_that_acts_later_is_refused(count, name):
+    model = Counting(count)
+    with pytest.raises(mpc.Error, match=f"{name}.* at every call and reads it"):
+        mpc.compile(model, torch.ones(2))
+    assert (model.calls, model.seen, model.table, model.state.calls) == (0, [], {"calls": 0}, 0)
+    assert (Counting.total, CALLS) == (0, 0)
+
+
+def test_a_counter_that_is_only_kept_compiles():
+    def keep(self):
+        self.calls += 1
+        self.state.calls += 2
+        self.seen.append(self.calls)
+
+    assert mpc.compile(Counting(keep), torch.ones(2), tune="off")(torch.ones(2)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("mask_check", "dtype"), [(True, torch.bool), (True, torch.float32), (False, torch.bool)]
+)
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_leaves_at_its_padding_what_pytorchs_does(mask_check, dtype):
+    layer, norm = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.LayerNorm(8)
+    nn.init.normal_(norm.bias)
+    model, x = nn.TransformerEncoder(layer, 2, norm, mask_check=mask_check).eval(), torch.randn(2, 3, 8)
+    masks = torch.tensor([[[0, 0, 0], [0, 1, 1]], [[0, 0, 1], [0, 0, 1]], [[0, 0, 0], [0, 1, 0]]]).to(dtype)
+    plan = mpc.compile(model, {"src": x, "src_key_padding_mask": masks[0]}, precision="fp32", tune="off")
+    with torch.no_grad():
+        for mask in masks if dtype == torch.bool else masks[:2]:
+            assert_same(plan(x, mask), model(x, src_key_padding_mask=mask))

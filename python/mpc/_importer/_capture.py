@@ -18,7 +18,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from .._native import PACKAGE, Error
-from . import _attributes, _untraced
+from . import _attributes, _counters, _untraced
+from ._padded_encoder import packing_encoders
 
 # Exporting changes PyTorch's global settings for a while.
 _lock = threading.RLock()
@@ -242,12 +243,14 @@ class _Flat(torch.nn.Module):
         self._rebuild, self.found = rebuild, _Findings()
 
     def forward(self, *calls: Sequence[Any]) -> list[Any]:
-        snapshot = _attributes.Snapshot(self.module)
+        snapshot, counts = _attributes.Snapshot(self.module), _counters.Counts(self.module)
         try:
-            for tensors in calls:
+            for index, tensors in enumerate(calls):
                 arguments, keywords = self._rebuild(tensors)
-                with _DataAsDetach(), _untraced.refusing(self.module):
+                hiding = _counters.hiding(self.module, self.found.hidden if index else ())
+                with hiding, _DataAsDetach(), packing_encoders(), _untraced.refusing(self.module):
                     result = self._run(*arguments, **keywords)
+                self.found.counted = counts.note_call()
             leaves, self.found.spec = pytree.tree_flatten(result)
             self.found.names = _name_outputs(result)
             results = [leaf for leaf in leaves if leaf is not None]
@@ -256,6 +259,7 @@ class _Flat(torch.nn.Module):
         finally:
             self.found.numbers = snapshot.numbers()
             self.found.assigned = snapshot.restore()
+            counts.restore()
 
 
 class _Findings:
@@ -265,6 +269,8 @@ class _Findings:
     spec: Any
     assigned: list[str]
     numbers: dict[str, float]
+    counted: list[str]  # the counts that the last call changed
+    hidden: Sequence[str] = ()  # from the second call
 
 
 def _blank(example: Any, rows: int | None) -> Any:
@@ -322,11 +328,14 @@ def capture(
     try:
         with _lock, _quietly(), _in_mode(flat, training):
             program = export(1)
-            if assigned := flat.found.assigned:
+            if assigned := flat.found.assigned or flat.found.counted:
                 numbers = flat.found.numbers
                 _attributes.refuse_memory(assigned, program, export(2), len(named))
                 if training:
                     _attributes.refuse_counters(numbers, flat.found.numbers)
+                if flat.found.counted:
+                    flat.found.hidden = flat.found.counted
+                    export(2)
             copies = _copy_tensors(program) if may_rewrite else {}
     except Error:
         raise

@@ -1,6 +1,7 @@
 """From a module to a whole .net model: its interface, its weights and its text."""
 
 import contextlib
+import gc
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -150,6 +151,18 @@ def _for_the_examples(jobs: Sequence[_Job]) -> tuple[Trace, None, _Text]:
     return traces[0], None, text
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A trace makes many objects that live on, and each full collection visits all of PyTorch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def translate(
     model: Any,
     inputs: Any = None,
@@ -171,7 +184,7 @@ def translate(
     modes = [True, False] if training and evaluation else [training]
     jobs = [_Job(model, inputs, mode, call, frozen, writes) for mode in modes]
     written: tuple[Trace, str | None, _Text] | None = None
-    with without_autocast():
+    with without_autocast(), _without_collections():
         if (
             batch
             and not isinstance(model, torch.export.ExportedProgram)

@@ -281,6 +281,8 @@ class Translator:
     ) -> Any:
         named = _schemas.by_name(operator, arguments, keywords)
         keywords = {key: each for key, each in keywords.items() if key not in _schemas.written(operator)}
+        required = [each.name for each in functional._schema.arguments if not each.has_default_value()]
+        keywords |= {name: named[name] for name in required[len(arguments) :] if name in named}
         results = self.record(functional, arguments, keywords)
         if torch.Tag.inplace_view in operator.tags:  # it changes the tensor's shape, and not its memory
             return results

@@ -1,0 +1,174 @@
+"""Finds a count that a model keeps in Python and acts on, perhaps only after many calls.
+
+A number or a length that changes in each of two calls is a counter. The model is then traced with a stand-in
+for it that can only be added to. If that works, the model merely keeps the count.
+"""
+
+import collections
+import contextlib
+import functools
+import inspect
+import itertools
+import numbers
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._native import Error
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_GROWING = (list, set, dict, collections.deque)
+# How far below a module's attributes the search goes, and the most items of a container that it looks at.
+_DEPTH, _MOST_ITEMS = 3, 256
+
+
+@dataclass
+class Place:
+    """Where a count may be kept."""
+
+    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
+
+
+def _count_of(value: Any) -> Any:
+    """None for a value that cannot count."""
+    if isinstance(value, itertools.count):
+        return repr(value)
+    if isinstance(value, np.ndarray):
+        return value.tobytes() if value.size <= _MOST_ITEMS else None
+    if isinstance(value, numbers.Real):
+        return repr(value)  # so that a NaN equals itself
+    return len(value) if isinstance(value, (*_GROWING, tuple)) else None
+
+
+def _item(name: str, table: Any, key: Any) -> Place:
+    get = functools.partial(table.get if isinstance(table, dict) else table.__getitem__, key)
+    return Place(name, get, functools.partial(operator.setitem, table, key))
+
+
+def _attribute(name: str, owner: Any, key: str) -> Place:
+    return Place(name, functools.partial(getattr, owner, key, None), functools.partial(setattr, owner, key))
+
+
+def _of_class(owner: type, key: str) -> Place:
+    """Reading runs no descriptor."""
+    get = functools.partial(vars(owner).get, key)
+    return Place(f"{owner.__name__}.{key}", get, functools.partial(setattr, owner, key))
+
+
+def _is_users(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", None)).partition(".")[0] not in (
+        "torch",
+        "builtins",
+        "logging",
+        "mpc",
+    )
+
+
+def _of_function(function: Any) -> Iterator[Place]:
+    """Its closure, and the globals that it names."""
+    for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield _attribute(key, cell, "cell_contents")
+    for key in function.__globals__.keys() & function.__code__.co_names:
+        yield _item(key, function.__globals__, key)
+
+
+def _inside(name: str, value: Any) -> Iterator[Place]:
+    if isinstance(value, dict | list):
+        keys = value if isinstance(value, dict) else range(len(value))
+        for key in itertools.islice(keys, _MOST_ITEMS):
+            yield _item(f"{name}[{key!r}]", value, key)
+    elif inspect.isfunction(value):
+        yield from _of_function(value) if _is_users(value) else ()
+    elif isinstance(value, type):
+        for base in filter(_is_users, value.__mro__):
+            yield from (_of_class(base, key) for key in list(vars(base)) if not key.startswith("__"))
+    elif isinstance(value, torch.nn.Module) or (_is_users(type(value)) and hasattr(value, "__dict__")):
+        for key in vars(value).keys() - _OF_EVERY_MODULE:
+            yield _item(f"{name}.{key}".lstrip("."), vars(value), key)
+
+
+def _places(model: Any) -> Iterator[Place]:
+    modules = list(model.named_modules()) if isinstance(model, torch.nn.Module) else [("", model)]
+    level = [*modules, *((path, type(module)) for path, module in modules)]
+    seen: dict[int, Any] = {}
+    for _ in range(_DEPTH):
+        owners, level = level, []
+        for name, owner in owners:
+            if id(owner) not in seen and not isinstance(owner, torch.Tensor | torch.fx.GraphModule):
+                seen[id(owner)] = owner
+                for place in _inside(name, owner):
+                    with contextlib.suppress(ValueError):  # an empty cell
+                        level.append((place.name, place.get()))
+                        yield place
+
+
+def read_counts(model: Any) -> dict[str, tuple[Place, Any]]:
+    """By name. Equal names, as of two modules' globals, are told apart by trailing spaces."""
+    counts: dict[str, tuple[Place, Any]] = {}
+    for place in _places(model):
+        if (count := _count_of(place.get())) is not None:
+            name = place.name
+            while name in counts:
+                name += " "
+            counts[name] = place, count
+    return counts
+
+
+class Counts:
+    """Watches the calls of one trace."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._latest = model, read_counts(model)
+        self._first = {name: (place, place.get()) for name, (place, _) in self._latest.items()}
+
+    def note_call(self) -> list[str]:
+        """Returns the names of those that it changed."""
+        before, self._latest = self._latest, read_counts(self._model)
+        return [name for name, (_, now) in self._latest.items() if before.get(name, (0, None))[1] != now]
+
+    def restore(self) -> None:
+        """The numbers, since a trace is no call."""
+        for place, value in self._first.values():
+            with contextlib.suppress(IndexError):
+                if isinstance(value, numbers.Real) and place.get() is not value:
+                    place.set(value)
+
+
+class _WriteOnly:
+    """Any other use than counting on raises, as it does for most operators by default."""
+
+    def _count_on(self, *_: Any) -> "_WriteOnly":
+        return self
+
+    def _refuse(self, *_: Any) -> Any:
+        raise TypeError("a counter was read")
+
+    __add__ = __radd__ = __sub__ = __next__ = __setitem__ = append = appendleft = extend = add = _count_on
+    __bool__ = __eq__ = __hash__ = __repr__ = _refuse
+
+
+@contextlib.contextmanager
+def hiding(model: Any, names: Sequence[str]) -> Iterator[None]:
+    """Around a call of the model, after which these counters exist."""
+    if not names:
+        yield
+        return
+    counts = read_counts(model)
+    with contextlib.ExitStack() as stack:
+        for place in (counts[name][0] for name in names if name in counts):
+            stack.callback(place.set, place.get())
+            place.set(_WriteOnly())
+        try:
+            yield
+        except Exception as error:
+            raise Error(
+                f"the model changes {', '.join(repr(name.strip()) for name in names[:5])} at every call and "
+                "reads it, which a plan cannot: pass that state in and return it, or use "
+                'torch.compile(model, backend="mpc")'
+            ) from error
