@@ -2,6 +2,7 @@
  * product. Nothing reads its value, so autodiff leaves none of it behind. */
 #include "frontend/gradients.h"
 
+#include "frontend/gradient_gates.h"
 #include "ir/build.h"
 
 #include <stdlib.h>
@@ -105,12 +106,22 @@ static bool add_outputs(struct graph *graph, bool *active, struct diag *diag)
     return !graph->error[0] || diag_error(diag, "--gradients: %s", graph->error);
 }
 
+static bool add_gates(struct graph *graph, const struct model_options *options, struct diag *diag)
+{
+    bool *active = allocate(graph->nodes.count, sizeof *active);
+    bool found = find_active(graph, options, active, diag);
+    if (found)
+        add_gradient_gates(graph, active);
+    free(active);
+    return found;
+}
+
 bool add_gradients(struct graph *graph, const struct model_options *options, struct diag *diag)
 {
     const struct layer *outside = graph->layer;
+    bool added = mark_parameters(graph, options, diag) && add_gates(graph, options, diag);
     bool *active = allocate(graph->nodes.count, sizeof *active);
-    bool added = mark_parameters(graph, options, diag) && find_active(graph, options, active, diag) &&
-                 add_outputs(graph, active, diag);
+    added = added && find_active(graph, options, active, diag) && add_outputs(graph, active, diag);
     free(active);
     graph->layer = outside;
     graph->mode = GRAPH_GRADIENTS;

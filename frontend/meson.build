@@ -23,6 +23,7 @@ frontend_sources = files(
   'language/tensor_operators.c',
   'language/train_block.c',
   'language/value.c',
+  'gradient_gates.c',
   'gradients.c',
   'model.c',
   'onnx/blocks.c',

@@ -105,7 +105,7 @@ class _Torch(Family):
     def __init__(self, example: Any, gpu: int | None) -> None:
         self._torch, self._device, self.gpu = sys.modules["torch"], example.device, gpu
         if gpu is not None:
-            self.stream = self._torch.cuda.current_stream(gpu).cuda_stream
+            self.stream = self._torch._C._cuda_getCurrentRawStream(gpu)
 
     def borrow(self, value: Any, info: TensorInfo) -> Borrowed:
         return _borrow_torch(value, info) if self.is_ordered(value) else super().borrow(value, info)

@@ -16,7 +16,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_symbols
 
 from . import _arrays, _cuda
-from ._autograd import DifferentiableGraph, call_obstacle, frozen_arguments, trains
+from ._aliases import read_data_as_detach
+from ._autograd import DifferentiableGraph, call_obstacle, trains
 from ._compile import compile_translation
 from ._floats import with_float_settings
 from ._importer import Unsupported, translate
@@ -32,6 +33,15 @@ _WASTED_PLANS, _FEW_USES = 2, 8
 # The relative error that each precision promises.
 _BOUNDS = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "auto": 1e-2, "bf16": 5e-2}
 _MODES = {"max-autotune": {"tune": "full"}}
+
+
+def _guard_weights() -> None:
+    """By default Dynamo looks only at which objects a module holds. It would then keep a graph, and whatever
+    `forward` read of the weights, after `module.half()`, `requires_grad_()` or an assignment to `.data`."""
+    torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
+
+
+_guard_weights()  # also for the frames that come before the first graph
 
 
 def _warn(reason: object) -> None:
@@ -298,17 +308,11 @@ def _compile_part(graph: Any, options: Mapping[str, Any]) -> Any:
         _warn(reason)
         return graph.forward
     weights = [i for i, node in enumerate(graph.graph.find_nodes(op="placeholder")) if _is_weight(node)]
-    training = DifferentiableGraph(graph, weights, options, _warn)
-    if trains(graph):
-        return training
-    inference, frozen = _CompiledGraph(graph, options), frozen_arguments(graph)
-
-    def run(*arguments: Any) -> Any:
-        """Dynamo keeps the graph when a parameter is unfrozen."""
-        is_unfrozen = any(arguments[index].requires_grad for index in frozen)
-        return (training if is_unfrozen else inference)(*arguments)
-
-    return run if frozen else inference
+    return (
+        DifferentiableGraph(graph, weights, options, _warn)
+        if trains(graph)
+        else _CompiledGraph(graph, options)
+    )
 
 
 def compile_graph(
@@ -319,6 +323,8 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Any:
     """The backend. `options` are those of mpc.compile that go to the command line."""
+    _guard_weights()
+    read_data_as_detach(graph)
     options = _MODES.get(mode, {}) | dict(options or {})
     compile_part = functools.partial(_compile_part, options=options)
     return with_float_settings(graph, lambda plain: partition(plain, compile_part, _warn_of_part))

@@ -22,6 +22,7 @@ class Entry:
         self._subject = f"entry {self.name!r}" if index else "the plan"
         self._shapes: list[tuple[int, ...]] | None = None  # the inputs' in the latest run
         self._shaped_outputs: list[TensorInfo] = []
+        self._input_sizes: list[int] = []
         self._before_run: Callable[[], None] | None = None
         self._has_checks = bool(api.mpc_entry_has_checks(self._entry))
         self._inputs = self._largest(api.mpc_entry_input, api.mpc_entry_input_count(self._entry))
@@ -89,9 +90,10 @@ class Entry:
             for info in self._outputs:
                 api.mpc_context_output(context, encode(info.name), byref(tensor))
                 self._shaped_outputs.append(describe(api, tensor))
+            pairs = zip(self._inputs, shapes, strict=True)
+            self._input_sizes = [size_of(TensorInfo(info.name, info.dtype, shape)) for info, shape in pairs]
             self._shapes = shapes
-        for info, each in zip(self._inputs, borrowed, strict=True):
-            size = size_of(TensorInfo(info.name, info.dtype, each.shape))
+        for info, each, size in zip(self._inputs, borrowed, self._input_sizes, strict=True):
             api.mpc_set_input(context, encode(info.name), each.address, size)
 
     def _run(

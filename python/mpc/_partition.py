@@ -1,4 +1,5 @@
-"""Cuts a Dynamo graph around the operators that mpc lacks, so that only those are left to PyTorch.
+"""Cuts a Dynamo graph around the operators that mpc lacks, so that only those are left to PyTorch, and
+where autograd must see between two outputs.
 
 The parts keep the graph's order, so in-place writes and random draws need no further care here.
 """
@@ -10,9 +11,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from ._aliases import hidden_writes, memory
 from ._autograd import has_sparse_gradient, trains
+from ._cuts import find_cuts
 from ._importer import refusal
-from ._layouts import memory_of
 
 _AUTOCAST = (torch.amp._enter_autocast, torch.amp._exit_autocast)
 
@@ -57,18 +59,26 @@ def _reason(node: Node, training: bool) -> str | None:
     return refusal(node, training=training)
 
 
+def _is_uninitialised(node: Node) -> bool:
+    return str(getattr(node.target, "__name__", node.target)).startswith(("empty", "new_empty"))
+
+
 def _is_plain(node: Node) -> bool:
     return isinstance(node.meta.get("example_value"), torch.Tensor | torch.SymInt | torch.SymFloat | int)
 
 
-def _left_to_pytorch(nodes: list[Node], reasons: dict[Node, str]) -> set[Node]:
+def _left_to_pytorch(nodes: list[Node], reasons: dict[Node, str], cuts: set[Node]) -> set[Node]:
     """A part takes only tensors and numbers, and leaves autocast and gradients as it found them."""
     left = {*reasons, *filter(_reads_float, nodes)}
+    left.update([node for node in nodes if _is_uninitialised(node) and not left.isdisjoint(node.users)])
     places = {node: place for place, node in enumerate(nodes)}
     regions = _switch_regions(nodes)
 
     def is_cut(first: Node, last: Node) -> bool:
-        return last not in places or not left.isdisjoint(nodes[places[first] : places[last] + 1])
+        if last not in places:
+            return True
+        span = nodes[places[first] : places[last] + 1]
+        return not (left.isdisjoint(span) and cuts.isdisjoint(span[1:]))
 
     known = -1
     while len(left) != known:
@@ -103,11 +113,6 @@ def _extract(nodes: list[Node]) -> tuple[GraphModule, list[Node], list[Node]]:
 
 def _computes(nodes: list[Node]) -> bool:
     """Whether a part makes a tensor in new memory. If not, it is only views and sizes."""
-
-    def memory(node: Node) -> int | None:
-        value = node.meta.get("example_value")
-        return memory_of(value) if isinstance(value, torch.Tensor) else None
-
     outside = {each for node in nodes for each in node.all_input_nodes} - set(nodes)
     return bool(set(map(memory, nodes)) - set(map(memory, outside)) - {None})
 
@@ -117,13 +122,16 @@ def partition(module: Any, compile_part: Callable[[Any], Any], warn: Callable[[s
     nodes = [node for node in module.graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
     training = trains(module)
     reasons = {node: reason for node in nodes if (reason := _reason(node, training))}
-    if not reasons:
+    reasons |= dict.fromkeys(hidden_writes(nodes), "a write through .data")
+    cuts = find_cuts(module, nodes) if training else set()
+    if not reasons and not cuts:
         return compile_part(module)
-    warn("; ".join(dict.fromkeys(reasons.values())))
-    left = _left_to_pytorch(nodes, reasons)
+    if reasons:
+        warn("; ".join(dict.fromkeys(reasons.values())))
+    left = _left_to_pytorch(nodes, reasons, cuts)
     runs: list[list[Node]] = []
     for node in nodes:
-        if not runs or (node in left) != (runs[-1][0] in left):
+        if not runs or node in cuts or (node in left) != (runs[-1][0] in left):
             runs.append([])
         runs[-1].append(node)
     graph = Graph()

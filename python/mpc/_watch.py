@@ -5,11 +5,11 @@ The plan hashes their bytes on the GPU before each run, since a tensor's version
 when one has moved.
 """
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from . import _arrays
 from ._context import Context
@@ -24,15 +24,11 @@ def memory_order(tensor: Any) -> list[int]:
     return axes if not tensor.is_contiguous() and tensor.permute(axes).is_contiguous() else sorted(axes)
 
 
-def _forms(weights: Sequence[Any]) -> list[tuple[Any, ...]]:
-    return [(each.shape, each.stride(), each.dtype, each.device, each.is_neg()) for each in weights]
-
-
-def _guard(weights: Sequence[Any]) -> Any:
-    """Its `check` is several times as fast as comparing `_forms`, but also fails for harmless changes."""
-    sizes: list[Any] = [list(each.shape) for each in weights]
-    strides: list[Any] = [list(each.stride()) for each in weights]
-    return TensorGuards(*weights, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Takes these of a call's arguments, which may be hundreds, four times as fast as a loop does."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda arguments: [arguments[position] for position in positions]
 
 
 def form_of(argument: Any) -> Any:
@@ -40,24 +36,6 @@ def form_of(argument: Any) -> Any:
     if not isinstance(argument, torch.Tensor):
         return argument
     return argument.shape, argument.stride(), argument.dtype, argument.device
-
-
-class WeightForms:
-    """Numbers the states of weights that need a training plan each.
-
-    Dynamo's guards miss `module.to(...)` and `requires_grad_()`, which keep the parameter objects.
-    """
-
-    def __init__(self) -> None:
-        self._numbers: dict[Any, int] = {}
-        self._guard: Any = None
-        self._latest = 0
-
-    def number(self, weights: Sequence[Any]) -> int:
-        if weights and not (self._guard and self._guard.check(*weights)):
-            state = (*_forms(weights), *(each.requires_grad for each in weights))
-            self._latest, self._guard = self._numbers.setdefault(state, len(self._numbers)), _guard(weights)
-        return self._latest
 
 
 class Watch:
@@ -71,23 +49,17 @@ class Watch:
         self._context, known = context, replaceable_weights(context)
         self._infos = list(known.values())
         self._positions = [positions[name] for name in known]
-        weights = [arguments[position] for position in self._positions]
-        self._forms, self._guard = _forms(weights), _guard(weights)
+        self._pick = picker(self._positions)
         self._addresses: list[int] = []
         self._copies: dict[int, Any] = {}  # by position, of the weights that the plan cannot read in place
         # A call whose tensors are all on the CPU runs on the plan's own stream, and waits.
         self._has_own_stream = context.gpu is not None and _arrays.family_of(arguments).gpu is None
 
     def refresh(self, arguments: Sequence[Any]) -> bool:
-        """False if the weights need another plan. Dynamo misses a new shape or type given to `.data`."""
-        weights = list(map(arguments.__getitem__, self._positions))
-        if not self._guard.check(*weights):
-            if _forms(weights) != self._forms:
-                return False
-            self._guard = _guard(weights)
+        """False if the weights' values need another plan. Dynamo guards their shapes and types."""
         if self._context.is_outgrown():
             return False
-        addresses = list(map(torch.Tensor.data_ptr, weights))
+        addresses = list(map(torch.Tensor.data_ptr, self._pick(arguments)))
         if addresses != self._addresses:
             self._follow(arguments)
             self._addresses = addresses

@@ -191,7 +191,7 @@ def test_writes_views_and_weights_without_gradients(backend, device):
         assert_same(actual.detach(), expected.detach())
     assert_same_model(ours, theirs)
     assert ours.conv.weight.grad.stride() == ours.conv.weight.stride()
-    assert (len(backend.plans), backend.warnings) == (1, [])
+    assert (len(backend.plans), backend.warnings) == (2, [])  # it is cut between the two views of `z`
 
 
 def test_a_write_that_autograd_does_not_see_is_left_to_pytorch(backend):
@@ -345,3 +345,13 @@ def test_forward_mode_tangents_are_not_dropped(backend):
     with forward_ad.dual_level():
         x = forward_ad.make_dual(*torch.randn(2, 4, 6))
         assert_same(forward_ad.unpack_dual(compiled(x)).tangent, forward_ad.unpack_dual(theirs(x)).tangent)
+
+
+@pytest.mark.parametrize("with_gradients", [True, False])
+def test_dropout_of_whole_channels(backend, with_gradients):
+    x = torch.ones(20, 50, 3, requires_grad=True)
+    with torch.set_grad_enabled(with_gradients):
+        y = backend(nn.Dropout1d(0.75))(x)
+    assert set(map(tuple, y.flatten(0, 1).tolist())) == {(0, 0, 0), (4, 4, 4)}
+    assert 0.7 < (y == 0).float().mean() < 0.8
+    assert (len(backend.plans), backend.warnings) == (1, [])

@@ -1,6 +1,6 @@
 """torch.compile's graphs that train: PyTorch drives the loop, and mpc runs both passes."""
 
 from ._graph import DifferentiableGraph
-from ._mode import call_obstacle, frozen_arguments, has_sparse_gradient, trains
+from ._mode import call_obstacle, has_sparse_gradient, trains
 
-__all__ = ["DifferentiableGraph", "call_obstacle", "frozen_arguments", "has_sparse_gradient", "trains"]
+__all__ = ["DifferentiableGraph", "call_obstacle", "has_sparse_gradient", "trains"]

@@ -9,7 +9,7 @@ import torch
 
 from .._layouts import is_dense, memory_of
 from .._native import Error
-from .._watch import WeightForms, form_of
+from .._watch import form_of, picker
 from ._build import build
 from ._function import MpcFunction, Pool
 from ._mode import call_obstacle
@@ -38,6 +38,8 @@ class _Variant:
         ]
         self._writes = [built.positions[i] for i in built.written if i not in signature.updated]
         self._written = [built.positions[i] for i in built.written]
+        self._pick_inputs = picker(built.positions)
+        self._pick_differentiated = picker(built.differentiated)
         self._is_private = not self._shares_written_memory(arguments)
 
     def _shares_written_memory(self, arguments: Sequence[Any]) -> bool:
@@ -49,9 +51,8 @@ class _Variant:
         return not self._shares_written_memory(arguments) if self._writes else self._is_private
 
     def run(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        inputs = list(map(arguments.__getitem__, self._positions))
-        differentiated = map(inputs.__getitem__, self._pool.signature.built.differentiated)
-        outputs = list(MpcFunction.apply(self._pool, inputs, *differentiated))
+        inputs = self._pick_inputs(arguments)
+        outputs = list(MpcFunction.apply(self._pool, inputs, *self._pick_differentiated(inputs)))
         for position in reversed(self._writes):
             arguments[position].copy_(outputs.pop())
         for place, shape, dtype in self._empties:
@@ -69,7 +70,6 @@ class DifferentiableGraph:
         self._graph, self._options, self._warn = graph, options, warn
         self._weights = sorted(weights)
         self._others = sorted(set(range(len(placeholders))) - set(weights))
-        self._forms = WeightForms()
         self._variants: dict[Any, _Variant | None] = {}
         self._lock, self._warned = threading.RLock(), False
 
@@ -81,10 +81,9 @@ class DifferentiableGraph:
         return variant.run(arguments) if variant else self._graph(*arguments)
 
     def _key(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        """A part's inputs come from PyTorch, where no guard of Dynamo's sees them."""
+        """Dynamo guards the weights, but not a part's inputs, which come from PyTorch."""
         others = [arguments[index] for index in self._others]
         return (
-            self._forms.number(list(map(arguments.__getitem__, self._weights))),
             *map(form_of, others),
             *[getattr(each, "requires_grad", False) for each in others],
         )

@@ -40,18 +40,6 @@ def trains(module: Any) -> bool:
     return _needs_gradients(module.graph) or any(map(_is_in_training_mode, module.graph.nodes))
 
 
-def frozen_arguments(module: Any) -> list[int]:
-    """The positions of the arguments that would make the graph train, if they came to need gradients."""
-    if not _records_gradients(module.graph):
-        return []
-    values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    return [
-        index
-        for index, each in enumerate(values)
-        if isinstance(each, torch.Tensor) and each.is_floating_point() and not each.requires_grad
-    ]
-
-
 def has_sparse_gradient(node: Node) -> bool:
     """A plan's gradients are dense, which SparseAdam refuses."""
     is_sparse = _functional_arguments(node).get("sparse") or node.kwargs.get("sparse_grad")

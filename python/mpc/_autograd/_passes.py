@@ -12,7 +12,7 @@ from ._build import Built, Port
 from ._gradients import ALIGNMENT, GradientBlock
 
 FORWARD, BACKWARD = b"forward", b"backward"
-_KEY = b"random.key"
+_KEY, _UNUSED = b"random.key", b".unused"
 # Lending records the CUDA graphs again. Weights that have moved more often than this are copied instead.
 _MOST_LOANS = 4
 
@@ -41,6 +41,14 @@ class Signature:
         self.saved = [i for i in self.weights if inputs[i].name in self.reread and i not in self.copied]
         outputs = [built.outputs[i].gradient() for i in self.returned]
         self.incoming = [(place, port) for place, port in enumerate(outputs) if port.name in takes]
+        # Each of these flags names some outputs, and says that none of them has a gradient.
+        places = {built.outputs[index].name: place for place, index in enumerate(self.returned)}
+        self.flags = {
+            name: [places[each] for each in name.removesuffix(_UNUSED).split(b",") if each in places]
+            for name in takes
+            if name.endswith(_UNUSED)
+        }
+        self.truths = [torch.tensor(each, device=built.device) for each in (False, True) if self.flags]
         gradients = {i: port.gradient() for i, port in enumerate(inputs) if port.gradient().name in gives}
         self.weight_gradients = {i: gradients[i] for i in self.weights if i in gradients}
         self.data_gradients = {i: gradients[i] for i in self.data if i in gradients}
@@ -153,6 +161,9 @@ class Passes:
             given = incoming[place]
             alive.append(port.empty(self._device).zero_() if given is None else self._conform(given, port))
             api.mpc_set_input(handle, port.name, alive[-1].data_ptr(), port.size)
+        for name, places in signature.flags.items():
+            is_unused = all(incoming[place] is None for place in places)
+            api.mpc_set_input(handle, name, signature.truths[is_unused].data_ptr(), 1)
         gradients = {}
         for index, port in signature.data_gradients.items():
             gradients[index] = port.empty(self._device)
