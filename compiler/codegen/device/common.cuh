@@ -16,6 +16,11 @@ DEVICE float from_bf16(bf16 value)
     return float_from_bits((unsigned)value << 16);
 }
 
+DEVICE float from_bf16_pair(unsigned pair, int second)
+{
+    return float_from_bits(second ? pair & 0xFFFF0000u : pair << 16);
+}
+
 DEVICE double maximum(double a, double b)
 {
     return a > b || a != a ? a : b;
@@ -28,7 +33,7 @@ DEVICE double minimum(double a, double b)
 
 DEVICE float sigmoidf(float x)
 {
-    return quick_divide(1.0f, 1.0f + expf(-x));
+    return quick_sigmoid(x);
 }
 
 DEVICE double sigmoid(double x)

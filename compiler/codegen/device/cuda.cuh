@@ -91,6 +91,14 @@ DEVICE float from_f16(f16 value)
     return result;
 }
 
+/* One of the two values in a word. Reading it in place saves the shift that would take it out. */
+DEVICE float from_f16_pair(unsigned pair, int second)
+{
+    f16 low, high;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+    return from_f16(second ? high : low);
+}
+
 DEVICE f16 to_f16(float value)
 {
     f16 result;
@@ -129,6 +137,16 @@ DEVICE float quick_divide(float a, float b)
 DEVICE float quick_exp(float x)
 {
     return __expf(x);
+}
+
+/* 1 / (1 + exp(-x)) in four instructions, as accurate as quick_exp. Subnormal results are zero. */
+DEVICE float quick_sigmoid(float x)
+{
+    x *= -1.44269504f;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    x += 1.0f;
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
 }
 
 #if __CUDA_ARCH__ >= 800

@@ -218,6 +218,16 @@ DEVICE float quick_divide(float a, float b)
     return a / b;
 }
 
+DEVICE float quick_sigmoid(float x)
+{
+    return 1.0f / (1.0f + expf(-x));
+}
+
+DEVICE float from_f16_pair(unsigned pair, int second)
+{
+    return from_f16((f16)(second ? pair >> 16 : pair));
+}
+
 DEVICE float quick_exp(float x)
 {
     return expf(x);
