@@ -1,5 +1,7 @@
 #include "passes/index_error.h"
 
+#include "ir/recipe.h"
+
 /* The input that a tensor of indices comes from, or NULL. */
 static const struct node *origin_of(const struct node *node, int depth)
 {
@@ -18,4 +20,16 @@ const char *index_error_message(const struct node *gather, struct arena *arena)
                         origin ? "input '" : "the model", origin ? origin->name : "", origin ? "'" : "",
                         (long long)gather->inputs[0]->type.dims[gather->attributes.axis], layer->kind,
                         *layer->name ? " " : "", layer->name);
+}
+
+bool has_valid_indices(const struct node *gather)
+{
+    const struct node *indices = gather->inputs[1];
+    if (!is_fixed_constant(indices))
+        return false;
+    uint64_t size = (uint64_t)gather->inputs[0]->type.dims[gather->attributes.axis];
+    for (int64_t i = 0, count = type_count(&indices->type); i < count; i++)
+        if ((uint64_t)tensor_integer_at(&indices->attributes.constant.value, i) >= size)
+            return false;
+    return true;
 }

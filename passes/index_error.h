@@ -6,5 +6,7 @@
 
 /* "input 'ids' gives an index outside [0, 100) to embedding tokens" */
 const char *index_error_message(const struct node *gather, struct arena *arena);
+/* Whether the indices are a constant that is all in range, so that the gather cannot fail. */
+bool has_valid_indices(const struct node *gather);
 
 #endif

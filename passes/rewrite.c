@@ -169,3 +169,14 @@ double node_flops(const struct node *node)
     default: return 2.0 * (double)(type_count(a) + type_count(&node->type)) * (double)b->dims[2];
     }
 }
+
+bool *find_contraction_feeders(const struct graph *graph)
+{
+    bool *feeds = allocate(graph->nodes.count, sizeof *feeds);
+    for (size_t id = graph->nodes.count; id-- > 0;) {
+        const struct node *node = graph->nodes.items[id];
+        for (int i = 0; i < node->n_inputs; i++)
+            feeds[node->inputs[i]->id] |= feeds[id] || node_class(node) == CLASS_CONTRACTION;
+    }
+    return feeds;
+}

@@ -38,6 +38,8 @@ int channel_axis(const struct node *contraction);
 bool is_library_call(const struct node *node);
 /* That, or a dedicated operation. Nothing fuses with it, so its operands and results are in memory. */
 bool runs_alone(const struct node *node);
+/* By id, whether some contraction depends on the node. The caller frees. */
+bool *find_contraction_feeders(const struct graph *graph);
 /* A contraction's FLOPs; 0 for other nodes. */
 double node_flops(const struct node *node);
 

@@ -22,7 +22,7 @@ enum { MOST_MEMBERS = 48, MOST_REDUCTIONS = 5 };
 /* Beyond this, compiling a kernel takes far longer than further launches would. */
 enum { MOST_OPERATIONS = 512 };
 
-enum { MOST_ROUNDS = 3 };
+enum { MOST_ROUNDS = 3, LARGEST_SEQUEL = 1 << 17 };
 
 static const struct member *find_member(const struct group *group, const struct node *node)
 {
@@ -156,6 +156,34 @@ static bool meets_in_windows(const struct grouping *grouping, const struct node 
             node_class(grouping->fusion->groups.items[sibling].members.items[0].node) == CLASS_WINDOW);
 }
 
+static int latest_source(const struct grouping *grouping, const struct node *root)
+{
+    const struct expression *expression = &grouping->expressions[root->id];
+    int latest = -1;
+    for (size_t i = 0; i < expression->sources.count; i++)
+        latest = MAX(latest, grouping->ready[expression->sources.items[i].node->id]);
+    return latest;
+}
+
+/* Small roots that go on from the results of one reduction, as from a group norm's two sums, share a launch.
+ */
+static int find_sequel(const struct grouping *grouping, const struct node *root, int latest,
+                       struct member *member)
+{
+    const struct group *groups = grouping->fusion->groups.items;
+    struct type space = space_of(root);
+    if (latest < 0 || !groups[latest].reduced || !space.rank || type_count(&space) > LARGEST_SEQUEL ||
+        !grouping->feeds_work[root->id])
+        return -1;
+    for (int index = latest + 1; index < (int)MIN(grouping->fusion->groups.count, (size_t)latest + 4);
+         index++)
+        if (type_same_shape(&groups[index].space, &space) &&
+            latest_source(grouping, groups[index].members.items[0].node) == latest &&
+            fit(grouping, index, root, member))
+            return index;
+    return -1;
+}
+
 static int choose_group(const struct grouping *grouping, const struct node *root, struct member *member)
 {
     if (root->op == OP_RESULT) {
@@ -166,9 +194,7 @@ static int choose_group(const struct grouping *grouping, const struct node *root
         return -1;
     const struct expression *expression = &grouping->expressions[root->id];
     struct type space = space_of(root);
-    int latest = -1;
-    for (size_t i = 0; i < expression->sources.count; i++)
-        latest = MAX(latest, grouping->ready[expression->sources.items[i].node->id]);
+    int latest = latest_source(grouping, root);
     if (latest >= 0 && fit(grouping, latest, root, member))
         return latest;
     for (size_t i = 0; i < expression->sources.count; i++) {
@@ -181,7 +207,7 @@ static int choose_group(const struct grouping *grouping, const struct node *root
             fit(grouping, sibling, root, member))
             return sibling;
     }
-    return -1;
+    return find_sequel(grouping, root, latest, member);
 }
 
 static void add_member(struct grouping *grouping, int index, struct member member)

@@ -1,10 +1,11 @@
 /* Who reads each root, and which shared values are better computed again by each reader than stored. */
 #include "passes/fusion/grouping.h"
+#include "passes/layout/orders.h"
 
 #include <stdlib.h>
 
 /* Costs, in bytes of memory traffic that take as long. */
-static const double operation_cost = 0.08, launch_cost = 3e6;
+static const double operation_cost = 0.08, launch_cost = 3e6, sector_bytes = 32;
 
 /* How many elements of the node the launch fetches; 0 if it does not read it. */
 static double evaluations_in(const struct grouping *grouping, const struct group *group,
@@ -68,11 +69,21 @@ static double gain_of_recomputing(const struct grouping *grouping, const struct 
         for (size_t j = 0; j < expression->sources.count; j++) {
             const struct node *source = expression->sources.items[j].node;
             double source_bytes = (double)type_bytes(&source->type);
-            gain -= (evaluations_in(grouping, reader, source) > 0 ? 0 : source_bytes) +
+            double fetched_bytes = MIN(source_bytes, sector_bytes * expression->sources.items[j].evaluations);
+            gain -= (evaluations_in(grouping, reader, source) > 0 ? 0 : fetched_bytes) +
                     (fusion->stored[source->id] ? 0 : source_bytes) + operation_cost * evaluations;
         }
     }
     return gain;
+}
+
+/* A change of layout is worth its launch where each element is then fetched often, as by an upsampling. */
+static bool keeps_layout_change(const struct grouping *grouping, const struct node *node,
+                                const struct readers *readers)
+{
+    const struct group *reader = &grouping->fusion->groups.items[readers->groups.items[0]];
+    return node->op == OP_COPY && innermost_axis(node) != innermost_axis(node->inputs[0]) &&
+           type_count(&reader->space) > 2 * type_count(&node->type) && type_count(&reader->space) > 1 << 16;
 }
 
 bool choose_recomputed(struct grouping *grouping)
@@ -83,6 +94,7 @@ bool choose_recomputed(struct grouping *grouping)
         if (grouping->roots.roles[node->id] == ROLE_SHARED && readers[node->id].groups.count) {
             struct expression expression = read_expression(&grouping->roots, node);
             if (!expression.loops && expression.n_operations <= 24 &&
+                !keeps_layout_change(grouping, node, &readers[node->id]) &&
                 gain_of_recomputing(grouping, node, &expression, &readers[node->id]) > 0) {
                 any = grouping->roots.recomputed[node->id] = true;
                 grouping->roots.roles[node->id] = ROLE_INLINE;

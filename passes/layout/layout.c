@@ -9,6 +9,7 @@
  */
 #include "base/map.h"
 #include "passes/fusion/fusion.h"
+#include "passes/layout/orders.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
 
@@ -17,6 +18,7 @@
 
 struct layout {
     const struct pass_context *context;
+    bool *feeds_contraction; /* by id, as before the pass */
     struct map copies;
     struct map settled; /* the states whose order a library or an earlier graph relies on */
 };
@@ -156,26 +158,14 @@ static void place_loop_operands(struct graph *graph, struct layout *layout, stru
     place_filter(graph, layout, node);
 }
 
-static void follow_operands(struct node *node)
+/* An upsampling on the way to an output has its small operand converted, and not its large result. */
+static void place_table(struct graph *graph, struct layout *layout, struct node *gather)
 {
-    int64_t most = 0;
-    for (int i = 0; i < node->n_inputs; i++) {
-        const struct node *operand = node->inputs[i];
-        struct placement placement;
-        if (operand->type.rank != node->type.rank || !view_placement(operand, &placement) ||
-            is_weight(operand))
-            continue;
-        /* Among equals an order that some convolution chose beats an input's. */
-        int8_t order[MAX_RANK];
-        order_of_strides(&operand->type, placement.strides, order);
-        int64_t weight = 2 * MIN(type_count(&operand->type), type_count(&placement.base->type)) +
-                         (memcmp(order, row_major, MAX_RANK) != 0);
-        if (weight > most) {
-            most = weight;
-            bool is_plain = operand == placement.base; /* its order also says where axes of size 1 belong */
-            memcpy(node->order, is_plain ? operand->order : order, MAX_RANK);
-        }
-    }
+    struct node *table = gather->inputs[0];
+    if (!layout->feeds_contraction[gather->id] && !graph_has_gradients(graph) && !is_weight(table) &&
+        type_count(&gather->type) > type_count(&table->type) &&
+        innermost_axis(table) < table->type.rank - 1 && table->type.dims[table->type.rank - 1] > 1)
+        gather->inputs[0] = copy_in_order(graph, layout, table, row_major);
 }
 
 static struct node *place_node(struct graph *graph, struct node *node, void *context)
@@ -189,8 +179,9 @@ static struct node *place_node(struct graph *graph, struct node *node, void *con
     } else if (node->op == OP_RESULT) {
         if (node->inputs[0]->op == OP_ATTENTION_BACKWARD)
             memcpy(node->order, node->inputs[0]->order, MAX_RANK);
-    } else if (pass_enabled(layout->context, "layout") && node_class(node) != CLASS_VIEW &&
-               node->op != OP_GATHER) {
+    } else if (pass_enabled(layout->context, "layout") && node_class(node) != CLASS_VIEW) {
+        if (node->op == OP_GATHER)
+            place_table(graph, layout, node);
         follow_operands(node);
     }
     return NULL;
@@ -244,12 +235,13 @@ static void place_outputs(struct graph *graph)
 
 bool assign_layout(struct graph *graph, const struct pass_context *context)
 {
-    struct layout layout = {context};
+    struct layout layout = {context, find_contraction_feeders(graph)};
     adopt_stored_orders(graph, &layout);
     graph_rewrite(graph, place_node, &layout);
     place_outputs(graph);
     for (size_t i = graph_count_results(graph); i < graph->outputs.count; i++)
         place_update(graph, &layout, &graph->outputs.items[i]);
+    free(layout.feeds_contraction);
     map_release(&layout.copies);
     map_release(&layout.settled);
     return true;

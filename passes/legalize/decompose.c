@@ -5,6 +5,7 @@
  *     softmax(x)   ->   e * (1 / sum(e)), where e = exp(x - max(x))
  */
 #include "passes/fusion/fusion.h"
+#include "passes/index_error.h"
 #include "passes/legalize/one_hot.h"
 #include "passes/legalize/statistics.h"
 #include "passes/pass.h"
@@ -103,6 +104,9 @@ static struct node *decompose_node(struct graph *graph, struct node *node, void 
         return scan_as_sums(graph, node);
     if (node->op == OP_CONCAT)
         return decompose_concat(graph, node);
+    if (node->op == OP_GATHER && node->inputs[1]->type.dtype == DTYPE_I64 &&
+        has_valid_indices(node)) /* to load less */
+        node->inputs[1] = build_cast(graph, node->inputs[1], DTYPE_I32);
     if (node->op == OP_GRADIENT)
         return graph_fail(graph, "the graph has not been differentiated");
     if (node_class(node) != CLASS_COMPOSITE)

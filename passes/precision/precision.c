@@ -282,17 +282,6 @@ static struct node *apply_decision(struct graph *graph, struct node *node, void 
     return NULL;
 }
 
-static bool *find_contraction_feeders(const struct graph *graph)
-{
-    bool *feeds = allocate(graph->nodes.count, sizeof *feeds);
-    for (size_t id = graph->nodes.count; id-- > 0;) {
-        const struct node *node = graph->nodes.items[id];
-        for (int i = 0; i < node->n_inputs; i++)
-            feeds[node->inputs[i]->id] |= feeds[id] || node_class(node) == CLASS_CONTRACTION;
-    }
-    return feeds;
-}
-
 static enum precision automatic_precision(const struct graph *graph, const struct pass_context *context)
 {
     if (!pass_agree(context, "half pays", 0, 0, half_pays(graph, context)))

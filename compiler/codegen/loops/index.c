@@ -249,6 +249,17 @@ int64_t index_factor(const struct index *index, const struct index *variable)
     return 0;
 }
 
+bool index_depends_on(const struct index *index, const struct index *variable)
+{
+    for (int i = 0; i < index->n_terms; i++) {
+        const struct atom *atom = index->terms[i].atom;
+        if (atom->kind == ATOM_VARIABLE ? atom == sole_atom(variable)
+                                        : index_depends_on(atom->dividend, variable))
+            return true;
+    }
+    return false;
+}
+
 int64_t index_alignment(const struct index *index, int64_t limit)
 {
     int64_t bits = index->constant | limit;

@@ -39,6 +39,8 @@ const struct index *index_remainder(struct writer *writer, const struct index *a
 
 /* The factor of a variable in an index; 0 where it is not one of the terms. */
 int64_t index_factor(const struct index *index, const struct index *variable);
+/* Whether the variable is a term, or part of a quotient or remainder that is one. */
+bool index_depends_on(const struct index *index, const struct index *variable);
 /* The largest power of two, up to `limit`, that always divides the index. */
 int64_t index_alignment(const struct index *index, int64_t limit);
 /* The index as an int expression. Defines the atoms that it needs. */

@@ -2,6 +2,7 @@
 #ifndef COMPILER_CODEGEN_LOOPS_KERNEL_H
 #define COMPILER_CODEGEN_LOOPS_KERNEL_H
 
+#include "compiler/codegen/loops/launch_shape.h"
 #include "passes/fusion/fusion.h"
 #include "passes/precision/guard.h"
 
@@ -55,6 +56,7 @@ struct kernel_context {
     /* A stage of the guard's fallback instead of a kernel: a function of (operands, block) for STAGE_THREADS
      * threads, whose shared memory is `pool`. */
     bool is_stage;
+    const struct launch_shape *shape; /* NULL for the estimated one */
 };
 
 struct kernel generate_kernel(const struct launch *launch, const struct kernel_context *context);

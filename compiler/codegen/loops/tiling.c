@@ -9,6 +9,8 @@
 /* The most accesses for one block of a cluster. */
 enum { MOST_ACCESSES_PER_BLOCK = 6144 };
 
+enum { MOST_THREADS = 1024 };
+
 /* Elements up to this far apart still share sectors of memory. */
 enum { NEAR_STEP = 4 };
 
@@ -21,6 +23,7 @@ struct access_profile {
     int n_large;         /* accesses to large tensors */
     int n_along_rows;    /* accesses to small ones that vary along the innermost axis, as a bias does */
     int n_reduced_reads; /* the large accesses up to the last reduction */
+    unsigned small_axes; /* those along which such a small access varies */
     double crossing;     /* accesses for each element, to that operand */
     double straight;     /* and to all that are contiguous along the innermost axis */
 };
@@ -95,9 +98,11 @@ static struct access_profile profile_group(const struct group *group, const stru
             !is_same_along(traffic.address, &coordinates, group->reduced)) {
             profile_access(group, &coordinates, traffic, &profile);
             profile.n_reduced_reads += i < before_results;
-        } else {
-            profile.n_along_rows +=
-                index_factor(traffic.address, coordinates.at[group->order[group->space.rank - 1]]) != 0;
+        } else if (index_depends_on(traffic.address, coordinates.at[group->order[group->space.rank - 1]])) {
+            profile.n_along_rows++;
+            for (int axis = 0; axis < group->space.rank; axis++)
+                profile.small_axes |= (unsigned)index_depends_on(traffic.address, coordinates.at[axis])
+                                      << axis;
         }
     }
     emitter_release(&emitter);
@@ -167,9 +172,28 @@ static void cross_axes(struct tiling *tiling, const struct access_profile *profi
     tiling->transposes = true;
 }
 
+/* The tuner's shape if it is for this kind of schedule, else one that changes nothing. */
+static struct launch_shape shape_for(const struct kernel_context *context, enum schedule_kind kind)
+{
+    return context->shape && context->shape->kind == kind ? *context->shape : (struct launch_shape){0};
+}
+
+/* How many vectors a thread's points are spread over: one image, where the small operands differ from image
+ * to image as a group norm's statistics do, and else all. */
+static int64_t span_of_points(const struct tiling *tiling, const struct access_profile *profile, int unroll)
+{
+    const struct side *side = &tiling->kept;
+    int64_t span = side->vectors;
+    if (tiling->transposes || side->n_digits < 3 || side->digits[0].size % side->vector_width)
+        return span;
+    for (int i = side->n_digits - 1; i > 1 && profile->small_axes >> side->digits[i].axis & 1; i--)
+        span /= side->digits[i].size;
+    return span / (side->digits[0].size / side->vector_width) % unroll ? side->vectors : span;
+}
+
 /* A thread takes several vectors, to have more loads in flight or to reuse per-channel values. */
 static void tile_pointwise(struct tiling *tiling, const struct access_profile *profile, bool several,
-                           int64_t gpu_threads)
+                           int64_t gpu_threads, struct launch_shape shape)
 {
     const struct side *side = &tiling->kept;
     int64_t row = side->n_digits ? side->digits[0].size : 1;
@@ -180,21 +204,32 @@ static void tile_pointwise(struct tiling *tiling, const struct access_profile *p
                  : profile->n_along_rows >= 2 && profile->n_large <= 4 ? 4
                  : profile->n_along_rows || profile->n_large <= 3      ? 2
                                                                        : 1;
-    while (unroll > 1 && (rows % unroll || side->vectors / unroll < gpu_threads / 4))
+    if (shape.unroll)
+        unroll = profile->loops ? MIN(shape.unroll, 2) : shape.unroll;
+    while (unroll > 1 && (rows % unroll || (!shape.unroll && side->vectors / unroll < gpu_threads / 4)))
         unroll /= 2;
     tiling->unroll = unroll;
-    tiling->kept.threads = side->vectors / unroll < gpu_threads / 2 && !several ? 128 : 256;
+    tiling->spacing = span_of_points(tiling, profile, unroll) / unroll;
+    tiling->kept.threads =
+        (side->vectors / unroll < gpu_threads / 2 && !several ? 128 : 256) >> shape.thread_halves;
     tiling->tiles = divide_up(side->vectors / unroll, tiling->kept.threads);
 }
 
 /* A row is held in registers where it fits: up to four vectors in each of its threads. */
-static void tile_rows(struct tiling *tiling, const struct group *group, int64_t multiprocessors)
+static void tile_rows(struct tiling *tiling, const struct group *group, int64_t multiprocessors,
+                      struct launch_shape shape)
 {
     int64_t rows = tiling->kept.vectors, length = tiling->reduced.vectors;
     int64_t threads = power_of_two_above(divide_up(length, 4));
     while (threads < length && (threads < 8 || rows * threads < 128 * multiprocessors))
         threads *= 2;
-    tiling->reduced.threads = (int)MIN(threads, group->revisits ? 1024 : 256);
+    /* A row that no block holds is read again from the cache. Two blocks then share an SM, so that one loads
+     * while the other computes. */
+    bool is_reread = threads > MOST_THREADS && rows >= 2 * multiprocessors;
+    threads = MIN(threads, !group->revisits ? 256 : is_reread ? MOST_THREADS / 2 : MOST_THREADS);
+    if (shape.thread_halves)
+        threads = shape.thread_halves > 0 ? MAX(threads / 2, 1) : MIN(2 * threads, MOST_THREADS);
+    tiling->reduced.threads = (int)threads;
     tiling->kept.threads = MAX(128 / tiling->reduced.threads, 1);
     int64_t tiles = divide_up(rows, tiling->kept.threads), steps = divide_up(length, tiling->reduced.threads);
     if (!group->revisits && steps >= 16 && tiles < 2 * multiprocessors)
@@ -246,11 +281,27 @@ static void tile_columns(struct tiling *tiling, const struct group *group,
     shape_columns(tiling, width, 256, 2 * multiprocessors / divide_up(columns, width));
 }
 
+/* The unrolling, from `least` on, that leaves the fewest idle steps in a loop's last iteration. */
+static int fitting_unroll(int64_t steps, int least)
+{
+    int best = least;
+    for (int unroll = least + 1; unroll < LARGEST_UNROLL; unroll++)
+        if (divide_up(steps, unroll) * unroll < divide_up(steps, best) * best)
+            best = unroll;
+    return best;
+}
+
 static void tile_reduction(struct tiling *tiling, const struct group *group,
                            const struct access_profile *profile, const struct kernel_context *context)
 {
+    struct launch_shape shape = shape_for(context, tiling->along_rows ? SCHEDULE_ROWS : SCHEDULE_COLUMNS);
+    int64_t columns = tiling->kept.vectors;
+    bool is_split = shape.blocks && !group->revisits;
     if (tiling->along_rows)
-        tile_rows(tiling, group, context->multiprocessors);
+        tile_rows(tiling, group, context->multiprocessors, shape);
+    else if (is_split)
+        shape_columns(tiling, shape.width, 256,
+                      (int64_t)shape.blocks * context->multiprocessors / divide_up(columns, shape.width));
     else
         tile_columns(tiling, group, profile, context);
     if (context->is_stage) {
@@ -264,6 +315,14 @@ static void tile_reduction(struct tiling *tiling, const struct group *group,
     int unroll = tiling->along_rows ? 4 : n_live <= 3 ? LARGEST_UNROLL : n_live <= 6 ? 4 : 2;
     if (!tiling->along_rows && tiling->tiles <= 2 * (int64_t)context->multiprocessors)
         tiling->resident = MIN(512 / (tiling->kept.threads * tiling->reduced.threads), 4);
+    if (tiling->along_rows && steps > LARGEST_UNROLL && profile->n_reduced_reads <= 1)
+        unroll = fitting_unroll(steps, unroll);
+    if (tiling->along_rows && steps > LARGEST_UNROLL && tiling->reduced.threads == MOST_THREADS / 2)
+        tiling->resident = 2;
+    if (is_split)
+        tiling->resident = shape.blocks;
+    if (shape.unroll)
+        unroll = shape.unroll;
     tiling->splits = (int)divide_up(tiling->reduced.vectors, steps * tiling->reduced.threads);
     tiling->clustered &= tiling->splits > 1;
     tiling->iterations = divide_up(steps, profile->loops && steps > 4 ? 1 : unroll);
@@ -291,6 +350,7 @@ struct tiling choose_tiling(const struct group *group, bool several, const struc
     if (group->reduced)
         tile_reduction(&tiling, group, &profile, context);
     else
-        tile_pointwise(&tiling, &profile, several || context->is_stage, gpu_threads);
+        tile_pointwise(&tiling, &profile, several || context->is_stage, gpu_threads,
+                       shape_for(context, SCHEDULE_POINTWISE));
     return tiling;
 }

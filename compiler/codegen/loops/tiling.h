@@ -33,6 +33,7 @@ struct tiling {
     bool clustered;     /* they form a cluster, and all get the result */
     int resident;       /* blocks for each SM, for the launch bounds; 0 leaves that to NVRTC */
     int unroll;         /* vectors that a thread loads before it stores any */
+    int64_t spacing;    /* between those of a pointwise kernel */
     int64_t iterations; /* of a thread's unrolled loop along the reduced side */
 };
 

@@ -181,8 +181,13 @@ static struct value gather_value(struct emitter *emitter, const struct node *nod
         in_indices.at[i] = position->at[axis + i];
     for (int i = 0; i < table->type.rank; i++)
         in_table.at[i] = i < axis ? position->at[i] : i > axis ? position->at[i + n_indexed - 1] : NULL;
+    struct value index = node_value(emitter, indices, &in_indices);
+    int64_t size = table->type.dims[axis];
     in_table.at[axis] =
-        checked_index(emitter, node, node_value(emitter, indices, &in_indices), table->type.dims[axis]);
+        has_valid_indices(node)
+            ? index_variable(&emitter->writer, define(&emitter->writer, "int", index, "(int)%s", index.text),
+                             size)
+            : checked_index(emitter, node, index, size);
     return node_value(emitter, table, &in_table);
 }
 

@@ -117,10 +117,13 @@ static void write_pointwise(struct emitter *emitter, const struct tiling *tiling
                             const struct thread_place *place)
 {
     struct writer *writer = &emitter->writer;
-    int64_t spacing = tiling->kept.vectors / tiling->unroll;
+    int64_t spacing = tiling->spacing;
     struct point start = {0}, points[LARGEST_UNROLL];
-    const struct index *first = clamp(
-        writer, index_add(writer, place->kept, place->tile, tiling->kept.threads), spacing, &start.live);
+    const struct index *number =
+        clamp(writer, index_add(writer, place->kept, place->tile, tiling->kept.threads),
+              tiling->kept.vectors / tiling->unroll, &start.live);
+    const struct index *first = index_add(writer, index_remainder(writer, number, spacing),
+                                          index_divide(writer, number, spacing), spacing * tiling->unroll);
     for (int at = 0; at < tiling->unroll; at++)
         points[at] = advance(writer, start, &tiling->kept, index_affine(writer, first, 1, at * spacing));
     walk_points(emitter, 0, points, NULL, tiling->unroll, NULL);
