@@ -4,6 +4,8 @@
  *     conv(x [N, 3, H, W], w [5, 3, R, S])   ->   slice(conv(pad(x) [N, 8, H, W], pad(w) [8, 8, R, S]))
  *
  * The padded channels of a result are zero too, so the next padded contraction reads it as it is. */
+#include "passes/layout/pad.h"
+
 #include "base/map.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
@@ -108,6 +110,14 @@ static struct node *pad_node(struct graph *graph, struct node *node, void *conte
     if (result != whole)
         *map_slot(&padding->wholes, &result, sizeof(struct node *)) = whole;
     return result;
+}
+
+struct node *pad_contraction(struct graph *graph, struct node *node, const struct pass_context *context)
+{
+    struct padding padding = {context};
+    struct node *padded = pad_node(graph, node, &padding);
+    map_release(&padding.wholes);
+    return padded;
 }
 
 bool pad_channels(struct graph *graph, const struct pass_context *context)
