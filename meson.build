@@ -29,10 +29,7 @@ endif
 cuda_headers = declare_dependency(compile_args: ['-isystem', cuda_home / 'include'])
 cuda_libraries = [cuda_home / 'lib64', cuda_home / 'lib']
 cuda_rpath = ':'.join(cuda_libraries) # so that installed files find the libraries they were built with
-cuda = [cuda_headers]
-foreach name : ['cudart', 'cublasLt', 'cudnn']
-  cuda += cc.find_library(name, dirs: cuda_libraries)
-endforeach
+cuda = [cuda_headers, cc.find_library('cudart', dirs: cuda_libraries)]
 nvrtc = [cuda_headers, cc.find_library('nvrtc', dirs: cuda_libraries)]
 
 # Turns a text file into a header that holds it as a C string: embed.process('a.net') gives "a.net.h".

@@ -13,6 +13,7 @@ struct target {
     bool present;        /* this machine has a GPU of that architecture, and the target is not the host */
     int multiprocessors; /* of the GPU present, else a typical count for the architecture */
     char device[256];    /* the GPU's name when it is present, "host" for the host target, else "sm_90" */
+    bool no_libraries;   /* only mpc's own kernels may run a contraction */
 };
 
 static inline bool target_has(const struct target *target, enum gpu_feature feature)

@@ -16,5 +16,8 @@ alias_target('wheel', mpchost,
   executable('mpc', '../compiler/cli/main.c', dependencies: cli, install_rpath: cuda_rpath, kwargs: in_wheel),
   shared_library('mpcrt', link_whole: runtime_static, dependencies: runtime_needs, link_args: '-Wl,--gc-sections',
     install_rpath: cuda_rpath, kwargs: in_wheel))
+cudart = run_command('sh', '-c', 'realpath -qe "$1/libcudart.so.13" || realpath -e "$2/libcudart.so.13"', 'sh',
+  cuda_libraries, check: true).stdout().strip()
+configure_file(input: cudart, output: 'libcudart.so.13', copy: true, kwargs: in_wheel)
 install_subdir('mpc', exclude_directories: '__pycache__', install_dir: package, strip_directory: true,
   install_tag: 'wheel')

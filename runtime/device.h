@@ -36,6 +36,7 @@ struct device_options {
     enum device_launch launch;
     bool no_dependent_launch; /* no programmatic dependent launch */
     bool one_stream;          /* run the steps in their order, whatever their streams */
+    void *arena;              /* the caller's memory for it, of plan_arena_bytes; NULL to allocate that */
 };
 
 /* Arena, inputs, outputs, state and CUDA graphs, for one thread at a time. Inputs start as zeros. */

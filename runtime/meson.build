@@ -1,5 +1,6 @@
 runtime_api = files('api/context.c', 'api/entry.c', 'api/plan.c', 'api/status.c', 'api/weights.c')
 runtime_sources = runtime_api + files(
+  'api/libraries.c',
   'choice.c',
   'cuda/call.c',
   'cuda/context.c',
@@ -29,7 +30,7 @@ runtime_sources = runtime_api + files(
   'library/cudnn/graph.c',
   'library/handles.c',
   'library/libraries.c',
-  'library/nvrtc_builtins.c',
+  'library/loader.c',
   'library/relu.c',
   'message.c',
   'plan/contraction_views.c',

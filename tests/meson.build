@@ -74,7 +74,7 @@ unit_tests = {
   'compiler/execute/executor': compiler,
   'compiler/execute/host_kernels': compiler,
   'compiler/select/generated': compiler,
-  'compiler/select/heuristics': [compiler, declare_dependency(link_args: '-Wl,--wrap=cudnnBackendSetAttribute')],
+  'compiler/select/heuristics': compiler,
   'compiler/select/select': compiler,
 }
 foreach path, needs : unit_tests

@@ -35,6 +35,8 @@ static void find_options(struct libraries *libraries, const struct plan_step *st
 static void list(struct libraries *libraries, const struct plan_step *step,
                  const struct select_options *settings, struct candidates *candidates)
 {
+    if (settings->target->no_libraries)
+        return;
     struct library_options *options = allocate(1, sizeof *options);
     find_options(libraries, step, settings, options, candidates->refusal);
     bool last_resort = !has_sound_option(options);

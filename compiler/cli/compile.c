@@ -63,6 +63,7 @@ static void print_summary(const struct session *session, double seconds, FILE *s
             plan->training ? "weights and optimizer" : "weights",
             figure_bytes((double)(plan->constants.size + plan_state_bytes(plan))).text,
             figure_bytes((double)program->arena_bytes).text, figure_bytes((double)program->io_bytes).text);
+    fprintf(stream, "  needs      %s\n", plan_needs(plan));
     fprintf(
         stream, "  seconds    %.2f (reading %.2f, passes %.2f, selection %.2f, kernels %.2f, weights %.2f)\n",
         seconds, session->open_seconds, phases->passes, phases->selection, phases->kernels, phases->weights);

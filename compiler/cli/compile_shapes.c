@@ -25,12 +25,11 @@ void compile_print_shapes(const struct shapes *shapes, FILE *stream)
     uint32_t n_shapes = plan_entry_at(plan, 0).n_programs;
     fprintf(stream, "%s: %s for %s, %u shape%s\n", shapes->options->output, plan->model,
             plan_target_name(plan).text, n_shapes, n_shapes == 1 ? "" : "s");
-    uint64_t arena_bytes = 0, io_bytes = 0;
+    uint64_t io_bytes = 0;
     for (uint32_t i = 0; i < plan->n_programs; i++) {
         const char *heading =
             n_shapes < plan->n_programs ? plan_entry_name(plan, &plan->programs[i]) : "shape";
         print_shape(heading, &shapes->outline.shapes[i], &plan->programs[i], stream);
-        arena_bytes = MAX(arena_bytes, plan->programs[i].arena_bytes);
         io_bytes = MAX(io_bytes, plan->programs[i].io_bytes);
     }
     fprintf(stream, "  kernels    %zu distinct loop kernels\n", merger->kernels.count);
@@ -38,10 +37,11 @@ void compile_print_shapes(const struct shapes *shapes, FILE *stream)
     fprintf(stream, "  memory     %s %s, arena %s, inputs and outputs %s\n",
             plan->training ? "weights and optimizer" : "weights",
             figure_bytes((double)(plan->constants.size + (plan->n_states ? plan_state_bytes(plan) : 0))).text,
-            figure_bytes((double)arena_bytes).text, figure_bytes((double)io_bytes).text);
+            figure_bytes((double)plan_arena_bytes(plan)).text, figure_bytes((double)io_bytes).text);
     if (!plan->training && plan->constants.size > merger->largest_constants)
         fprintf(stream, "  unshared   %s more weights than one shape needs; the largest part is for %s\n",
                 figure_bytes((double)(plan->constants.size - merger->largest_constants)).text,
                 merger->unshared_label);
+    fprintf(stream, "  needs      %s\n", plan_needs(plan));
     fprintf(stream, "  seconds    %.2f\n", seconds_now() - shapes->start);
 }

@@ -120,6 +120,8 @@ const struct flag flag_table[] = {
     {"--follow-weights", NULL, parse_switch, FIELD(follow_weights), EVERY, true,
      "the same, and let it notice changes to weights on the GPU"},
     {"--fixed", "LAYER[,LAYER]", parse_names, FIELD(fixed), EVERY, true, "with those two, keep these layers' weights"},
+    {"--no-libraries", NULL, parse_switch, FIELD(no_libraries), EVERY, true,
+     "use only mpc's own kernels, so that the plan needs no cuDNN or cuBLASLt"},
     {"--deterministic", NULL, parse_switch, FIELD(deterministic), EVERY, true,
      "equal inputs give equal bits, in every run"},
     {"--tune", "LEVEL", parse_tune, FIELD(tune), EVERY, true,

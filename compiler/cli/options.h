@@ -85,7 +85,7 @@ struct options {
 
     bool refit, follow_weights;
     name_list fixed;
-    bool train, evaluate, deterministic; /* `train` is also set by what implies it */
+    bool train, evaluate, no_libraries, deterministic; /* `train` is also set by what implies it */
     const char *loss, *optimizer;
     name_list frozen, trainable, fresh, outputs, gradients, parameters;
     struct training_options training;

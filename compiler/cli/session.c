@@ -176,6 +176,7 @@ bool session_choose_target(struct session *session, bool must_run)
 {
     if (!(session->options->is_model ? choose_model_target(session, must_run) : choose_plan_target(session)))
         return false;
+    session->target.no_libraries = session->options->no_libraries;
     timeline_mark("target");
     if (must_run && !session->target.host && !target_gpu_available())
         return diag_error(

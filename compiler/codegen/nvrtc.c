@@ -5,7 +5,7 @@
 #include "common.cuh.h"
 #include "compiler/cache.h"
 #include "cuda.cuh.h"
-#include "runtime/library/nvrtc_builtins.h"
+#include "runtime/library/loader.h"
 
 #include <nvrtc.h>
 #include <stdlib.h>
@@ -57,7 +57,7 @@ static void answer_request(struct bytes request, struct text *reply)
         options[i] = text;
     struct reply_header header = {0};
     text_append(reply, &header, sizeof header);
-    nvrtc_load_builtins();
+    loader_load_nvrtc();
     nvrtcProgram program = NULL;
     nvrtcResult status = nvrtcCreateProgram(&program, text, "dialect.cu", 0, NULL, NULL);
     if (status == NVRTC_SUCCESS)

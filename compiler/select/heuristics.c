@@ -42,6 +42,11 @@ static bool has_failed(void)
 
 bool heuristics_check(const struct target *target, struct diag *diag)
 {
+    char missing[STEP_MESSAGE_BYTES];
+    if (target->no_libraries)
+        return true;
+    if (!libraries_are_installed(missing))
+        return diag_error(diag, "%s", missing);
     pthread_mutex_lock(&failure_lock);
     bool answered =
         !*failure ||
@@ -227,6 +232,8 @@ const struct selection *heuristics_select(const struct target *target, const str
     static struct map answers;
     static struct arena answer_arena;
 
+    if (target->no_libraries)
+        return NULL;
     struct arena scratch = {0};
     const char *key =
         arena_format(&scratch, "%s on %d", selection_key(step, target, &scratch), target->multiprocessors);

@@ -18,8 +18,18 @@ static bool generated_kernel_pays(const struct target *target, const struct plan
     return pays;
 }
 
+static bool generated_kernel_exists(const struct target *target, const struct plan_step *step)
+{
+    struct arena arena = {0};
+    bool exists = generated_find(step, target, NULL, &arena, &(struct tensor_kernel){0});
+    arena_release(&arena);
+    return exists;
+}
+
 bool select_supports(const struct target *target, const struct plan_step *step)
 {
+    if (target->no_libraries)
+        return generated_kernel_exists(target, step);
     /* cuDNN has its fast depthwise kernel only without an epilogue. */
     const struct conv_description *conv = &step->conv;
     if (step->kind == STEP_CONV && conv->groups > 1 && conv->w.dims[1] == 1 && conv->epilogue.has_bias)

@@ -34,9 +34,11 @@ const char *selection_key(const struct plan_step *step, const struct target *tar
     while (n_words && !word_at(description, n_words - 1))
         n_words--;
     struct text text = {0};
-    text_format(&text, "sm_%" PRIu32 " cudnn %" PRIu64 " cublaslt %" PRIu64 " kernels %d %s",
-                target->architecture, library_version(LIBRARY_CUDNN), library_version(LIBRARY_CUBLASLT),
-                TENSOR_KERNELS_REVISION, step_kind_name(step));
+    text_format(&text, "sm_%" PRIu32, target->architecture);
+    if (!target->no_libraries)
+        text_format(&text, " cudnn %" PRIu64 " cublaslt %" PRIu64, library_version(LIBRARY_CUDNN),
+                    library_version(LIBRARY_CUBLASLT));
+    text_format(&text, " kernels %d %s", TENSOR_KERNELS_REVISION, step_kind_name(step));
     for (size_t i = 0; i < n_words; i++)
         text_format(&text, "%c%" PRId64, i ? ',' : ' ', word_at(description, i));
     const char *key = arena_format(arena, "%s", text_string(&text));

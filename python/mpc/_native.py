@@ -9,7 +9,6 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
 CUDART = "libcudart.so.13"
-RUNTIME_NEEDS = (CUDART, "libcublasLt.so.13", "libcudnn.so.9")
 CUDA_ADVICE = "mpc needs CUDA 13 and cuDNN 9: install the package's `cuda` extra, or set CUDA_HOME"
 
 
@@ -40,15 +39,22 @@ def _wheel_folders() -> list[Path]:
 
 
 def _cuda_folders() -> list[Path]:
-    """The wheels come first, since PyTorch loads those and a process has room for one of each library."""
+    """The wheels come first, since PyTorch loads those and a process has room for one of each library.
+
+    The package's own cudart comes last. It is all that a plan without libraries needs.
+    """
     given = [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
     toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
-    return [*_wheel_folders(), *given, toolkit / "lib64", toolkit / "lib"]
+    return [*_wheel_folders(), *given, toolkit / "lib64", toolkit / "lib", PACKAGE / "native"]
+
+
+def _cuda_path() -> str:
+    return ":".join(map(str, _cuda_folders()))
 
 
 def compiler_environment() -> dict[str, str]:
     """The compiler must tune with the libraries that will run the plan."""
-    return {**os.environ, "LD_LIBRARY_PATH": ":".join(map(str, _cuda_folders()))}
+    return {**os.environ, "LD_LIBRARY_PATH": _cuda_path()}
 
 
 def _preload(name: str) -> None:
@@ -80,4 +86,6 @@ def runtime_library(on_host: bool) -> ctypes.CDLL:
     """Both implement mpc.h."""
     if on_host:
         return _open(_find("libmpchost.so", "python/libmpchost.so"), ())
-    return _open(_find("libmpcrt.so", "runtime/libmpcrt.so.1"), RUNTIME_NEEDS)
+    library = _open(_find("libmpcrt.so", "runtime/libmpcrt.so.1"), (CUDART,))
+    library.mpc_set_library_path(os.fsencode(_cuda_path()))
+    return library

@@ -78,7 +78,7 @@ static void release_call(struct call *call)
     free(call->shapes);
 }
 
-static bool prepare(mpc_context *context, int device, struct failure *failure)
+static bool prepare(mpc_context *context, int device, void *arena, struct failure *failure)
 {
     context->call = context->calls = calloc(context->owner->n_entries, sizeof *context->calls);
     if (!context->calls)
@@ -89,16 +89,13 @@ static bool prepare(mpc_context *context, int device, struct failure *failure)
     const struct device_plan *shared = api_upload(context->owner, device, failure);
     if (shared)
         context->device = api_device->context_create(
-            shared, &(struct device_options){.every_program = true, .transfers = true}, failure);
+            shared, &(struct device_options){.every_program = true, .transfers = true, .arena = arena},
+            failure);
     return context->device && gather_notes(context, failure);
 }
 
-mpc_status mpc_context_create(mpc_plan *plan, int device, mpc_context **context)
+static mpc_status create_context(mpc_plan *plan, int device, void *arena, mpc_context **context)
 {
-    if (context)
-        *context = NULL;
-    if (!plan || !context)
-        return api_null_argument(__func__);
     struct failure failure;
     mpc_context *created = calloc(1, sizeof *created);
     if (!created) {
@@ -107,12 +104,48 @@ mpc_status mpc_context_create(mpc_plan *plan, int device, mpc_context **context)
     }
     atomic_fetch_add(&plan->references, 1);
     *created = (mpc_context){.owner = plan, .plan = plan->plan};
-    if (!prepare(created, device, &failure)) {
+    if (!prepare(created, device, arena, &failure)) {
         mpc_context_free(created);
         return api_report(&failure);
     }
     *context = created;
     return MPC_OK;
+}
+
+mpc_status mpc_context_create(mpc_plan *plan, int device, mpc_context **context)
+{
+    if (context)
+        *context = NULL;
+    return plan && context ? create_context(plan, device, NULL, context) : api_null_argument(__func__);
+}
+
+size_t mpc_plan_arena_bytes(const mpc_plan *plan)
+{
+    return plan ? plan_arena_bytes(plan->plan) : 0;
+}
+
+static bool check_arena(const struct plan *plan, const void *arena, size_t size, struct failure *failure)
+{
+    for (uint32_t i = 0; i < plan->n_programs; i++)
+        if (plan->programs[i].follows)
+            return failure_set(failure, MPC_ERROR_ARGUMENT,
+                               "entry '%s' reads the arena of an earlier run, so that cannot be shared",
+                               plan_entry_name(plan, &plan->programs[i]));
+    return (size >= plan_arena_bytes(plan) && (uintptr_t)arena % PLAN_ALIGNMENT == 0) ||
+           failure_set(failure, MPC_ERROR_ARGUMENT,
+                       "the arena must have %" PRIu64 " bytes and be aligned to %d, but has %zu at %p",
+                       plan_arena_bytes(plan), PLAN_ALIGNMENT, size, arena);
+}
+
+mpc_status mpc_context_create_in(mpc_plan *plan, int device, void *arena, size_t size, mpc_context **context)
+{
+    struct failure failure;
+    if (context)
+        *context = NULL;
+    if (!plan || !context || (!arena && size))
+        return api_null_argument(__func__);
+    return check_arena(plan->plan, arena, size, &failure) ? create_context(plan, device, arena, context)
+                                                          : api_report(&failure);
 }
 
 void mpc_context_free(mpc_context *context)

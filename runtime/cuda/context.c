@@ -23,14 +23,19 @@ static bool allocate_spaces(struct device_context *context, struct failure *fail
         if (is_wanted(context, i) && !context->has_own_buffers && program->io_bytes > context->io_bytes)
             context->io_bytes = program->io_bytes;
     }
+    char *given = context->options.arena;
+    if (given && !is_on_gpu(given, context->shared->ordinal))
+        return failure_set(failure, MPC_ERROR_ARGUMENT, "the arena is not memory of GPU %d",
+                           context->shared->ordinal);
+    arena_bytes = given ? 0 : arena_bytes;
     context->memory_bytes =
         plan_aligned(arena_bytes) + plan_aligned(context->io_bytes) + plan_state_bytes(plan);
     if (!cuda_allocate(&context->memory, context->memory_bytes, "activations, inputs, outputs and state",
                        failure))
         return false;
     context->spaces[SPACE_CONSTANTS] = context->shared->constants;
-    context->spaces[SPACE_ARENA] = context->memory;
-    context->spaces[SPACE_IO] = context->spaces[SPACE_ARENA] + plan_aligned(arena_bytes);
+    context->spaces[SPACE_ARENA] = given ? given : context->memory;
+    context->spaces[SPACE_IO] = (char *)context->memory + plan_aligned(arena_bytes);
     context->spaces[SPACE_STATE] = context->spaces[SPACE_IO] + plan_aligned(context->io_bytes);
     return !context->has_own_buffers || own_buffers_create(context, failure);
 }

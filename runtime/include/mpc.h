@@ -82,6 +82,9 @@ typedef struct CUstream_st *mpc_stream;
 MPC_API const char *mpc_version(void);
 /* The message of this thread's latest failed call. Never NULL; valid until the thread's next failure. */
 MPC_API const char *mpc_last_error(void);
+/* cuDNN, cuBLASLt and NVRTC are loaded when a context first needs them. This names folders to search before
+ * the system's, with colons between them. A library that the process has loaded already is used as it is. */
+MPC_API mpc_status mpc_set_library_path(const char *folders);
 /* "MPC_ERROR_PLAN", or "unknown". */
 MPC_API const char *mpc_status_name(mpc_status status);
 /* "f32", or "unknown". */
@@ -91,7 +94,7 @@ MPC_API size_t mpc_dtype_size(mpc_dtype dtype);
 
 /* ---- Plans. Loading checks every byte and needs no GPU. On failure *plan is NULL. ---- */
 
-/* Maps the file. While the plan is loaded the file may be deleted or renamed over, but not written to. */
+/* Reads the whole file, which may then be replaced or deleted. */
 MPC_API mpc_status mpc_plan_load(const char *path, mpc_plan **plan);
 /* The bytes must stay as they are until the plan and its contexts are freed. They are used in place when
  * aligned to 16, and copied otherwise. */
@@ -170,6 +173,13 @@ enum { MPC_CURRENT_DEVICE = -1 };
 /* Allocates all that runs will need on a CUDA device. The plan's first context on a device uploads the
  * weights, which stay there until the plan and its contexts are freed. On failure *context is NULL. */
 MPC_API mpc_status mpc_context_create(mpc_plan *plan, int device, mpc_context **context);
+/* The same, with the caller's memory for the arena, which holds the activations during a run and nothing
+ * between runs. It is on that device, aligned to 256, at least mpc_plan_arena_bytes long, and outlives the
+ * context. Contexts of any plans may share it if their runs never overlap, as on one stream; creating a
+ * context counts as a run. A plan whose backward pass needs the arena of its forward pass is refused. */
+MPC_API mpc_status mpc_context_create_in(mpc_plan *plan, int device, void *arena, size_t size,
+                                         mpc_context **context);
+MPC_API size_t mpc_plan_arena_bytes(const mpc_plan *plan);
 /* Waits for the context's runs. Accepts NULL. */
 MPC_API void mpc_context_free(mpc_context *context);
 /* One line if the plan's weights are random, and one for each fall-back taken, such as running from PTX; ""

@@ -5,6 +5,7 @@
 #include "runtime/library/call.h"
 
 #include "runtime/library/libraries.h"
+#include "runtime/library/loader.h"
 #include "runtime/library/relu.h"
 
 #include <inttypes.h>
@@ -101,6 +102,9 @@ struct library_call *library_call_find(struct libraries *libraries, const struct
             call = load_first(libraries, step, options, false, message);
     if (!call)
         call = load_first(libraries, step, options, true, message);
+    if (!call && libraries->dnn.handle && step->kind != STEP_MATMUL && !loader_load_nvrtc())
+        message_set(message,
+                    "cuDNN needs NVRTC 13 (libnvrtc.so.13); install it, or compile with --no-libraries");
     free(options);
     return call;
 }

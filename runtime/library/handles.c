@@ -1,5 +1,7 @@
 #include "runtime/library/handles.h"
 
+#include "runtime/library/loader.h"
+
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <pthread.h>
@@ -42,9 +44,9 @@ struct handles *handles_borrow(void)
 static void destroy(struct handles *handles)
 {
     if (handles->dnn)
-        cudnnDestroy(handles->dnn);
+        cudnn.Destroy(handles->dnn);
     if (handles->lt)
-        cublasLtDestroy(handles->lt);
+        cublaslt.Destroy(handles->lt);
     free(handles);
 }
 
@@ -53,7 +55,7 @@ void handles_return(struct handles *handles)
     if (!handles)
         return;
     if (handles->context == unknown_context ||
-        (handles->dnn && cudnnSetStream(handles->dnn, NULL) != CUDNN_STATUS_SUCCESS)) {
+        (handles->dnn && cudnn.SetStream(handles->dnn, NULL) != CUDNN_STATUS_SUCCESS)) {
         destroy(handles);
         return;
     }

@@ -1,7 +1,7 @@
 #include "runtime/library/libraries.h"
 
 #include "runtime/library/handles.h"
-#include "runtime/library/nvrtc_builtins.h"
+#include "runtime/library/loader.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +19,8 @@ struct libraries *libraries_create(void)
 struct libraries *libraries_create_deviceless(uint32_t architecture, const char *device_json,
                                               char message[STEP_MESSAGE_BYTES])
 {
+    if (!loader_load(LIBRARY_CUDNN, message))
+        return NULL;
     struct libraries *libraries = libraries_create();
     if (!libraries) {
         message_set(message, "out of memory");
@@ -61,11 +63,11 @@ static bool open_cudnn(struct libraries *libraries, char *message)
     cudaError_t error = choice_current_gpu(&device, &architecture);
     if (error)
         return message_set(message, "cuDNN has no GPU: %s", cudaGetErrorString(error));
-    if (!borrow_handles(libraries, message))
+    if (!loader_load(LIBRARY_CUDNN, message) || !borrow_handles(libraries, message))
         return false;
-    nvrtc_load_builtins();
+    loader_load_nvrtc();
     cudnnHandle_t handle = libraries->borrowed->dnn;
-    if (!handle && !dnn_check(cudnnCreate(&handle), "start", message))
+    if (!handle && !dnn_check(cudnn.Create(&handle), "start", message))
         return false;
     libraries->borrowed->dnn = handle;
     libraries->dnn = (struct dnn_device){.handle = handle, .architecture = architecture};
@@ -74,12 +76,12 @@ static bool open_cudnn(struct libraries *libraries, char *message)
 
 static bool open_cublaslt(struct libraries *libraries, char *message)
 {
-    if (!borrow_handles(libraries, message))
+    if (!loader_load(LIBRARY_CUBLASLT, message) || !borrow_handles(libraries, message))
         return false;
     cublasLtHandle_t handle = libraries->borrowed->lt;
-    cublasStatus_t status = handle ? CUBLAS_STATUS_SUCCESS : cublasLtCreate(&handle);
+    cublasStatus_t status = handle ? CUBLAS_STATUS_SUCCESS : cublaslt.Create(&handle);
     if (status != CUBLAS_STATUS_SUCCESS)
-        return message_set(message, "cuBLASLt could not start: %s", cublasLtGetStatusName(status));
+        return message_set(message, "cuBLASLt could not start: %s", cublaslt.GetStatusName(status));
     libraries->lt = libraries->borrowed->lt = handle;
     return true;
 }
@@ -100,9 +102,15 @@ bool libraries_open(struct libraries *libraries, enum step_library library, char
 
 uint64_t library_version(enum step_library library)
 {
-    return library == LIBRARY_CUDNN      ? cudnnGetVersion()
-           : library == LIBRARY_CUBLASLT ? cublasLtGetVersion()
-                                         : 0;
+    char ignored[STEP_MESSAGE_BYTES];
+    if ((library != LIBRARY_CUDNN && library != LIBRARY_CUBLASLT) || !loader_load(library, ignored))
+        return 0;
+    return library == LIBRARY_CUDNN ? cudnn.GetVersion() : cublaslt.GetVersion();
+}
+
+bool libraries_are_installed(char message[STEP_MESSAGE_BYTES])
+{
+    return loader_load(LIBRARY_CUBLASLT, message) && loader_load(LIBRARY_CUDNN, message);
 }
 
 const char *library_name(enum step_library library)

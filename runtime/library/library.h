@@ -50,7 +50,9 @@ void libraries_destroy(struct libraries *libraries);
 struct libraries *libraries_create_deviceless(uint32_t architecture, const char *device_json,
                                               char message[STEP_MESSAGE_BYTES]);
 
-/* 0 for anything but the two libraries. */
+/* Loads both. The message names one that is missing. */
+bool libraries_are_installed(char message[STEP_MESSAGE_BYTES]);
+/* 0 for anything but the two libraries, and for one that is missing. */
 uint64_t library_version(enum step_library library);
 const char *library_name(enum step_library library);
 

@@ -62,6 +62,14 @@ uint64_t plan_extent(int rank, const int64_t *dims, const int64_t *strides)
     return (uint64_t)extent;
 }
 
+uint64_t plan_arena_bytes(const struct plan *plan)
+{
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < plan->n_programs; i++)
+        bytes = plan->programs[i].arena_bytes > bytes ? plan->programs[i].arena_bytes : bytes;
+    return bytes;
+}
+
 uint64_t plan_space_bytes(const struct plan *plan, const struct plan_program *program, enum plan_space space)
 {
     switch (space) {

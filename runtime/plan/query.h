@@ -20,6 +20,8 @@ static inline uint64_t plan_state_bytes(const struct plan *plan)
     return plan->state_bytes > plan->state.size ? plan->state_bytes : plan->state.size;
 }
 
+/* What the largest of its programs needs. */
+uint64_t plan_arena_bytes(const struct plan *plan);
 uint64_t plan_space_bytes(const struct plan *plan, const struct plan_program *program, enum plan_space space);
 
 static inline uint64_t plan_aligned(uint64_t size)

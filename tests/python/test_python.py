@@ -242,20 +242,20 @@ def test_an_output_is_shared_through_dlpack_and_freed_after_its_last_user(monkey
         _dlpack.borrow(_dlpack.GpuArray(info, 1), mpc.TensorInfo("x", np.dtype("f2"), (2, 3)), 0)
 
 
-def test_cudas_libraries_come_from_the_wheels_first():
+def test_only_cudart_is_loaded_at_first_and_from_the_wheels():
     pytest.importorskip("nvidia.cu13")
     script = """
 import sys
 from mpc import _runtime
 _runtime.api(on_host=False)
+assert "libcu" not in open("/proc/self/maps").read().replace("libcudart", "")
 assert "torch" not in sys.modules
 print(open("/proc/self/maps").read())
 """
     environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
     maps = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
-    for library in ("libcudart", "libcublasLt", "libcudnn."):
-        (path,) = {word for word in maps if library in word}
-        assert "/nvidia/cu" in path
+    (path,) = {word for word in maps if "libcudart" in word}
+    assert "/nvidia/cu" in path
 
 
 def test_calibration_takes_arrays(write, rng):

@@ -100,6 +100,16 @@ def test_the_man_page_has_every_option(prefix):
             assert f"\\fB{flag}\\fR" in page
 
 
+@needs("pkg-config")
+def test_a_program_links_the_static_runtime(prefix, work):
+    flags = run(
+        *("pkg-config", f"--define-variable=prefix={prefix}", "--static", "--cflags", "--libs", "mpcrt"),
+        env={"PKG_CONFIG_PATH": str(next(prefix.rglob("pkgconfig")))},
+    )
+    run("cc", "infer.c", "-o", "infer", "-Wl,-Bstatic", *shlex.split(flags), "-Wl,-Bdynamic")
+    assert not re.search("NEEDED.*(mpc|cud)", run("readelf", "-d", "infer"))
+
+
 @needs("pkg-config", "c++")
 @pytest.mark.parametrize("compiler", ["cc -std=c11", "c++ -std=c++11 -x c++"])
 def test_examples_build_with_pkg_config(prefix, work, compiler):

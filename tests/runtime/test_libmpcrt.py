@@ -33,7 +33,7 @@ def test_exports_exactly_its_header():
 def test_is_small_and_needs_only_cuda(tmp_path):
     if "__asan_init" in output_of("nm", "-D", LIBRARY):
         pytest.skip("built with sanitizers")
-    assert needed_libraries() <= {"c", "pthread", "cudart", "cublasLt", "cudnn"}
+    assert needed_libraries() <= {"c", "pthread", "cudart"}
     output_of("strip", "-o", tmp_path / "stripped", LIBRARY)
     assert (tmp_path / "stripped").stat().st_size <= 200 * 1024
 
@@ -107,3 +107,36 @@ def test_threads_share_a_plan_with_host_and_device_buffers(linear):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(serve, range(8)))
     library.mpc_plan_free(plan)
+
+
+@pytest.mark.gpu
+def test_two_plans_share_an_arena(mpc, rng):
+    library = ctypes.CDLL(str(LIBRARY))
+    library.mpc_plan_arena_bytes.restype = ctypes.c_size_t
+    x = rng.standard_normal((256, 256), np.float32)
+    text = "input x: f32[256, 256]\noutput y = x |> a: linear({}) |> tanh |> b: linear(256)"
+    models, plans = [mpc.write(text.format(width)) for width in (512, 1024)], []
+    for model in models:
+        plans.append(ctypes.c_void_p())
+        assert not library.mpc_plan_load(
+            bytes(mpc.compile(model, target=gpu_target())), ctypes.byref(plans[-1])
+        )
+    size, arena = ctypes.c_size_t(max(map(library.mpc_plan_arena_bytes, plans))), ctypes.c_void_p()
+    assert not library.cudaMalloc(ctypes.byref(arena), size)
+    contexts, y = [ctypes.c_void_p() for _ in plans], np.empty_like(x)
+    for plan, context in zip(plans, contexts, strict=True):
+        assert not library.mpc_context_create_in(plan, 0, arena, size, ctypes.byref(context))
+        assert not library.mpc_set_input(
+            context, b"x", ctypes.c_void_p(x.ctypes.data), ctypes.c_size_t(x.nbytes)
+        )
+        assert not library.mpc_set_output(
+            context, b"y", ctypes.c_void_p(y.ctypes.data), ctypes.c_size_t(y.nbytes)
+        )
+    expected = [mpc.reference(model, {"x": x})["y"] for model in models]
+    for turn in (0, 1, 0):
+        assert not library.mpc_run(contexts[turn])
+        assert_close(y, expected[turn], "auto")
+    for plan, context in zip(plans, contexts, strict=True):
+        library.mpc_context_free(context)
+        library.mpc_plan_free(plan)
+    library.cudaFree(arena)

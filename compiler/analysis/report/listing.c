@@ -41,6 +41,7 @@ static void print_totals(const struct profile *profile, struct arena *arena)
     print_tensors("output", program->outputs, program->n_outputs);
     printf("  work     %u launch%s, %s, %s moved\n", program->n_steps, program->n_steps == 1 ? "" : "es",
            figure_flops(profile->flops).text, figure_bytes(profile->bytes).text);
+    printf("  needs    %s\n", plan_needs(plan));
     printf("  memory   weights %s, arena %s (%s live at once)\n",
            figure_bytes((double)(plan->constants.size + plan_state_bytes(plan))).text,
            figure_bytes((double)program->arena_bytes).text, figure_bytes((double)program->live_bytes).text);

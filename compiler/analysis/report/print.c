@@ -68,6 +68,18 @@ struct figure plan_target_name(const struct plan *plan)
     return name;
 }
 
+const char *plan_needs(const struct plan *plan)
+{
+    bool uses[LIBRARY_GENERATED + 1] = {0};
+    for (uint32_t i = 0; i < plan->n_programs; i++)
+        for (uint32_t k = 0; k < plan->programs[i].n_steps; k++)
+            uses[plan->programs[i].steps[k].choice.library] = true;
+    return plan->host               ? "a C compiler"
+           : uses[LIBRARY_CUDNN]    ? "the driver, cuBLASLt, cuDNN and NVRTC"
+           : uses[LIBRARY_CUBLASLT] ? "the driver and cuBLASLt"
+                                    : "only the driver";
+}
+
 const char *layer_description(const struct layer *layer, const char *kind, struct arena *arena)
 {
     const char *name =

@@ -22,6 +22,9 @@ struct figure figure_ratio(double ratio);     /* "1.25x" */
 /* "sm_90" or "host". */
 struct figure plan_target_name(const struct plan *plan);
 
+/* What a machine must have to run it on its target, as in "the driver and cuBLASLt". */
+const char *plan_needs(const struct plan *plan);
+
 /* "layer1.0.conv1 (conv2d) at resnet.net:12:9", with `kind` in the brackets. */
 const char *layer_description(const struct layer *layer, const char *kind, struct arena *arena);
 

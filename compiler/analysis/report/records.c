@@ -204,6 +204,7 @@ json_t *explain_json(const struct study *study, const struct findings *findings)
     put(object, "", "inputs", tensors_json(program->inputs, program->n_inputs));
     put(object, "", "outputs", tensors_json(program->outputs, program->n_outputs));
     put(object, "", "launches", json_integer(program->n_steps));
+    put(object, "", "needs", json_text(plan_needs(plan)));
     put(object, "", "weight_bytes", json_count((double)(plan->constants.size + plan_state_bytes(plan))));
     put(object, "", "arena_bytes", json_count((double)program->arena_bytes));
     put(object, "", "live_bytes", json_count((double)program->live_bytes));

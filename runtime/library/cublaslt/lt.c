@@ -2,6 +2,8 @@
  * transpose. So d = a b runs as dᵀ = bᵀ aᵀ: the library's first matrix is our b. */
 #include "runtime/library/cublaslt/lt.h"
 
+#include "runtime/library/loader.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -10,7 +12,7 @@ enum { QUICK_ALGORITHMS = 16, THOROUGH_ALGORITHMS = 64, ALGORITHM_WORDS = 8 };
 static bool check(cublasStatus_t status, const char *action, char *message)
 {
     return status == CUBLAS_STATUS_SUCCESS ||
-           message_set(message, "cuBLASLt could not %s: %s", action, cublasLtGetStatusName(status));
+           message_set(message, "cuBLASLt could not %s: %s", action, cublaslt.GetStatusName(status));
 }
 
 static bool create_layout(const struct gemm *gemm, const struct gemm_matrix *matrix,
@@ -21,13 +23,13 @@ static bool create_layout(const struct gemm *gemm, const struct gemm_matrix *mat
     int64_t inner = matrix->transposed ? matrix->rows : matrix->columns;
     int64_t outer = matrix->transposed ? matrix->columns : matrix->rows;
     int32_t batch = (int32_t)gemm->batch;
-    cublasStatus_t status = cublasLtMatrixLayoutCreate(layout, type, inner, outer, matrix->leading);
+    cublasStatus_t status = cublaslt.MatrixLayoutCreate(layout, type, inner, outer, matrix->leading);
     if (!status && batch > 1)
-        status = cublasLtMatrixLayoutSetAttribute(*layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batch,
-                                                  sizeof batch);
+        status = cublaslt.MatrixLayoutSetAttribute(*layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batch,
+                                                   sizeof batch);
     if (!status && batch > 1)
-        status = cublasLtMatrixLayoutSetAttribute(*layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
-                                                  &matrix->batch_stride, sizeof matrix->batch_stride);
+        status = cublaslt.MatrixLayoutSetAttribute(*layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                                                   &matrix->batch_stride, sizeof matrix->batch_stride);
     return check(status, "describe a matrix", message);
 }
 
@@ -52,8 +54,8 @@ static uint32_t alignment_of(const struct gemm *gemm, int64_t batch_stride)
 
 static bool set_bias(struct lt_plan *plan, uintptr_t address, char *message)
 {
-    return check(cublasLtMatmulDescSetAttribute(plan->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &address,
-                                                sizeof address),
+    return check(cublaslt.MatmulDescSetAttribute(plan->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &address,
+                                                 sizeof address),
                  "take the bias", message);
 }
 
@@ -69,11 +71,11 @@ static bool create_operation(struct lt_plan *plan, char *message)
         {CUBLASLT_MATMUL_DESC_TRANSB, gemm->a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N},
         {CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_code(&gemm->epilogue)},
     };
-    cublasStatus_t status = cublasLtMatmulDescCreate(
+    cublasStatus_t status = cublaslt.MatmulDescCreate(
         &plan->operation, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F);
     for (size_t i = 0; !status && i < sizeof settings / sizeof *settings; i++)
-        status = cublasLtMatmulDescSetAttribute(plan->operation, settings[i].name, &settings[i].value,
-                                                sizeof settings[i].value);
+        status = cublaslt.MatmulDescSetAttribute(plan->operation, settings[i].name, &settings[i].value,
+                                                 sizeof settings[i].value);
     /* The heuristics read the bias's alignment off its address, and never follow it. */
     return check(status, "describe a GEMM", message) &&
            (!gemm->epilogue.has_bias || set_bias(plan, alignment_of(gemm, 0), message));
@@ -94,9 +96,9 @@ void lt_release(struct lt_plan *plan)
     cublasLtMatrixLayout_t layouts[] = {plan->a, plan->b, plan->d};
     for (int i = 0; i < 3; i++)
         if (layouts[i])
-            cublasLtMatrixLayoutDestroy(layouts[i]);
+            cublaslt.MatrixLayoutDestroy(layouts[i]);
     if (plan->operation)
-        cublasLtMatmulDescDestroy(plan->operation);
+        cublaslt.MatmulDescDestroy(plan->operation);
     *plan = (struct lt_plan){0};
 }
 
@@ -116,11 +118,11 @@ static cublasStatus_t set_preferences(cublasLtMatmulPreference_t preference, con
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(gemm, gemm->d.batch_stride)},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(gemm, gemm->d.batch_stride)},
     };
-    cublasStatus_t status = cublasLtMatmulPreferenceSetAttribute(
+    cublasStatus_t status = cublaslt.MatmulPreferenceSetAttribute(
         preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes, sizeof workspace_bytes);
     for (size_t i = 0; !status && i < sizeof settings / sizeof *settings; i++)
-        status = cublasLtMatmulPreferenceSetAttribute(preference, settings[i].name, &settings[i].value,
-                                                      sizeof settings[i].value);
+        status = cublaslt.MatmulPreferenceSetAttribute(preference, settings[i].name, &settings[i].value,
+                                                       sizeof settings[i].value);
     return status;
 }
 
@@ -133,8 +135,8 @@ static bool describe_option(const struct gemm *gemm, const cublasLtMatmulHeurist
     if (result->state != CUBLAS_STATUS_SUCCESS)
         return false;
     /* Without the flags the compute type still holds; this is a second guard. */
-    if (cublasLtMatmulAlgoCapGetAttribute(&result->algo, CUBLASLT_ALGO_CAP_NUMERICAL_IMPL_FLAGS, &flags,
-                                          sizeof flags, &written))
+    if (cublaslt.MatmulAlgoCapGetAttribute(&result->algo, CUBLASLT_ALGO_CAP_NUMERICAL_IMPL_FLAGS, &flags,
+                                           sizeof flags, &written))
         flags = 0;
     option->tensor_cores = flags & CUBLASLT_NUMERICAL_IMPL_FLAGS_TENSOR_OP_MASK;
     option->workspace_bytes = result->workspaceSize;
@@ -154,10 +156,10 @@ bool lt_list(cublasLtHandle_t handle, const struct plan_step *step, enum library
     int wanted = search == SEARCH_QUICK ? QUICK_ALGORITHMS : THOROUGH_ALGORITHMS, found = 0, kept = 0;
     bool asked =
         describe(step, &plan, message) &&
-        check(cublasLtMatmulPreferenceCreate(&preference), "make a preference", message) &&
+        check(cublaslt.MatmulPreferenceCreate(&preference), "make a preference", message) &&
         check(set_preferences(preference, &plan.gemm, step->workspace.size), "take a preference", message) &&
-        check(cublasLtMatmulAlgoGetHeuristic(handle, plan.operation, plan.b, plan.a, plan.d, plan.d,
-                                             preference, wanted, results, &found),
+        check(cublaslt.MatmulAlgoGetHeuristic(handle, plan.operation, plan.b, plan.a, plan.d, plan.d,
+                                              preference, wanted, results, &found),
               "find an algorithm", message);
     for (int i = 0; asked && i < found; i++) {
         struct library_option option = {.library = LIBRARY_CUBLASLT, .rank = kept};
@@ -167,7 +169,7 @@ bool lt_list(cublasLtHandle_t handle, const struct plan_step *step, enum library
         }
     }
     if (preference)
-        cublasLtMatmulPreferenceDestroy(preference);
+        cublaslt.MatmulPreferenceDestroy(preference);
     lt_release(&plan);
     return asked &&
            (kept || message_set(message, "none of cuBLASLt's %d algorithms keeps the limits", found));
@@ -195,8 +197,8 @@ bool lt_load(cublasLtHandle_t handle, const struct plan_step *step, struct lt_pl
     if (!read_algorithm(step->choice.data, &plan->algorithm))
         return message_set(message, "the choice is no cuBLASLt algorithm");
     if (!describe(step, plan, message) ||
-        !check(cublasLtMatmulAlgoCheck(handle, plan->operation, plan->b, plan->a, plan->d, plan->d,
-                                       &plan->algorithm, &result),
+        !check(cublaslt.MatmulAlgoCheck(handle, plan->operation, plan->b, plan->a, plan->d, plan->d,
+                                        &plan->algorithm, &result),
                "use the algorithm", message))
         return false;
     plan->workspace_bytes = result.workspaceSize;
@@ -214,8 +216,8 @@ bool lt_launch(cublasLtHandle_t handle, struct lt_plan *plan, float alpha, void 
         return false;
     void *residual = at.residual ? operands[at.residual] : NULL, *d = operands[at.n_inputs];
     float beta = residual ? 1 : 0;
-    return check(cublasLtMatmul(handle, plan->operation, &alpha, b, plan->b, a, plan->a, &beta,
-                                residual ? residual : d, plan->d, d, plan->d, &plan->algorithm,
-                                plan->offered_bytes ? workspace : NULL, plan->offered_bytes, stream),
+    return check(cublaslt.Matmul(handle, plan->operation, &alpha, b, plan->b, a, plan->a, &beta,
+                                 residual ? residual : d, plan->d, d, plan->d, &plan->algorithm,
+                                 plan->offered_bytes ? workspace : NULL, plan->offered_bytes, stream),
                  "launch a GEMM", message);
 }

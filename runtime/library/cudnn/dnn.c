@@ -1,6 +1,7 @@
 #include "runtime/library/cudnn/dnn.h"
 
 #include "runtime/library/cudnn/forms.h"
+#include "runtime/library/loader.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -347,8 +348,8 @@ bool dnn_launch(cudnnHandle_t handle, struct dnn_plan *plan, void *const *operan
     dnn_set(&scratch, pack, CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, &workspace);
     dnn_finalize(&scratch, pack, "take the operands");
     bool launched = (!scratch.failed || message_set(message, "%s", scratch.message)) &&
-                    dnn_check(cudnnSetStream(handle, stream), "take the stream", message) &&
-                    dnn_check(cudnnBackendExecute(handle, plan->execution, pack), "launch a plan", message);
+                    dnn_check(cudnn.SetStream(handle, stream), "take the stream", message) &&
+                    dnn_check(cudnn.BackendExecute(handle, plan->execution, pack), "launch a plan", message);
     dnn_release(&scratch);
     return launched;
 }

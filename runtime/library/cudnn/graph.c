@@ -1,5 +1,7 @@
 #include "runtime/library/cudnn/graph.h"
 
+#include "runtime/library/loader.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -10,8 +12,8 @@ bool dnn_check(cudnnStatus_t status, const char *action, char *message)
     if (status == CUDNN_STATUS_SUCCESS)
         return true;
     char reasons[STEP_MESSAGE_BYTES] = "";
-    cudnnGetLastErrorString(reasons, sizeof reasons);
-    return message_set(message, "cuDNN could not %s: %s%s%s", action, cudnnGetErrorString(status),
+    cudnn.GetLastErrorString(reasons, sizeof reasons);
+    return message_set(message, "cuDNN could not %s: %s%s%s", action, cudnn.GetErrorString(status),
                        *reasons ? ": " : "", reasons);
 }
 
@@ -44,7 +46,7 @@ dnn_descriptor dnn_create(struct dnn_graph *graph, cudnnBackendDescriptorType_t 
         graph->capacity = capacity;
     }
     dnn_descriptor descriptor = NULL;
-    record(graph, cudnnBackendCreateDescriptor(type, &descriptor), "make a descriptor");
+    record(graph, cudnn.BackendCreateDescriptor(type, &descriptor), "make a descriptor");
     if (!graph->failed)
         graph->owned[graph->n_owned++] = descriptor;
     return descriptor;
@@ -54,7 +56,7 @@ void dnn_set(struct dnn_graph *graph, dnn_descriptor descriptor, cudnnBackendAtt
              cudnnBackendAttributeType_t type, int64_t count, const void *values)
 {
     if (!graph->failed)
-        record_attribute(graph, cudnnBackendSetAttribute(descriptor, name, type, count, values), name);
+        record_attribute(graph, cudnn.BackendSetAttribute(descriptor, name, type, count, values), name);
 }
 
 void dnn_link(struct dnn_graph *graph, dnn_descriptor descriptor, cudnnBackendAttributeName_t name,
@@ -66,7 +68,7 @@ void dnn_link(struct dnn_graph *graph, dnn_descriptor descriptor, cudnnBackendAt
 dnn_descriptor dnn_finalize(struct dnn_graph *graph, dnn_descriptor descriptor, const char *action)
 {
     if (!graph->failed)
-        record(graph, cudnnBackendFinalize(descriptor), action);
+        record(graph, cudnn.BackendFinalize(descriptor), action);
     return descriptor;
 }
 
@@ -75,7 +77,7 @@ int64_t dnn_get(struct dnn_graph *graph, dnn_descriptor descriptor, cudnnBackend
 {
     int64_t count = 0;
     if (!graph->failed)
-        record_attribute(graph, cudnnBackendGetAttribute(descriptor, name, type, capacity, &count, values),
+        record_attribute(graph, cudnn.BackendGetAttribute(descriptor, name, type, capacity, &count, values),
                          name);
     return graph->failed ? 0 : capacity && count > capacity ? capacity : count;
 }
@@ -83,7 +85,7 @@ int64_t dnn_get(struct dnn_graph *graph, dnn_descriptor descriptor, cudnnBackend
 void dnn_release(struct dnn_graph *graph)
 {
     while (graph->n_owned)
-        cudnnBackendDestroyDescriptor(graph->owned[--graph->n_owned]);
+        cudnn.BackendDestroyDescriptor(graph->owned[--graph->n_owned]);
     free(graph->owned);
     *graph = (struct dnn_graph){0};
 }

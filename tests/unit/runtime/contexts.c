@@ -22,6 +22,34 @@ static void contexts_share_weights_but_not_state(void **state)
     assert_int_equal(gpu.device, 0);
 }
 
+static void contexts_share_the_callers_arena(void **state)
+{
+    (void)state;
+    static _Alignas(PLAN_ALIGNMENT) char memory[16 * PLAN_ALIGNMENT];
+    mpc_plan *plan = load(sample_plan(&arena));
+    mpc_context *contexts[2], *own;
+    size_t size = mpc_plan_arena_bytes(plan);
+    assert_in_range(size, 1, sizeof memory);
+    assert_status(mpc_context_create_in(plan, 0, memory, size, contexts), MPC_ERROR_ARGUMENT,
+                  "not memory of GPU 0");
+    gpu.device_buffers = memory;
+    gpu.device_buffer_bytes = sizeof memory;
+    assert_status(mpc_context_create_in(plan, 0, memory, size - 1, contexts), MPC_ERROR_ARGUMENT,
+                  "must have");
+    assert_status(mpc_context_create_in(plan, 0, memory + 16, size, contexts), MPC_ERROR_ARGUMENT, "aligned");
+    for (int i = 0; i < 2; i++)
+        assert_ok(mpc_context_create_in(plan, 0, memory, size, &contexts[i]));
+    for (int i = 0; i < 4; i++)
+        assert_runs(contexts[i % 2], 8, i / 2);
+    assert_ok(mpc_context_create(plan, 0, &own));
+    assert_int_equal(device_bytes(api_context_device(own)) - device_bytes(api_context_device(contexts[0])),
+                     plan_aligned(size));
+    mpc_context_free(own);
+    for (int i = 0; i < 2; i++)
+        mpc_context_free(contexts[i]);
+    mpc_plan_free(plan);
+}
+
 static void assert_dependent_steps(const struct plan *source, unsigned steps, const char *note)
 {
     mpc_context *context = open_context(source);
@@ -210,6 +238,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         GPU_TEST(contexts_share_weights_but_not_state),
+        GPU_TEST(contexts_share_the_callers_arena),
         GPU_TEST(a_dependent_launch_follows_exactly_one_kernel),
         GPU_TEST(another_gpu_runs_ptx_or_is_refused),
         GPU_TEST(machine_code_is_preferred_wherever_it_runs),

@@ -1,9 +1,9 @@
 /* cuDNN's heuristics for GPUs that are not here. tools/test-cudnn runs this on other versions of cuDNN. */
 #include "compiler/select/heuristics.h"
 #include "compiler/autotune/choices.h"
+#include "runtime/library/loader.h"
 #include "tests/support/contraction_steps.h"
 
-#include <cudnn.h>
 #include <nvrtc.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -15,19 +15,14 @@
 static cudnnBackendAttributeName_t refused_attribute;
 static struct arena arena;
 
-/* NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl*, readability-*) */
-__typeof__(cudnnBackendSetAttribute) __real_cudnnBackendSetAttribute, __wrap_cudnnBackendSetAttribute;
+static __typeof__(cudnnBackendSetAttribute) *real_set_attribute;
 
-cudnnStatus_t __wrap_cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor,
-                                              cudnnBackendAttributeName_t name,
-                                              cudnnBackendAttributeType_t type, int64_t count,
-                                              const void *values)
+static cudnnStatus_t set_attribute(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_t name,
+                                   cudnnBackendAttributeType_t type, int64_t count, const void *values)
 {
-    return refused_attribute && name == refused_attribute
-               ? CUDNN_STATUS_BAD_PARAM
-               : __real_cudnnBackendSetAttribute(descriptor, name, type, count, values);
+    return name == refused_attribute ? CUDNN_STATUS_BAD_PARAM
+                                     : real_set_attribute(descriptor, name, type, count, values);
 }
-/* NOLINTEND(bugprone-reserved-identifier, cert-dcl*, readability-*) */
 
 static struct target absent(uint32_t architecture)
 {
@@ -56,7 +51,7 @@ static void every_target_gets_an_engine(void **state)
         bool needs_gpu = architectures[i] == 88 || architectures[i] == 103 || architectures[i] == 110;
         if (!selection || selection->library != LIBRARY_CUDNN ||
             !(selection->tensor_cores || (needs_gpu && !*selection->data)))
-            fail_msg("cuDNN %zu offers no fast engine on sm_%d", cudnnGetVersion(), architectures[i]);
+            fail_msg("cuDNN %zu offers no fast engine on sm_%d", cudnn.GetVersion(), architectures[i]);
     }
 }
 
@@ -77,6 +72,8 @@ static void attention_has_the_workspace_of_later_gpus(void **state)
 static void a_failed_query_is_an_error(void **state)
 {
     (void)state;
+    real_set_attribute = cudnn.BackendSetAttribute;
+    cudnn.BackendSetAttribute = set_attribute;
     const cudnnBackendAttributeName_t faults[] = {CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION,
                                                   CUDNN_ATTR_ENGINEHEUR_MODE};
     for (size_t i = 0; i < COUNT_OF(faults); i++) {
