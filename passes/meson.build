@@ -20,6 +20,7 @@ passes_sources = files(
   'legalize/decompose.c',
   'legalize/legalize.c',
   'legalize/one_hot.c',
+  'legalize/padded_rows.c',
   'legalize/statistics.c',
   'pipeline.c',
   'placement.c',

@@ -7,6 +7,9 @@
 /* Costs, in bytes of memory traffic that take as long. */
 static const double operation_cost = 0.08, launch_cost = 3e6, sector_bytes = 32;
 
+/* Fewer cost less than a launch, whatever they compute. */
+enum { FEWEST_LOOKUPS = 1 << 17 };
+
 /* How many elements of the node the launch fetches; 0 if it does not read it. */
 static double evaluations_in(const struct grouping *grouping, const struct group *group,
                              const struct node *node)
@@ -77,24 +80,36 @@ static double gain_of_recomputing(const struct grouping *grouping, const struct 
     return gain;
 }
 
-/* A change of layout is worth its launch where each element is then fetched often, as by an upsampling. */
-static bool keeps_layout_change(const struct grouping *grouping, const struct node *node,
-                                const struct readers *readers)
+/* By node id, how many of its elements are fetched by lookups. The caller frees. */
+static int64_t *count_lookups(const struct graph *graph)
 {
-    const struct group *reader = &grouping->fusion->groups.items[readers->groups.items[0]];
-    return node->op == OP_COPY && innermost_axis(node) != innermost_axis(node->inputs[0]) &&
-           type_count(&reader->space) > 2 * type_count(&node->type) && type_count(&reader->space) > 1 << 16;
+    int64_t *counts = allocate(graph->nodes.count, sizeof *counts);
+    FOR_NODES (node, graph)
+        if (node->op == OP_GATHER)
+            counts[node_under_views(node->inputs[0])->id] += type_count(&node->type);
+    return counts;
+}
+
+/* An upsampling fetches each element for several taps of several results, so work on its operand is done
+ * before it. Its own first axis is the exception: that result is large, and quick to compute. */
+static bool precedes_upsampling(const struct node *node, const struct expression *expression,
+                                int64_t n_lookups)
+{
+    bool changes_layout = node->op == OP_COPY && innermost_axis(node) != innermost_axis(node->inputs[0]);
+    return n_lookups >= MAX(3 * type_count(&node->type), FEWEST_LOOKUPS) &&
+           (changes_layout || (expression->n_operations > 2 && !expression->looks_up));
 }
 
 bool choose_recomputed(struct grouping *grouping)
 {
     struct readers *readers = find_readers(grouping);
+    int64_t *n_lookups = count_lookups(grouping->graph);
     bool any = false;
     FOR_NODES (node, grouping->graph) {
         if (grouping->roots.roles[node->id] == ROLE_SHARED && readers[node->id].groups.count) {
             struct expression expression = read_expression(&grouping->roots, node);
             if (!expression.loops && expression.n_operations <= 24 &&
-                !keeps_layout_change(grouping, node, &readers[node->id]) &&
+                !precedes_upsampling(node, &expression, n_lookups[node->id]) &&
                 gain_of_recomputing(grouping, node, &expression, &readers[node->id]) > 0) {
                 any = grouping->roots.recomputed[node->id] = true;
                 grouping->roots.roles[node->id] = ROLE_INLINE;
@@ -104,5 +119,6 @@ bool choose_recomputed(struct grouping *grouping)
         }
     }
     release_readers(grouping, readers);
+    free(n_lookups);
     return any;
 }

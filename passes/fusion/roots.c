@@ -204,6 +204,7 @@ static void read_operands(struct roots *roots, const struct node *node, unsigned
 {
     expression->n_operations += operations_in(node);
     expression->loops |= fetches(node) > 1;
+    expression->looks_up |= node->op == OP_GATHER;
     for (int i = 0; i < node->n_inputs; i++)
         read_node(roots, node->inputs[i], operand_axes(node, node->inputs[i], axes),
                   evaluations * fetches(node), expression);

@@ -24,7 +24,7 @@ struct source {
 struct expression {
     LIST(struct source) sources;
     int n_operations;
-    bool loops;
+    bool loops, looks_up;
 };
 
 struct roots {

@@ -7,6 +7,7 @@
 #include "passes/fusion/fusion.h"
 #include "passes/index_error.h"
 #include "passes/legalize/one_hot.h"
+#include "passes/legalize/padded_rows.h"
 #include "passes/legalize/statistics.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
@@ -122,5 +123,6 @@ bool decompose(struct graph *graph, const struct pass_context *context)
     bool changed = spell_statistics(graph, context);
     changed |= graph_rewrite(graph, decompose_node, NULL);
     changed |= look_up_labels(graph);
+    changed |= keep_rows_padded(graph, context);
     return eliminate_common_subexpressions(graph, context) || changed;
 }

@@ -50,8 +50,42 @@ def test_gradients(mpc, target, precision, classes):
     assert "ok" in mpc("check", *arguments, *mpc.inputs({"target": labels})).stdout
 
 
-def test_one_launch_gives_the_loss_and_a_narrow_gradient(mpc):
-    rows, classes = 64, 50304
+ODD_HEAD = f"""
+    input x: f32[2, 50, 112]
+    input labels: i64[100]
+    logits = x |> head: linear({CLASSES}) |> reshape(100, -1)
+    output y = cross_entropy(logits, labels, label_smoothing = 0.1)
+    train {{ loss = y; optimizer = sgd(1) }}
+"""
+
+
+@pytest.mark.parametrize("train", [False, True], ids=["inference", "training"])
+def test_the_padding_of_an_odd_vocabulary_does_not_count(mpc, target, rng, train):
+    """The padding's zeros would be by far the largest logits."""
+    weights = {
+        "head.weight": rng.standard_normal((CLASSES, 112), np.float32) / 10,
+        "head.bias": np.full(CLASSES, -8, np.float32),
+    }
+    options = {"precision": "tf32", "train": train, "weights": weights}
+    inputs = {
+        "x": rng.standard_normal((2, 50, 112), np.float32),
+        "labels": np.append(rng.integers(0, CLASSES, 98), [CLASSES - 1, -100]),
+    }
+    if train:
+        assert (
+            "ok"
+            in mpc("check", *mpc.arguments(ODD_HEAD, target=target, **options), *mpc.inputs(inputs)).stdout
+        )
+    else:
+        expected = mpc.reference(ODD_HEAD, inputs, weights=weights)["y"]
+        assert_close(mpc.run(ODD_HEAD, inputs, target=target, **options)["y"], expected, "tf32")
+    steps = mpc.explain(ODD_HEAD, target="host", **options)["steps"]
+    assert any("held in registers, 4 elements" in note for step in steps for note in step["notes"])
+
+
+@pytest.mark.parametrize("classes", [50304, 50257])
+def test_one_launch_gives_the_loss_and_a_narrow_gradient(mpc, classes):
+    rows = 64
     steps = mpc.explain(language_model(rows, classes), target="host", precision="bf16", train=True)["steps"]
     logit_bytes = 2 * rows * classes * 2
     walks = [
