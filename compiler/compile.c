@@ -79,6 +79,8 @@ static void dump_launches(const struct lowering *lowering, const char *pass)
             text_format(&text, "%s %u", j ? "" : ", after", step->waits[j]);
         if (step->kind == STEP_KERNEL && step->kernel.dependent_launch)
             text_format(&text, ", programmatic dependent launch");
+        if (step->n_epilogue_operands)
+            text_format(&text, ", generated epilogue");
         for (const struct plan_operand *operand = step->operands; operand < step->operands + step->n_operands;
              operand++)
             if (operand->written && operand->space == SPACE_ARENA)
@@ -117,13 +119,15 @@ static bool complete_steps(struct lowering *lowering, double *clock, struct diag
     struct select_options selection = {&options->target, options->tune, options->tuning_path,
                                        !pass_enabled(lowering->passes, "overlap")};
     if (!select_choices(lowering->program->steps, lowering->program->n_steps, &selection,
-                        &lowering->compilation->arena, diag))
+                        &lowering->compilation->arena, diag) ||
+        !fuse_epilogues(lowering, &selection, diag))
         return false;
     lap(&seconds->selection, clock, "selection");
     arrange_steps(lowering);
     const struct plan_program *prepare = lowering->compilation->plan.prepare;
     if (prepare) /* it works in the same arena, between runs */
         lowering->program->arena_bytes = MAX(lowering->program->arena_bytes, prepare->arena_bytes);
+    dump_launches(lowering, "fuse-epilogue");
     dump_launches(lowering, "schedule");
     dump_launches(lowering, "overlap");
     dump_launches(lowering, "memory");

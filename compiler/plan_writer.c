@@ -130,9 +130,10 @@ static void add_step(struct writer *writer, const struct plan_step *step)
 
     for (uint32_t i = 0; i < step->n_operands; i++) {
         const struct plan_operand *operand = &step->operands[i];
+        uint64_t flags = (operand->written ? OPERAND_FLAG_WRITTEN : 0) |
+                         (i + step->n_epilogue_operands >= step->n_operands ? OPERAND_FLAG_EPILOGUE : 0);
         add_record(writer, SECTION_OPERANDS,
-                   &(struct operand_record){operand->space, operand->written ? OPERAND_FLAG_WRITTEN : 0,
-                                            operand->offset, operand->size});
+                   &(struct operand_record){operand->space, flags, operand->offset, operand->size});
     }
     for (uint32_t i = 0; i < step->n_waits; i++)
         add_record(writer, SECTION_WAITS, &(uint64_t){step->waits[i]});

@@ -72,6 +72,8 @@ static const struct pass passes[] = {
     PASS("concat", COMPILED_ONLY, place_concats, "write the parts of a concatenation straight into it"),
     PASS("fuse", OPTIONAL, NULL, "put neighbouring nodes into one loop kernel"),
     PASS("batch", OPTIONAL, NULL, "update many parameters in one launch, beside the backward pass"),
+    PASS("fuse-epilogue", COMPILED_ONLY, NULL,
+         "run a loop kernel inside the tensor-core kernel whose result it reads"),
     PASS("schedule", COMPILED_ONLY, NULL, "run independent steps on parallel streams"),
     PASS("overlap", COMPILED_ONLY, NULL, "use programmatic dependent launch between kernels"),
     PASS("memory", OPTIONAL, NULL, "reuse the memory of tensors that are dead"),

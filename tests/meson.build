@@ -28,6 +28,9 @@ simulated_libraries = declare_dependency(link_args: [
 emulation = declare_dependency(dependencies: compiler,
   sources: embed.process('support/emulated_cluster.h', 'support/emulated_device.cuh', '../runtime/generated/launch.h'))
 
+executable('mpc_emulating', 'support/mpc_emulating.c', '../compiler/cli/main.c', dependencies: [cli, emulation, cmocka],
+  link_args: '-Wl,--wrap=fused_kernels_for,--wrap=fused_choice,--wrap=host_run_fused') # for test_epilogues.py
+
 # tests/unit/PATH.c is a cmocka program, linked with the folder that it tests. `meson test` knows it by its last name.
 unit_tests = {
   'base/base': base,

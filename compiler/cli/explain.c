@@ -42,7 +42,7 @@ static bool print_kernel(const struct session *session, uint64_t index)
         return diag_error(session->diag, "there is no launch %" PRIu64 ": the plan has %u, counted from 0",
                           index, program->n_steps);
     const struct plan_step *step = &program->steps[index];
-    struct plan_bytes source = generated_source(&step->choice);
+    struct plan_bytes source = generated_source(step);
     if (source.size) {
         fwrite(source.data, 1, source.size, stdout);
         return true;

@@ -40,6 +40,13 @@ static int compare_estimates(const void *a, const void *b)
                                              : strcmp(first->name, second->name);
 }
 
+static struct tensor_kernels by_estimate(struct tensor_kernels kernels)
+{
+    if (kernels.list.count)
+        qsort(kernels.list.items, kernels.list.count, sizeof *kernels.list.items, compare_estimates);
+    return kernels;
+}
+
 struct tensor_kernels tensor_kernels_with_costs(const struct plan_step *step, const struct target *target,
                                                 const struct kernel_costs *costs, struct arena *arena)
 {
@@ -47,9 +54,18 @@ struct tensor_kernels tensor_kernels_with_costs(const struct plan_step *step, co
     for (size_t i = 0; i < COUNT_OF(families); i++)
         if (is_used(families[i]))
             families[i]->offer(step, target, costs, arena, &kernels);
-    if (kernels.list.count)
-        qsort(kernels.list.items, kernels.list.count, sizeof *kernels.list.items, compare_estimates);
-    return kernels;
+    return by_estimate(kernels);
+}
+
+struct tensor_kernels fused_kernels_for(const struct plan_step *step,
+                                        const struct generated_epilogue *epilogue,
+                                        const struct target *target, struct arena *arena)
+{
+    struct tensor_kernels kernels = {0};
+    for (size_t i = 0; i < COUNT_OF(families); i++)
+        if (families[i]->offer_fused && is_used(families[i]))
+            families[i]->offer_fused(step, epilogue, target, &fitted_costs, arena, &kernels);
+    return by_estimate(kernels);
 }
 
 struct tensor_kernels tensor_kernels_for(const struct plan_step *step, const struct target *target,

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "compiler/codegen/costs.h"
+#include "compiler/codegen/epilogue.h"
 #include "compiler/target.h"
 #include "runtime/generated/launch.h"
 #include "runtime/plan/plan.h"
@@ -40,6 +41,10 @@ struct kernel_family {
      * other constants can be tried on the same kernels. */
     void (*offer)(const struct plan_step *step, const struct target *target, const struct kernel_costs *costs,
                   struct arena *arena, struct tensor_kernels *kernels);
+    /* The same for kernels that also run a generated epilogue. NULL in a family that has none. */
+    void (*offer_fused)(const struct plan_step *step, const struct generated_epilogue *epilogue,
+                        const struct target *target, const struct kernel_costs *costs, struct arena *arena,
+                        struct tensor_kernels *kernels);
 };
 
 /* What the families offer, by rising estimate. MPC_FAMILIES, a list of names with commas between them,
@@ -49,6 +54,10 @@ struct tensor_kernels tensor_kernels_for(const struct plan_step *step, const str
 /* The same kernels, estimated with other constants. */
 struct tensor_kernels tensor_kernels_with_costs(const struct plan_step *step, const struct target *target,
                                                 const struct kernel_costs *costs, struct arena *arena);
+/* Those that run the step with a generated epilogue. */
+struct tensor_kernels fused_kernels_for(const struct plan_step *step,
+                                        const struct generated_epilogue *epilogue,
+                                        const struct target *target, struct arena *arena);
 /* Whether both are of one family. */
 bool tensor_kernels_are_related(const struct tensor_kernel *a, const struct tensor_kernel *b);
 

@@ -10,6 +10,7 @@
 #include "attention_producers.cuh.h"
 #include "attention_softmax.cuh.h"
 #include "cluster.cuh.h"
+#include "column_sums.cuh.h"
 #include "global_memory.cuh.h"
 #include "math.cuh.h"
 #include "mbarrier.cuh.h"
@@ -25,6 +26,7 @@
 #include "wgmma.cuh.h"
 #include "wgmma_epilogue.cuh.h"
 #include "wgmma_filter.cuh.h"
+#include "wgmma_generated_epilogue.cuh.h"
 #include "wgmma_im2col.cuh.h"
 #include "wgmma_kernel.cuh.h"
 #include "wgmma_main_loop.cuh.h"
@@ -47,6 +49,7 @@ static const struct {
     {"attention/attention_softmax.cuh", attention_softmax_cuh},
     {"device/async_copy.cuh", async_copy_cuh},
     {"device/cluster.cuh", cluster_cuh},
+    {"device/column_sums.cuh", column_sums_cuh},
     {"device/global_memory.cuh", global_memory_cuh},
     {"device/math.cuh", math_cuh},
     {"device/mbarrier.cuh", mbarrier_cuh},
@@ -62,6 +65,7 @@ static const struct {
     {"mma/mma_loads.cuh", mma_loads_cuh},
     {"wgmma/wgmma_epilogue.cuh", wgmma_epilogue_cuh},
     {"wgmma/wgmma_filter.cuh", wgmma_filter_cuh},
+    {"wgmma/wgmma_generated_epilogue.cuh", wgmma_generated_epilogue_cuh},
     {"wgmma/wgmma_im2col.cuh", wgmma_im2col_cuh},
     {"wgmma/wgmma_kernel.cuh", wgmma_kernel_cuh},
     {"wgmma/wgmma_main_loop.cuh", wgmma_main_loop_cuh},
@@ -83,6 +87,14 @@ void define_epilogue(struct text *text, const struct contraction_epilogue *epilo
         {"HAS_GELU", epilogue->activation == CONTRACTION_GELU_TANH},
     };
     define_all(text, definitions, COUNT_OF(definitions));
+}
+
+void define_generated_epilogue(struct text *text, const struct generated_epilogue *epilogue, int width)
+{
+    text_format(text, "#define HAS_GENERATED_EPILOGUE %d\n%s", epilogue != NULL,
+                epilogue ? epilogue->sources[width]
+                         : "#define EPILOGUE_PARAMETERS\n#define EPILOGUE_KEEPS_RESULT 1\n"
+                           "#define EPILOGUE_SUMS 0\n");
 }
 
 void define_operands(struct text *text, const struct template_operand *operands, size_t count)

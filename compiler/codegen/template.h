@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "base/text.h"
+#include "compiler/codegen/epilogue.h"
 #include "runtime/plan/contraction.h"
 
 #include <stdbool.h>
@@ -16,6 +17,9 @@ struct definition {
 void define_all(struct text *text, const struct definition *definitions, size_t count);
 /* HAS_BIAS, HAS_RESIDUAL, HAS_RELU and HAS_GELU. */
 void define_epilogue(struct text *text, const struct contraction_epilogue *epilogue);
+
+/* HAS_GENERATED_EPILOGUE, and its source for vectors of this width. Without one, what stands in for it. */
+void define_generated_epilogue(struct text *text, const struct generated_epilogue *epilogue, int width);
 
 struct template_operand {
     const char *type, *name; /* a pointer to that type */

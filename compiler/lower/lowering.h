@@ -60,7 +60,8 @@ struct lowering {
     LIST(struct kernel_source *) kernels;
     struct map kernel_sources;
     size_t module_bytes, module_kernels; /* of the last module */
-    int *noted;                          /* by node id: the last step, plus one, whose notes covered it */
+    size_t *fused_launches; /* by launch: the contraction's, plus one, whose epilogue it became */
+    int *noted;             /* by node id: the last step, plus one, whose notes covered it */
 };
 
 /* buffers.c */
@@ -91,6 +92,7 @@ void arrange_steps(struct lowering *lowering);
 /* Their parts. `step` is the program's next, and has its label. */
 void lower_loop_kernel(struct lowering *lowering, const struct launch *launch, struct plan_step *step,
                        struct task *task);
+struct kernel_context kernel_context_of(struct lowering *lowering);
 void append_step(struct lowering *lowering, struct task *task);
 
 /* guard.c, in the order of their use. The first decides whether the program gets a guard. */
@@ -104,12 +106,17 @@ bool make_guard(struct lowering *lowering, struct diag *diag);
 void add_guard_task(struct lowering *lowering);
 void release_guard(struct guard_lowering *guard);
 
+/* epilogues.c: between the contractions' choices and arrange_steps. */
+bool fuse_epilogues(struct lowering *lowering, const struct select_options *options, struct diag *diag);
+
 /* halves.c: once the steps are arranged. */
 void cut_into_halves(struct lowering *lowering);
 
 /* modules.c */
 const struct kernel_source *add_kernel(struct lowering *lowering, const struct kernel *kernel,
                                        const char *label);
+/* Its text from KERNEL on, under this name. */
+const char *kernel_definition(const struct kernel *kernel, const char *name, struct arena *arena);
 /* A kernel whose source is a whole module. Returns the module's number. */
 uint32_t add_module(struct lowering *lowering, const char *name, const char *source);
 void write_modules(struct lowering *lowering);

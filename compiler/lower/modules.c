@@ -25,6 +25,13 @@ static const char *kernel_name(struct arena *arena, const char *label, size_t nu
     return arena_format(arena, "%.*s_%zu", (int)length, name, number);
 }
 
+const char *kernel_definition(const struct kernel *kernel, const char *name, struct arena *arena)
+{
+    return arena_format(arena, "/* %s */\nKERNEL(%u%s) %s%s\n", kernel->schedule, kernel->threads,
+                        kernel->resident ? arena_format(arena, ", %d", kernel->resident) : "", name,
+                        kernel->text);
+}
+
 const struct kernel_source *add_kernel(struct lowering *lowering, const struct kernel *kernel,
                                        const char *label)
 {
@@ -43,9 +50,7 @@ const struct kernel_source *add_kernel(struct lowering *lowering, const struct k
     }
     struct kernel_source *source = *slot = arena_allocate(arena, 1, sizeof *source);
     source->name = kernel_name(arena, label, lowering->kernels.count);
-    source->text = arena_format(arena, "/* %s */\nKERNEL(%u%s) %s%s\n", kernel->schedule, kernel->threads,
-                                kernel->resident ? arena_format(arena, ", %d", kernel->resident) : "",
-                                source->name, kernel->text);
+    source->text = kernel_definition(kernel, source->name, arena);
     memcpy((void *)source->libraries, (const void *)kernel->libraries, sizeof source->libraries);
     source->module = plan->n_modules - 1;
     lowering->module_kernels++;

@@ -87,7 +87,7 @@ static struct access kernel_access(struct lowering *lowering, const struct kerne
     return (struct access){add_buffer(lowering, space, operand->bytes), 0, operand->bytes, true};
 }
 
-static struct kernel_context kernel_context(struct lowering *lowering)
+struct kernel_context kernel_context_of(struct lowering *lowering)
 {
     return (struct kernel_context){lowering->fusion,
                                    lowering->options->target.multiprocessors,
@@ -131,7 +131,7 @@ static void lower_kernel(struct lowering *lowering, const struct launch *launch,
 void lower_loop_kernel(struct lowering *lowering, const struct launch *launch, struct plan_step *step,
                        struct task *task)
 {
-    struct kernel_context context = kernel_context(lowering);
+    struct kernel_context context = kernel_context_of(lowering);
     struct kernel kernel = generate_kernel(launch, &context);
     lower_kernel(lowering, launch, &kernel, NULL, step, task);
 }
@@ -140,7 +140,7 @@ void lower_loop_kernel(struct lowering *lowering, const struct launch *launch, s
 static void lower_dedicated(struct lowering *lowering, size_t index)
 {
     const struct launch *launch = &lowering->fusion->launches.items[index];
-    struct kernel_context context = kernel_context(lowering);
+    struct kernel_context context = kernel_context_of(lowering);
     struct dedicated_launches launches = {0};
     generate_dedicated(launch->groups.items[0], &context, &launches);
     size_t scratch[MOST_SCRATCH_BUFFERS] = {0};
@@ -243,8 +243,10 @@ static void list_observables(struct lowering *lowering)
     for (uint32_t step = 0; step < lowering->program->n_steps; step++) {
         if (lowering->tasks.list.items[step].launch == NO_LAUNCH)
             continue;
-        const struct launch *launch =
-            &lowering->fusion->launches.items[lowering->tasks.list.items[step].launch];
+        size_t index = lowering->tasks.list.items[step].launch;
+        const struct launch *launches = lowering->fusion->launches.items, *launch = &launches[index];
+        if (lowering->fused_launches && lowering->fused_launches[index])
+            observe_group(lowering, launches[lowering->fused_launches[index] - 1].groups.items[0], step);
         for (size_t i = 0; i < launch->groups.count; i++)
             observe_group(lowering, launch->groups.items[i], step);
     }

@@ -95,32 +95,38 @@ bool generated_runs_anywhere(const struct plan_step *step, const struct target *
     return found;
 }
 
-bool generated_append(const struct plan_step *step, const struct tensor_kernel *kernel,
-                      const struct select_options *options, struct arena *arena, struct step_choice *choice,
-                      struct diag *diag)
+void generated_pack(const struct plan_module *module, const struct generated_launch *launch,
+                    uint64_t n_operands, const struct select_options *options, struct arena *arena,
+                    struct step_choice *choice)
 {
-    const struct target *target = options->target;
-    struct plan_module module;
-    if (!tensor_kernel_compile(kernel, target, arena, &module, diag))
-        return false;
-    struct generated_record record = {.architecture = target->architecture,
-                                      .n_operands = (uint64_t)contraction_views(step).count,
+    struct generated_record record = {.architecture = options->target->architecture,
+                                      .n_operands = n_operands,
                                       .dependent_launch = !options->no_dependent_launch,
-                                      .source_bytes = strlen(module.source),
-                                      .cubin_bytes = module.cubin.size,
-                                      .ptx_bytes = module.ptx.size,
-                                      .launch = kernel->launch};
+                                      .source_bytes = strlen(module->source),
+                                      .cubin_bytes = module->cubin.size,
+                                      .ptx_bytes = module->ptx.size,
+                                      .launch = *launch};
     const struct plan_bytes pieces[] = {choice->data,
                                         {&record, sizeof record},
-                                        {module.source, record.source_bytes},
-                                        module.cubin,
-                                        module.ptx};
+                                        {module->source, record.source_bytes},
+                                        module->cubin,
+                                        module->ptx};
     struct text data = {0};
     for (size_t i = 0; i < COUNT_OF(pieces); i++)
         if (pieces[i].size)
             text_append(&data, pieces[i].data, pieces[i].size);
     choice->data = (struct plan_bytes){arena_copy(arena, data.bytes, data.length), data.length};
     text_release(&data);
+}
+
+bool generated_append(const struct plan_step *step, const struct tensor_kernel *kernel,
+                      const struct select_options *options, struct arena *arena, struct step_choice *choice,
+                      struct diag *diag)
+{
+    struct plan_module module;
+    if (!tensor_kernel_compile(kernel, options->target, arena, &module, diag))
+        return false;
+    generated_pack(&module, &kernel->launch, (uint64_t)contraction_views(step).count, options, arena, choice);
     return true;
 }
 

@@ -25,7 +25,12 @@ bool generated_choice(const struct plan_step *step, const struct tensor_kernel *
                       const struct select_options *options, struct arena *arena, struct step_choice *choice,
                       struct diag *diag);
 
-/* The same, for a choice that has a kernel already. The runtime takes the first that loads. */
+/* Appends a compiled kernel that takes so many operands to the choice's data, in the arena. */
+void generated_pack(const struct plan_module *module, const struct generated_launch *launch,
+                    uint64_t n_operands, const struct select_options *options, struct arena *arena,
+                    struct step_choice *choice);
+
+/* As generated_choice, for a choice that has a kernel already. The runtime takes the first that loads. */
 bool generated_append(const struct plan_step *step, const struct tensor_kernel *kernel,
                       const struct select_options *options, struct arena *arena, struct step_choice *choice,
                       struct diag *diag);

@@ -10,6 +10,9 @@
 struct loaded_step {
     struct library_call *call; /* NULL for a tensor-core kernel */
     struct generated_plan generated;
+    /* What follows either of them, where a kernel with a generated epilogue did not load. */
+    struct generated_plan loop;
+    uint32_t first_loop_operand;
 
     /* Of a step that dispatch_prepare shares. Only the request's kind, description, choice and workspace size
      * count, and it owns the choice's data. */
@@ -50,11 +53,18 @@ static bool load_choice(struct libraries *libraries, const struct plan_step *ste
     return false;
 }
 
+static bool load_epilogue(const struct plan_step *step, struct loaded_step *loaded, char *message)
+{
+    loaded->first_loop_operand = step->n_operands - step->n_epilogue_operands;
+    return !step->n_epilogue_operands || loaded->generated.record.n_operands == step->n_operands ||
+           generated_load_loop_kernel(step, &loaded->loop, message);
+}
+
 struct loaded_step *dispatch_load(struct libraries *libraries, const struct plan_step *step,
                                   char message[STEP_MESSAGE_BYTES])
 {
     struct loaded_step *loaded = create_step(message);
-    if (loaded && load_choice(libraries, step, loaded, message))
+    if (loaded && load_choice(libraries, step, loaded, message) && load_epilogue(step, loaded, message))
         return loaded;
     dispatch_unload(loaded);
     return NULL;
@@ -66,6 +76,7 @@ void dispatch_unload(struct loaded_step *step)
         return;
     library_call_unload(step->call);
     generated_release(&step->generated);
+    generated_release(&step->loop);
     free((void *)step->request.choice.data.data);
     free(step);
 }
@@ -84,8 +95,12 @@ char *dispatch_compiled_plan(const struct loaded_step *step)
 bool dispatch_launch(struct loaded_step *step, void *const *operands, void *workspace, cudaStream_t stream,
                      bool dependent, char message[STEP_MESSAGE_BYTES])
 {
-    return step->call ? library_call_launch(step->call, operands, workspace, stream, message)
-                      : generated_launch(&step->generated, operands, workspace, stream, dependent, message);
+    bool launched = step->call
+                        ? library_call_launch(step->call, operands, workspace, stream, message)
+                        : generated_launch(&step->generated, operands, workspace, stream, dependent, message);
+    return launched &&
+           (!step->loop.module ||
+            generated_launch(&step->loop, operands + step->first_loop_operand, NULL, stream, false, message));
 }
 
 struct dispatcher *dispatcher_create(struct libraries *libraries)
@@ -157,6 +172,7 @@ struct loaded_step *dispatch_prepare(struct dispatcher *dispatcher, const struct
 
     struct loaded_step *loaded = create_step(message);
     if (!loaded || !load_choice_or_other(dispatcher->libraries, step, loaded, message) ||
+        !load_epilogue(step, loaded, message) ||
         !(remember_request(loaded, step) || message_set(message, "out of memory"))) {
         dispatch_unload(loaded);
         return NULL;

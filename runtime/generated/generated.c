@@ -2,7 +2,6 @@
 
 #include "runtime/generated/kernel.h"
 #include "runtime/generated/tensor_map.h"
-#include "runtime/plan/contraction_views.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -25,7 +24,7 @@ static bool is_sound(const struct generated_record *record)
 {
     const struct generated_launch *launch = &record->launch;
     bool sound =
-        record->n_operands <= CONTRACTION_MAX_VIEWS && (uint64_t)launch->n_maps <= GENERATED_MAX_MAPS;
+        record->n_operands <= GENERATED_MAX_OPERANDS && (uint64_t)launch->n_maps <= GENERATED_MAX_MAPS;
     for (int64_t i = 0; sound && i < launch->n_maps; i++)
         sound = (uint64_t)launch->maps[i].operand < record->n_operands &&
                 (uint64_t)launch->maps[i].rank <= TENSOR_MAP_RANK;
@@ -52,11 +51,39 @@ static struct plan_bytes stored_kernels(const struct step_choice *choice)
     return rest;
 }
 
-struct plan_bytes generated_source(const struct step_choice *choice)
+static struct plan_bytes tensor_core_kernels(const struct plan_step *step)
 {
-    struct plan_bytes rest = stored_kernels(choice);
+    struct plan_bytes rest = stored_kernels(&step->choice);
+    struct stored_kernel loop;
+    return !step->n_epilogue_operands || take_kernel(&rest, &loop) ? rest : (struct plan_bytes){0};
+}
+
+struct plan_bytes generated_source(const struct plan_step *step)
+{
+    struct plan_bytes rest = tensor_core_kernels(step);
     struct stored_kernel kernel;
     return take_kernel(&rest, &kernel) ? kernel.source : (struct plan_bytes){0};
+}
+
+/* Just the one, or nothing unless it takes the epilogue's operands. */
+static struct plan_bytes stored_loop_kernel(const struct plan_step *step)
+{
+    struct plan_bytes all = stored_kernels(&step->choice), rest = all;
+    struct stored_kernel kernel;
+    bool found = take_kernel(&rest, &kernel) && kernel.record.n_operands == step->n_epilogue_operands;
+    return (struct plan_bytes){all.data, found ? all.size - rest.size : 0};
+}
+
+bool generated_loop_kernel(const struct plan_step *step, struct generated_record *record,
+                           struct plan_bytes *source)
+{
+    struct plan_bytes rest = stored_loop_kernel(step);
+    struct stored_kernel kernel;
+    if (!take_kernel(&rest, &kernel))
+        return false;
+    *record = kernel.record;
+    *source = kernel.source;
+    return true;
 }
 
 static struct kernel_grid main_grid(const struct generated_launch *launch)
@@ -84,7 +111,7 @@ static bool load_code(struct plan_bytes code, int device, struct generated_plan 
     return message_check_cuda(error, "load a tensor-core kernel", message);
 }
 
-bool generated_load(const struct plan_step *step, struct generated_plan *plan, char *message)
+static bool load_first(struct plan_bytes rest, struct generated_plan *plan, char *message)
 {
     int device = 0;
     uint32_t architecture = 0;
@@ -92,8 +119,7 @@ bool generated_load(const struct plan_step *step, struct generated_plan *plan, c
                             "find the GPU for a tensor-core kernel", message))
         return false;
     message_set(message, "the choice has no tensor-core kernel for sm_%u", architecture);
-    struct stored_kernel kernel;
-    for (struct plan_bytes rest = stored_kernels(&step->choice); take_kernel(&rest, &kernel);) {
+    for (struct stored_kernel kernel; take_kernel(&rest, &kernel);) {
         struct plan_bytes code =
             kernel_cubin_runs((uint32_t)kernel.record.architecture, architecture) ? kernel.cubin : kernel.ptx;
         if (kernel.record.architecture > architecture || !code.size)
@@ -108,12 +134,22 @@ bool generated_load(const struct plan_step *step, struct generated_plan *plan, c
     return false;
 }
 
+bool generated_load(const struct plan_step *step, struct generated_plan *plan, char *message)
+{
+    return load_first(tensor_core_kernels(step), plan, message);
+}
+
+bool generated_load_loop_kernel(const struct plan_step *step, struct generated_plan *plan, char *message)
+{
+    return load_first(stored_loop_kernel(step), plan, message);
+}
+
 bool generated_launch(const struct generated_plan *plan, void *const *operands, void *workspace,
                       cudaStream_t stream, bool dependent, char *message)
 {
     const struct generated_launch *launch = &plan->record.launch;
     CUtensorMap maps[GENERATED_MAX_MAPS];
-    void *arguments[CONTRACTION_MAX_VIEWS + 1 + GENERATED_MAX_MAPS], **next = arguments;
+    void *arguments[GENERATED_MAX_OPERANDS + 1 + GENERATED_MAX_MAPS], **next = arguments;
     for (uint64_t i = 0; i < plan->record.n_operands; i++)
         *next++ = (void *)&operands[i];
     *next++ = (void *)&workspace;

@@ -9,7 +9,7 @@
 #define GENERATED_ENTRY "heavy"
 #define GENERATED_FINISH "finish"
 
-enum { GENERATED_MAX_MAPS = 4, TENSOR_MAP_RANK = 5 };
+enum { GENERATED_MAX_OPERANDS = 48, GENERATED_MAX_MAPS = 4, TENSOR_MAP_RANK = 5 };
 
 /* The arguments of cuTensorMapEncodeTiled or cuTensorMapEncodeIm2col, innermost axis first. What lies outside
  * the tensor reads as zero. */

@@ -109,7 +109,7 @@ struct kernel_record {
     uint64_t module, blocks, threads, shared_bytes, cluster, flags;
 };
 
-enum { OPERAND_FLAG_WRITTEN = 1 };
+enum { OPERAND_FLAG_WRITTEN = 1, OPERAND_FLAG_EPILOGUE = 2 };
 
 struct operand_record {
     uint64_t space, flags, offset, size;

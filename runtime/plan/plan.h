@@ -101,6 +101,9 @@ struct plan_step { /* NOLINT(clang-analyzer-optin.performance.Padding): grouped 
     struct step_choice choice;
     struct plan_operand *operands;
     uint32_t n_operands;
+    /* Of a contraction with a generated epilogue (generated/generated.h): its last operands, which are those
+     * of the loop kernel that it stands for. */
+    uint32_t n_epilogue_operands;
     struct plan_operand workspace; /* in the arena; its size also caps what the heuristics may choose */
     uint32_t stream;               /* steps of one stream run in order */
     uint32_t *waits;               /* earlier steps, on other streams, that finish before this one starts */

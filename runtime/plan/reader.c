@@ -189,6 +189,17 @@ static struct kernel_launch read_kernel(struct reader *reader, struct span span)
     };
 }
 
+static uint32_t count_epilogue_operands(struct reader *reader, struct span operands)
+{
+    uint32_t count = 0;
+    for (uint64_t i = 0; i < operands.count; i++) {
+        struct operand_record record;
+        read_record(reader, SECTION_OPERANDS, operands.first + i, &record, sizeof record);
+        count += (record.flags & OPERAND_FLAG_EPILOGUE) != 0;
+    }
+    return count;
+}
+
 static void read_step(struct reader *reader, uint64_t index)
 {
     struct step_record record;
@@ -210,6 +221,7 @@ static void read_step(struct reader *reader, uint64_t index)
     struct span waits = inside(reader, SECTION_WAITS, record.waits);
     step->operands = reader->owned->operands + operands.first;
     step->n_operands = (uint32_t)operands.count;
+    step->n_epilogue_operands = count_epilogue_operands(reader, operands);
     step->waits = reader->owned->waits + waits.first;
     step->n_waits = (uint32_t)waits.count;
     step->stream = known(reader, record.stream, PLAN_MAX_STREAMS - 1, "stream");
@@ -233,7 +245,9 @@ static void read_operand(struct reader *reader, uint64_t index)
     read_record(reader, SECTION_OPERANDS, index, &record, sizeof record);
     reader->owned->operands[index] = (struct plan_operand){
         .space = (enum plan_space)known(reader, record.space, SPACE_COUNT - 1, "memory space"),
-        .written = known(reader, record.flags, OPERAND_FLAG_WRITTEN, "operand flags"),
+        .written =
+            known(reader, record.flags, OPERAND_FLAG_WRITTEN | OPERAND_FLAG_EPILOGUE, "operand flags") &
+            OPERAND_FLAG_WRITTEN,
         .offset = record.offset,
         .size = record.size,
     };

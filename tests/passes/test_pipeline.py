@@ -95,8 +95,9 @@ def test_a_relu_before_a_max_pool_is_undone_on_the_pooled_tensor(mpc, pool, targ
 @pytest.mark.parametrize(("name", "model", "figure"), GAINS, ids=[gain[0] for gain in GAINS])
 def test_pass_gains_and_can_be_switched_off(mpc, name, model, figure, rng):
     options = {"precision": "fp16", "target": "host"}
-    plan = mpc.explain(model, **options)
-    assert plan[figure] < mpc.explain(model, disable=name, **options)[figure]
+    apart = [] if name == "fuse-epilogue" else ["fuse-epilogue"]  # which would make up for several others
+    plan = mpc.explain(model, disable=apart, **options)
+    assert plan[figure] < mpc.explain(model, disable=[name, *apart], **options)[figure]
     assert_matches_reference(mpc, model, plan, rng, "fp16", target="host")
     assert_matches_reference(mpc, model, plan, rng, "fp16", target="host", disable=name)
 

@@ -6,7 +6,7 @@ import io
 MODEL = """\
 param batch = 4, width = 16
 input x: f32[batch, 8]
-hidden = x |> first: linear(width) |> tanh  # a <b>comment</b> & more
+hidden = x |> first: linear(width) |> tanh |> softmax  # a <b>comment</b> & more
 output logits = hidden |> second: linear(8)
 train {
   loss = mse(logits)

@@ -8,7 +8,7 @@ enum { EMULATED_MOST_BLOCKS = 8 };
 struct emulated_cluster {
     int blocks, threads, shared_bytes;
     unsigned char *shared[EMULATED_MOST_BLOCKS]; /* null once the block has exited */
-    int barrier_arrivals[EMULATED_MOST_BLOCKS][2], cluster_arrivals;
+    int barrier_arrivals[EMULATED_MOST_BLOCKS][4], cluster_arrivals;
     long progress;           /* counts the waits that have ended */
     const char *broken_rule; /* the first of the GPU's that the kernel broke */
 };

@@ -115,6 +115,11 @@ OUTLINED void NAMED_BARRIER(int number, int threads)
 #define load_past_l1(from) (*(from))
 #define store_16_bytes(to, words) host_move(16, to, words)
 
+DEVICE void prefetch_to_l2(const void *address)
+{
+    (void)*(const volatile char *)address;
+}
+
 DEVICE void load_early(int bytes, unsigned *to, const void *from)
 {
     ALIGNED unsigned words[4] = {0};

@@ -27,6 +27,11 @@ DEVICE f16 load_element(const f16 *from)
     return value;
 }
 
+DEVICE void prefetch_to_l2(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
 DEVICE float4 load_past_l1(const float4 *from)
 {
     return __ldcg(from);

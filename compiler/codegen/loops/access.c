@@ -18,15 +18,8 @@ const char *operand_name(struct emitter *emitter, struct kernel_operand operand)
     if (at == emitter->operands->list.count)
         LIST_PUSH(emitter->operands->list, operand);
     emitter->operands->list.items[at].written |= operand.written;
-    return FORMAT(&emitter->writer, "p%zu", at);
+    return FORMAT(&emitter->writer, "%sp%zu", emitter->operand_prefix ? emitter->operand_prefix : "", at);
 }
-
-struct place {
-    const char *pointer;
-    const struct index *address; /* of the first element, if `run` is more than 1 */
-    int run;                     /* how many elements one access moves */
-    bool inside;                 /* whatever the guards say */
-};
 
 static struct place locate(struct emitter *emitter, const struct node *node, const struct position *position,
                            bool written)
@@ -68,9 +61,8 @@ static const char *converted(struct writer *writer, const char *direction, enum 
     return dtype_is_half(dtype) ? FORMAT(writer, "%s_%s(%s)", direction, dtype_name(dtype), text) : text;
 }
 
-/* Between a vector's array and memory. */
-static void move_runs(struct writer *writer, const struct place *place, enum dtype dtype, const char *array,
-                      struct value needs, struct value condition, bool storing)
+void move_runs(struct writer *writer, const struct place *place, enum dtype dtype, const char *array,
+               struct value needs, struct value condition, bool storing)
 {
     for (int element = 0; element < writer->vector_width; element += place->run) {
         struct value address = index_value(writer, index_affine(writer, place->address, 1, element));
@@ -82,28 +74,39 @@ static void move_runs(struct writer *writer, const struct place *place, enum dty
     }
 }
 
+static struct value fetch(struct emitter *emitter, const struct node *node, const struct place *place,
+                          struct value condition)
+{
+    struct writer *writer = &emitter->writer;
+    enum dtype dtype = node->type.dtype;
+    struct value address = index_value(writer, place->address), element = both(address, condition);
+    element.text = FORMAT(writer, "%s[%s]", place->pointer, address.text);
+    if (place->run > 1) {
+        const char *array = fresh_name(writer, 'm');
+        statement(writer, element, "ALIGNED %s %s[%d]%s;", storage_type(dtype), array, writer->vector_width,
+                  condition.text ? " = {0}" : "");
+        move_runs(writer, place, dtype, array, element, condition, false);
+        element.text = FORMAT(writer, "%s[l]", array);
+        element.per_element = true;
+    } else if (condition.text) {
+        element.text = FORMAT(writer, "%s ? %s : 0", condition.text, element.text);
+    }
+    return element;
+}
+
 struct value load(struct emitter *emitter, const struct node *node, const struct position *position)
 {
     struct writer *writer = &emitter->writer;
     enum dtype dtype = node->type.dtype;
     struct place place = locate(emitter, node, position, false);
     struct value condition = emitter->guard && !place.inside ? emitter->guard->holds : (struct value){0};
-    struct value address = index_value(writer, place.address), needs = both(address, condition);
-    const char *element = FORMAT(writer, "%s[%s]", place.pointer, address.text);
-    if (place.run > 1) {
-        const char *array = fresh_name(writer, 'm');
-        statement(writer, needs, "ALIGNED %s %s[%d]%s;", storage_type(dtype), array, writer->vector_width,
-                  condition.text ? " = {0}" : "");
-        move_runs(writer, &place, dtype, array, needs, condition, false);
-        element = FORMAT(writer, "%s[l]", array);
-        needs.per_element = true;
-    } else if (condition.text) {
-        element = FORMAT(writer, "%s ? %s : 0", condition.text, element);
-    }
+    struct value element = (emitter->fetch ? emitter->fetch : fetch)(emitter, node, &place, condition);
+    if (writer->only_loads)
+        return (struct value){"1"};
     if (dtype == DTYPE_BOOL) /* any byte but zero is true */
-        element = FORMAT(writer, "(%s) != 0", element);
+        element.text = FORMAT(writer, "(%s) != 0", element.text);
     struct value value =
-        define(writer, compute_type(dtype), needs, "%s", converted(writer, "from", dtype, element));
+        define(writer, compute_type(dtype), element, "%s", converted(writer, "from", dtype, element.text));
     watch_load(emitter, node, value);
     return value;
 }

@@ -41,6 +41,14 @@ struct watched {
     LIST(struct input_peak) inputs;
 };
 
+/* Where a load or a store goes. */
+struct place {
+    const char *pointer;
+    const struct index *address; /* of the first element, if `run` is more than 1 */
+    int run;                     /* how many elements one access moves */
+    bool inside;                 /* whatever the guards say */
+};
+
 struct emitter {
     struct writer writer;
     const struct kernel_context *context;
@@ -53,6 +61,12 @@ struct emitter {
     int rereads_before; /* a member of an earlier phase than this is loaded from where the thread stored it */
     bool loops;         /* some element takes a loop of its own */
     double repeats;     /* the steps of the open loops of that kind, multiplied */
+
+    /* For an epilogue, which loads and computes in different functions. `fetch` gives a load's element as it
+     * is stored, and has the guard's condition if that matters. */
+    struct value (*fetch)(struct emitter *emitter, const struct node *node, const struct place *place,
+                          struct value condition);
+    const char *operand_prefix;
 };
 
 /* value.c */
@@ -100,6 +114,9 @@ void report_watches(struct emitter *emitter);
 const char *storage_type(enum dtype dtype);
 /* The name of the kernel's parameter for an operand. */
 const char *operand_name(struct emitter *emitter, struct kernel_operand operand);
+/* Between a vector's array and memory. */
+void move_runs(struct writer *writer, const struct place *place, enum dtype dtype, const char *array,
+               struct value needs, struct value condition, bool storing);
 struct value load(struct emitter *emitter, const struct node *node, const struct position *position);
 /* `condition` is the same for a whole vector, and has no text where the store is certain. */
 void store(struct emitter *emitter, const struct node *node, const struct position *position,

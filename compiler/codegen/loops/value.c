@@ -217,7 +217,7 @@ static struct value compute(struct emitter *emitter, const struct node *node, co
             struct position inner = broadcast_position(writer, node->inputs[i], position);
             operands[i] = node_value(emitter, node->inputs[i], &inner);
         }
-        return elementwise_value(writer, node, operands);
+        return writer->only_loads ? operands[0] : elementwise_value(writer, node, operands);
     }
     switch (node->op) {
     case OP_IOTA: {

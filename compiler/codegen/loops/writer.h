@@ -31,6 +31,7 @@ struct writer {
     int vector_width, n_names;
     bool has_pool; /* shared arrays are parts of `pool` */
     int pool_bytes;
+    bool only_loads; /* values are not computed */
 };
 
 void writer_open(struct writer *writer, int vector_width);

@@ -78,6 +78,7 @@ static void define_tiling(struct text *text, const struct mma_problem *problem,
     bool y_vectors =
         (problem->columns | problem->y.row_stride | problem->y.batch_stride) % tiling->piece_columns == 0 &&
         problem->math.alignment % MIN(piece_bytes, 16) == 0;
+    define_generated_epilogue(text, problem->generated, tiling->piece_columns);
     const struct definition definitions[] = {
         {"X_GROUPS", tiling->x_groups},
         {"W_GROUPS", tiling->w_groups},
@@ -173,12 +174,16 @@ static void consider_tiles(struct search *search)
                     consider_splits(search, (struct mma_tiling){x, w, m, n});
 }
 
-static void offer(const struct plan_step *step, const struct target *target, const struct kernel_costs *costs,
-                  struct arena *arena, struct tensor_kernels *kernels)
+/* A thread's pieces are too narrow for a fan-in, and too scattered for sums. */
+static void offer_fused(const struct plan_step *step, const struct generated_epilogue *epilogue,
+                        const struct target *target, const struct kernel_costs *costs, struct arena *arena,
+                        struct tensor_kernels *kernels)
 {
     struct mma_problem problem;
-    if (!target_has(target, GPU_ASYNC_COPY) || !mma_problem_of(step, &problem))
+    if (!target_has(target, GPU_ASYNC_COPY) || !mma_problem_of(step, &problem) ||
+        (epilogue && (epilogue->sums || epilogue->fan_in > 1)))
         return;
+    problem.generated = epilogue;
     struct search search = {&problem, target};
     consider_tiles(&search);
     for (size_t i = 0; i < search.count; i++) {
@@ -187,4 +192,10 @@ static void offer(const struct plan_step *step, const struct target *target, con
     }
 }
 
-const struct kernel_family mma_family = {.name = "mma", .offer = offer};
+static void offer(const struct plan_step *step, const struct target *target, const struct kernel_costs *costs,
+                  struct arena *arena, struct tensor_kernels *kernels)
+{
+    offer_fused(step, NULL, target, costs, arena, kernels);
+}
+
+const struct kernel_family mma_family = {.name = "mma", .offer = offer, .offer_fused = offer_fused};

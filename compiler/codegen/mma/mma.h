@@ -16,6 +16,7 @@ struct mma_operand {
 struct mma_problem {
     struct contraction_math math;
     struct contraction_epilogue epilogue;
+    const struct generated_epilogue *generated; /* what follows that; may be NULL */
     int64_t batch, rows, columns, k;
     struct mma_operand x, w, y;
     const struct conv_description *windows; /* NULL when x is a plain matrix */

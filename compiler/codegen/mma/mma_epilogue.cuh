@@ -75,16 +75,56 @@ DEVICE float piece_value(const unsigned *piece, int i)
     return F32_RESULT ? float_from_bits(piece[i]) : unpack(piece[i / 2], i % 2);
 }
 
+/* What a generated epilogue (codegen/epilogue.h) has loaded for the thread's pieces. */
+#if HAS_GENERATED_EPILOGUE
+typedef struct {
+    epilogue_operands operands;
+    int first_row; /* of this matrix of the batch */
+    epilogue_column column;
+    epilogue_row rows[PIECES];
+} generated_epilogue;
+
+DEVICE int piece_vector(place at)
+{
+    return at_most(at.first_column + piece_column(at), COLUMNS - PIECE_COLUMNS) / PIECE_COLUMNS;
+}
+
+DEVICE int result_row(const generated_epilogue *further, place at, int tile, int piece)
+{
+    return piece_offset(at, tile, piece) < 0 ? -1
+                                             : further->first_row + tile * TILE_ROWS + piece_row(at, piece);
+}
+
+DEVICE void load_generated(generated_epilogue *further, place at, int tile)
+{
+    epilogue_load_column(&further->column, &further->operands, piece_vector(at));
+    FOR_UNROLLED (piece, PIECES)
+        epilogue_load_row(&further->rows[piece], &further->operands, result_row(further, at, tile, piece),
+                          piece_vector(at));
+}
+
+DEVICE void finish_generated(const generated_epilogue *further, const unsigned *words, place at, int tile,
+                             int piece)
+{
+    epilogue_finish_row(&further->column, &further->rows[piece], &further->operands,
+                        result_row(further, at, tile, piece), piece_vector(at), words, 0);
+}
+#else
+typedef int generated_epilogue;
+#define load_generated(...) (void)0
+#define finish_generated(...) (void)0
+#endif
+
 /* NaN stays NaN. */
 DEVICE float activate(float value)
 {
     return HAS_RELU ? maximumf(value, 0) : HAS_GELU ? gelu_tanhf(value) : value;
 }
 
+/* Leaves the results in `words` too, as they are stored. */
 DEVICE void finish_piece(result *y, int offset, place at, float values[PIECE_COLUMNS], const unsigned *bias,
-                         const unsigned *residual)
+                         const unsigned *residual, unsigned words[PIECE_WORDS])
 {
-    ALIGNED unsigned words[PIECE_WORDS];
     FOR_UNROLLED (i, PIECE_COLUMNS) {
         float value = HAS_BIAS ? values[i] + piece_value(bias, i) : values[i];
         values[i] = activate(HAS_RESIDUAL ? value + piece_value(residual, i) : value);
@@ -161,7 +201,8 @@ DEVICE void reduce_blocks(float values[PIECES][PIECE_COLUMNS], place at)
 }
 
 DEVICE void run_epilogue(result *y, warp_tile accumulators, const unsigned *biases,
-                         unsigned residuals[PIECES][PIECE_WORDS], place at, int tile)
+                         unsigned residuals[PIECES][PIECE_WORDS], const generated_epilogue *further, place at,
+                         int tile)
 {
     float values[PIECES][PIECE_COLUMNS] = {0};
     if (SPLITS_K)
@@ -171,6 +212,10 @@ DEVICE void run_epilogue(result *y, warp_tile accumulators, const unsigned *bias
             gather_row(values[piece], accumulators[piece / 2], piece % 2);
     if (CLUSTER > 1)
         reduce_blocks(values, at);
-    FOR_UNROLLED (piece, PIECES)
-        finish_piece(y, piece_offset(at, tile, piece), at, values[piece], biases, residuals[piece]);
+    FOR_UNROLLED (piece, PIECES) {
+        ALIGNED unsigned words[PIECE_WORDS];
+        finish_piece(y, EPILOGUE_KEEPS_RESULT ? piece_offset(at, tile, piece) : -1, at, values[piece], biases,
+                     residuals[piece], words);
+        finish_generated(further, words, at, tile, piece);
+    }
 }

@@ -30,6 +30,7 @@
  *     IN_H, IN_W, OUT_H, OUT_W, WINDOW_H, WINDOW_W, STRIDE_H, STRIDE_W, DILATION_H, DILATION_W, PAD_H, PAD_W,
  *     X_IMAGE, X_LINE              only if WINDOWED
  *     HAS_BIAS, HAS_RESIDUAL, HAS_RELU, HAS_GELU    the epilogue
+ *     HAS_GENERATED_EPILOGUE       and what follows it
  *     HAS_PROLOGUE                 x is read as relu(scale x + shift)
  *     CONSTANT_WEIGHTS             no kernel writes them, so their loads can overlap the previous one
  *     K_STEPS, RING                a warp's K steps, and how many of them it has in flight
@@ -187,7 +188,7 @@ DEVICE void join_chains(warp_tile accumulators, warp_tile second_chain)
     }
 }
 
-KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS, void *workspace)
+KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, void *workspace)
 {
     operands given = {OPERAND_VALUES};
     admit_consumers();
@@ -214,6 +215,11 @@ KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS, void *workspace)
     x_step x_ring[RING];
     w_step w_ring[RING];
     ALIGNED unsigned biases[PIECE_WORDS], residuals[PIECES][PIECE_WORDS];
+#if HAS_GENERATED_EPILOGUE
+    generated_epilogue further = {{EPILOGUE_VALUES}, matrix * ROWS};
+#else
+    generated_epilogue further = 0;
+#endif
     const int bias_offset = bias_offset_of(at);
     load_parameters(w_ring, biases, bias_offset, &given, at);
     if (CLUSTER > 1)
@@ -234,6 +240,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS, void *workspace)
             load_piece(biases, given.bias, bias_offset, at);
         if (HAS_RESIDUAL)
             load_residuals(residuals, given.residual + matrix * Y_BATCH, at, tile);
+        load_generated(&further, at, tile);
     } while (never());
 
     /* A persistent block holds all of its weights. It starts the next tile's loads before the epilogue. */
@@ -248,8 +255,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS, void *workspace)
         }
         if (TWO_CHAINS)
             join_chains(accumulators, second_chain);
-        run_epilogue(given.y, accumulators, biases, residuals, at, tile);
+        run_epilogue(given.y, accumulators, biases, residuals, &further, at, tile);
         if (HAS_RESIDUAL && PERSISTENT && tile + ROW_BLOCKS < ROW_TILES)
             load_residuals(residuals, given.residual + matrix * Y_BATCH, at, tile + ROW_BLOCKS);
+        if (PERSISTENT && tile + ROW_BLOCKS < ROW_TILES)
+            load_generated(&further, at, tile + ROW_BLOCKS);
     } while (PERSISTENT && (tile += ROW_BLOCKS) < ROW_TILES);
 }

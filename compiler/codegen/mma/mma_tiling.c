@@ -43,6 +43,16 @@ static int thread_results(const struct mma_tiling *tiling)
                          tiling->piece_columns);
 }
 
+/* A generated epilogue's operands are loaded with the residual, and held through the main loop. */
+static int generated_registers(const struct mma_problem *problem, const struct mma_tiling *tiling)
+{
+    const struct generated_epilogue *epilogue = problem->generated;
+    return !epilogue ? 0
+                     : (int)divide_up(epilogue->row_registers * thread_results(tiling) +
+                                          epilogue->column_registers * tiling->piece_columns,
+                                      EPILOGUE_WIDEST);
+}
+
 static bool choose_ring(const struct mma_problem *problem, struct mma_tiling *tiling)
 {
     int limit = (int)MIN(MOST_REGISTERS, REGISTER_FILE / round_up(mma_threads(tiling), 128) / 8 * 8);
@@ -50,6 +60,7 @@ static bool choose_ring(const struct mma_problem *problem, struct mma_tiling *ti
     int fixed = SPARE_REGISTERS + 2 * tiling->x_groups * (tiling->w_groups + 1 + problem->padded) +
                 (problem->has_prologue ? 16 : 0) + (tiling->keeps_weights ? 8 : 2 * tiling->w_groups) +
                 (problem->epilogue.has_residual ? thread_results(tiling) / (problem->f32_result ? 1 : 2) : 0);
+    fixed += generated_registers(problem, tiling);
     int fitting = (limit - fixed) / per_step;
     tiling->ring =
         tiling->k_steps <= MIN(fitting, LONGEST_RING) ? tiling->k_steps : MIN(fitting, LONGEST_ROLLED_RING);
@@ -143,6 +154,9 @@ static double l2_cycles(const struct workload *work, int multiprocessors, const 
                      (problem->k > problem->channels ? costs->mma_window_miss_share : 1);
     double w_bytes = row_bytes * (double)tile_columns(tiling) * (1 - work->early);
     double y_bytes = work->results * (problem->epilogue.has_residual ? 4 : 2) * (1 + problem->f32_result);
+    if (problem->generated)
+        y_bytes += work->results * (problem->generated->loaded_bytes + problem->generated->stored_bytes -
+                                    (problem->generated->keeps_result ? 0 : 2));
     double share =
         costs->mma_busy_bytes_per_cycle * multiprocessors / (double)MIN(tiling->blocks, multiprocessors);
     return work->blocks * (w_bytes + work->tiles * (x_bytes + y_bytes)) /
@@ -191,6 +205,8 @@ static double issue_cycles(const struct workload *work, const struct kernel_cost
                   x * (problem->padded ? costs->mma_padded_x_issue_cycles : costs->mma_x_issue_cycles) +
                   costs->mma_w_issue_cycles * w + costs->mma_tf32_issue_cycles * rounded_groups;
     double tile = tiling->k_steps * step + costs->mma_result_issue_cycles * thread_results(tiling);
+    if (problem->generated)
+        tile += (2 + problem->generated->instructions) * thread_results(tiling);
     return work->tiles * tile * ceil(work->warps * work->together / 4) * work->waves;
 }
 

@@ -1,6 +1,7 @@
 /* Turns a tiling into a kernel's definitions, tensor maps and launch. */
 #include "compiler/codegen/wgmma/wgmma.h"
 
+#include "compiler/codegen/wgmma/wgmma_generated.h"
 #include "compiler/codegen/wgmma/wgmma_source.h"
 #include "compiler/codegen/wgmma/wgmma_tiling.h"
 
@@ -63,7 +64,7 @@ static struct generated_launch launch_of(const struct wgmma_problem *problem,
                                          const struct wgmma_tiling *tiling)
 {
     struct fused_operands at = fused_operands(&problem->epilogue, problem->has_prologue);
-    return (struct generated_launch){
+    struct generated_launch launch = {
         .blocks = tiling->grid,
         .threads = count_threads(tiling),
         .shared_bytes = tiling->shared_bytes,
@@ -72,6 +73,9 @@ static struct generated_launch launch_of(const struct wgmma_problem *problem,
         .maps = {input_map(problem, tiling), weight_map(problem, tiling),
                  result_map(problem, tiling, at.n_inputs),
                  result_map(problem, tiling, at.residual ? at.residual : at.n_inputs)}};
+    if (problem->generated)
+        wgmma_launch_generated(problem, tiling, &launch);
+    return launch;
 }
 
 /* Only weights without gaps, that no kernel writes, and that L2 holds with ease. */
@@ -152,6 +156,9 @@ static const char *definitions_of(const struct wgmma_problem *problem, const str
     define_wgmma(&text, (struct wgmma_instruction){"MULTIPLY", tiling->mma_n,
                                                    .a_in_registers = problem->has_prologue,
                                                    .a_transposed = problem->weights_transposed});
+    if (problem->generated)
+        wgmma_define_generated(&text, problem, tiling);
+    define_generated_epilogue(&text, problem->generated, EPILOGUE_WIDEST);
     return keep_text(&text, arena);
 }
 
@@ -170,12 +177,14 @@ static const char *name_of(const struct wgmma_tiling *tiling, struct arena *aren
         (int)consumers->count, (int)consumers->warpgroups, input, multicast[tiling->multicast]);
 }
 
-static void offer(const struct plan_step *step, const struct target *target, const struct kernel_costs *costs,
-                  struct arena *arena, struct tensor_kernels *kernels)
+static void offer_fused(const struct plan_step *step, const struct generated_epilogue *epilogue,
+                        const struct target *target, const struct kernel_costs *costs, struct arena *arena,
+                        struct tensor_kernels *kernels)
 {
     struct wgmma_problem problem;
     if (!target_has(target, GPU_WGMMA) || !wgmma_problem_of(step, &problem) || problem.filter_gradient)
         return;
+    problem.generated = epilogue;
     struct wgmma_tilings tilings = wgmma_tilings_for(&problem, target);
     for (size_t i = 0; i < MIN(tilings.list.count, MOST_KERNELS); i++) {
         const struct wgmma_tiling *tiling = &tilings.list.items[i];
@@ -187,4 +196,10 @@ static void offer(const struct plan_step *step, const struct target *target, con
     free(tilings.list.items);
 }
 
-const struct kernel_family wgmma_family = {.name = "wgmma", .offer = offer};
+static void offer(const struct plan_step *step, const struct target *target, const struct kernel_costs *costs,
+                  struct arena *arena, struct tensor_kernels *kernels)
+{
+    offer_fused(step, NULL, target, costs, arena, kernels);
+}
+
+const struct kernel_family wgmma_family = {.name = "wgmma", .offer = offer, .offer_fused = offer_fused};

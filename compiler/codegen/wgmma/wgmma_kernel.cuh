@@ -22,11 +22,12 @@
  *     input pipeline       INPUT_STAGES x one load of the tile's pixels
  *     epilogue pipelines   for each consumer warpgroup, SUBTILE_STAGES x its pixels by up to 64 channels
  *     prologue table       a scale and a shift for each input channel, as two floats
+ *     sums                 of a generated epilogue: each consumer warp's, for a subtile's channels
  *     mbarriers            in the last MBARRIER_BYTES
  *
  * The epilogue takes a subtile, of up to 64 channels, at a time. Producer warp 2 or 3 hands over a stage,
  * with the residual in it if there is one. The warpgroup overwrites it with the finished 16-bit results, and
- * the same warp stores it with TMA.
+ * the same warp stores it with TMA. A generated epilogue goes on from there (wgmma_generated_epilogue.cuh).
  *
  * The input is loaded in one of three ways
  *     matrix   A load is 64 channels of the tile's pixels, and serves one K step.
@@ -84,7 +85,8 @@ enum {
     INPUT_AT = WEIGHTS_AT + WEIGHT_STAGES * WEIGHT_BYTES,
     SUBTILES_AT = INPUT_AT + INPUT_STAGES * INPUT_BYTES,
     PROLOGUE_AT = SUBTILES_AT + WARPGROUPS * SUBTILE_STAGES * SUBTILE_BYTES,
-    USED_BYTES = PROLOGUE_AT + (HAS_PROLOGUE ? INPUT_LOADS * 64 * 8 : 0)
+    SUMS_AT = PROLOGUE_AT + (HAS_PROLOGUE ? INPUT_LOADS * 64 * 8 : 0),
+    USED_BYTES = SUMS_AT + 4 * WARPGROUPS * EPILOGUE_SUMS * SUBTILE_CHANNELS * 4
 };
 
 /* The mbarriers, by number. A consumer's order barrier lets it start a main loop. */
@@ -160,6 +162,10 @@ DEVICE pipeline epilogue_pipeline(int warpgroup)
 
 #include "compiler/codegen/wgmma/wgmma_epilogue.cuh"
 
+#if HAS_GENERATED_EPILOGUE
+#include "compiler/codegen/wgmma/wgmma_generated_epilogue.cuh"
+#endif
+
 /* The first four warps each initialize one kind. A stage of weights or input is empty once each warp of a
  * consumer has released it, in every block that it was multicast to. A subtile counts threads instead. */
 DEVICE void init_barriers(int warp)
@@ -198,11 +204,11 @@ DEVICE void consume_tiles(int warpgroup, const f16 *bias)
     }
 }
 
-/* The name and the order of the parameters are fixed by runtime/generated/launch.h. This family needs no
- * workspace. */
+/* The name and the order of the parameters are fixed by runtime/generated/launch.h. Only a generated
+ * epilogue's sums need the workspace. */
 KERNEL(128 * (WARPGROUPS + 1), 1)
-heavy(OPERAND_PARAMETERS, void *workspace, MAP_PARAMETER(input_map), MAP_PARAMETER(weight_map),
-      MAP_PARAMETER(result_map), MAP_PARAMETER(residual_map))
+heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, void *workspace, MAP_PARAMETER(input_map),
+      MAP_PARAMETER(weight_map), MAP_PARAMETER(result_map), MAP_PARAMETER(residual_map))
 {
     const operands given = {OPERAND_VALUES};
     const int warp = warp_index(), producer = warp - 4 * WARPGROUPS;
@@ -236,6 +242,11 @@ heavy(OPERAND_PARAMETERS, void *workspace, MAP_PARAMETER(input_map), MAP_PARAMET
             wait_for_producers();
         if (HAS_PROLOGUE)
             fill_prologue_table(given.scale, given.shift);
+#if HAS_GENERATED_EPILOGUE
+        const epilogue_operands further = {EPILOGUE_VALUES};
+        consume_tiles_with_epilogue(warp / 4, given.bias, &further, (double *)workspace);
+#else
         consume_tiles(warp / 4, given.bias);
+#endif
     }
 }

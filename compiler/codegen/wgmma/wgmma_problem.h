@@ -3,6 +3,7 @@
 #ifndef COMPILER_CODEGEN_WGMMA_WGMMA_PROBLEM_H
 #define COMPILER_CODEGEN_WGMMA_WGMMA_PROBLEM_H
 
+#include "compiler/codegen/epilogue.h"
 #include "runtime/plan/plan.h"
 
 enum { WGMMA_STEP_K = 64, WGMMA_ROW_BYTES = 128, WARPGROUP_THREADS = 128 };
@@ -21,6 +22,7 @@ struct wgmma_image {
 
 struct wgmma_problem {
     struct contraction_epilogue epilogue;
+    const struct generated_epilogue *generated; /* what follows that; may be NULL */
     bool bf16, constant_weights, has_prologue;
     bool plain; /* a product of matrices: no filter, stride or padding, and evenly spaced pixels */
     /* The weights are the result, from the input and the gradient of the output. */

@@ -130,9 +130,9 @@ DEVICE void store_results(map_handle result, map_handle residual, int warpgroup)
     for (int subtile = 0; subtile < count; subtile++, ADVANCE(subtiles, SUBTILE_STAGES)) {
         tile at = subtile_at(warpgroup, subtile);
         mbarrier_wait(stage_empty(subtiles), subtiles.parity); /* the results of this pass are there */
-        if (USES_PATCH)
+        if (EPILOGUE_KEEPS_RESULT && USES_PATCH)
             tma_store_4d(stage_data(subtiles), result, at.channel, at.x, at.y, at.image);
-        else
+        else if (EPILOGUE_KEEPS_RESULT)
             tma_store_2d(stage_data(subtiles), result, at.channel, at.pixel);
         if (subtile + SUBTILE_STAGES < count) {
             tma_store_wait();

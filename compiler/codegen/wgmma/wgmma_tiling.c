@@ -1,5 +1,6 @@
 #include "compiler/codegen/wgmma/wgmma_tiling.h"
 
+#include "compiler/codegen/wgmma/wgmma_generated.h"
 #include "compiler/codegen/wgmma/wgmma_source.h"
 
 #include <math.h>
@@ -125,6 +126,7 @@ static bool size_memory(const struct search *search, struct wgmma_tiling *tiling
     const struct wgmma_problem *problem = search->problem;
     tiling->shared_bytes = target_shared_bytes(search->target);
     int64_t table = problem->has_prologue ? tiling->input_loads * WGMMA_STEP_K * 8 : 0;
+    table += problem->generated ? wgmma_generated_shared_bytes(problem, tiling) : 0;
     int64_t subtile_bytes = tiling->consumers.count * tiling->consumers.warpgroups *
                             tiling->warpgroup_pixels * tiling->subtile_channels * 2;
     bool could_be_resident = tiling->weights_resident;
@@ -165,6 +167,8 @@ static double epilogue_cycles(const struct wgmma_problem *problem, const struct 
     double each = costs->wgmma_accumulator_cycles +
                   (epilogue->has_residual ? costs->wgmma_residual_cycles : 0) +
                   (epilogue->activation == CONTRACTION_GELU_TANH ? costs->wgmma_gelu_cycles : 0);
+    if (problem->generated)
+        each += wgmma_generated_cycles(problem, tiling, costs);
     return costs->wgmma_epilogue_cycles +
            each * (double)(wgmma_accumulators(tiling) * tiling->consumers.warpgroups);
 }
@@ -176,11 +180,13 @@ double wgmma_estimate(const struct wgmma_problem *problem, const struct wgmma_ti
 {
     double bytes = 2 * (double)(tiling->tile_channels * tiling->tile_pixels);
     double store = bytes / costs->wgmma_store_bytes_per_cycle;
+    if (problem->generated)
+        store *= wgmma_generated_traffic(problem);
     double residual = costs->wgmma_residual_load_factor * bytes / costs->wgmma_load_bytes_per_cycle;
     double main_loop = costs->wgmma_tile_cycles + main_loop_cycles(problem, tiling, costs) +
                        (problem->epilogue.has_residual ? residual : 0);
     double epilogue = epilogue_cycles(problem, tiling, costs);
-    if (tiling->subtile_stages < tiling->subtiles)
+    if (tiling->subtile_stages < tiling->subtiles && !problem->generated)
         epilogue += store / 2;
     double period =
         tiling->consumers.count > 1 ? fmax(main_loop, (main_loop + epilogue) / 2) : main_loop + epilogue;
@@ -196,7 +202,7 @@ static bool fits_registers(const struct wgmma_problem *problem, const struct wgm
     int64_t needed = wgmma_accumulators(tiling) +
                      (problem->has_prologue ? 32 + 32 * consumers->m_blocks : 0) +
                      (!consumers->channels_on_m && problem->epilogue.has_bias ? tiling->mma_n / 4 : 0);
-    return needed <= MOST_HELD_REGISTERS;
+    return needed <= MOST_HELD_REGISTERS && (!problem->generated || wgmma_generated_fits(problem, tiling));
 }
 
 static bool are_alike(const struct wgmma_tiling *a, const struct wgmma_tiling *b)

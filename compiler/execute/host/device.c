@@ -3,6 +3,7 @@
 #include "base/parallel.h"
 #include "base/random.h"
 #include "compiler/execute/host/contraction.h"
+#include "compiler/execute/host/fused.h"
 #include "compiler/execute/host/launch.h"
 #include "compiler/execute/host/spaces.h"
 #include "ir/tensor/tensor.h"
@@ -117,9 +118,12 @@ static bool execute(struct host_device *device, uint32_t index, struct diag *dia
     for (uint32_t i = 0; i < step->n_operands; i++)
         operands[i] = host_device_address(device, step->operands[i].space, step->operands[i].offset);
     host_spaces_guard(device->spaces, step);
-    bool finished = step->kind == STEP_KERNEL
-                        ? host_launch(device->launcher, step, &device->kernels[index], operands, diag)
-                        : host_run_contraction(step, operands, diag);
+    bool finished =
+        step->kind == STEP_KERNEL
+            ? host_launch(device->launcher, step, &device->kernels[index], operands, diag)
+        : step->n_epilogue_operands
+            ? host_run_fused(device->launcher, step, &device->kernels[index], operands, &device->arena, diag)
+            : host_run_contraction(step, operands, diag);
     finished = host_spaces_inspect(device->spaces, step, diag) && finished;
     if (device->check_seed && step->workspace.size)
         host_spaces_spoil(device->spaces, SPACE_ARENA, step->workspace.offset, step->workspace.size);

@@ -29,7 +29,7 @@ static bool supports(struct tensor_case given, uint32_t architecture)
 static struct generated_record first_record(const struct plan_step *step)
 {
     struct generated_record record;
-    struct plan_bytes source = generated_source(&step->choice);
+    struct plan_bytes source = generated_source(step);
     assert_true(source.size > 0);
     memcpy(&record, (const char *)source.data - sizeof record, sizeof record);
     return record;
@@ -67,9 +67,10 @@ static void a_choice_holds_its_kernel(void **state)
     assert_int_equal(first_record(&on_host).source_bytes, record.source_bytes);
 
     for (struct step_choice cut = step.choice; cut.data.size; cut.data.size /= 2)
-        assert_true((generated_source(&cut).size > 0) == (cut.data.size == step.choice.data.size));
+        assert_true((generated_source(&(struct plan_step){.choice = cut}).size > 0) ==
+                    (cut.data.size == step.choice.data.size));
     step.choice.version++;
-    assert_int_equal(generated_source(&step.choice).size, 0);
+    assert_int_equal(generated_source(&step).size, 0);
 }
 
 static void store(const char *path, struct tensor_case given, const char *name)

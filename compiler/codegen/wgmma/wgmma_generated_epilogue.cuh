@@ -1,0 +1,212 @@
+/* How wgmma_kernel.cuh runs a generated epilogue (codegen/epilogue.h). Once a warpgroup has written a subtile
+ * of results, it reads them back along the rows, 8 channels to a thread. So the epilogue's loads and stores
+ * are 16 bytes wide and coalesced, whatever their types and whichever axis wgmma gave the channels.
+ *
+ * Given by wgmma.c
+ *     IMAGES        of the result
+ *     ROWS_AHEAD    a thread's rows whose loads are in flight */
+
+enum {
+    ROW_VECTORS = OUT_CHANNELS / 8 / EPILOGUE_FAN_IN,
+    ROW_THREADS = SUBTILE_CHANNELS / 8 / EPILOGUE_FAN_IN,
+    PASS_ROWS = 128 / ROW_THREADS,
+    SUBTILE_ROWS = USES_PATCH ? PATCH_HEIGHT * PATCH_WIDTH : WARPGROUP_PIXELS,
+    PASSES = (SUBTILE_ROWS + PASS_ROWS - 1) / PASS_ROWS,
+    RING = PASSES < ROWS_AHEAD ? PASSES : ROWS_AHEAD,
+    ALL_PIXELS = IMAGES * OUT_HEIGHT * OUT_WIDTH,
+    HELD_SUMS = EPILOGUE_SUMS ? EPILOGUE_SUMS : 1,
+    /* TMA stores the subtile while the epilogue reads it, unless a residual would then overwrite it. */
+    STORES_EARLY = EPILOGUE_KEEPS_RESULT && !HAS_RESIDUAL
+};
+
+DEVICE void sync_warpgroup(int warpgroup)
+{
+    if (warpgroup == 0)
+        NAMED_BARRIER(2, 128);
+    else
+        NAMED_BARRIER(3, 128);
+}
+
+/* In the subtile. */
+DEVICE unsigned row_in_pass(int pass)
+{
+    return pass * PASS_ROWS + (unsigned)THREAD % 128 / ROW_THREADS;
+}
+
+DEVICE int vector_of(tile at)
+{
+    return (unsigned)at.channel / (8 * EPILOGUE_FAN_IN) + (unsigned)THREAD % ROW_THREADS;
+}
+
+/* In the result, or -1 where the thread has nothing to do. */
+DEVICE int result_row(tile at, int pass)
+{
+    const unsigned row = row_in_pass(pass);
+    const int y = at.y + row / PATCH_WIDTH, x = at.x + row % PATCH_WIDTH;
+    const int inside =
+        USES_PATCH ? y < OUT_HEIGHT && x < OUT_WIDTH && at.image < IMAGES : at.pixel + row < ALL_PIXELS;
+    if (row >= SUBTILE_ROWS || !inside || (OUT_CHANNELS % TILE_CHANNELS && vector_of(at) >= ROW_VECTORS))
+        return -1;
+    return USES_PATCH ? (at.image * OUT_HEIGHT + y) * OUT_WIDTH + x : at.pixel + (int)row;
+}
+
+DEVICE void read_results(unsigned *to, const unsigned char *stage, unsigned row)
+{
+    FOR_UNROLLED (i, EPILOGUE_FAN_IN)
+        MOVE(16, to + 4 * i,
+             stage + swizzled(SUBTILE_CHANNELS * 2, row < SUBTILE_ROWS ? row : 0,
+                              ((unsigned)THREAD % ROW_THREADS * EPILOGUE_FAN_IN + i) * 16));
+}
+
+#if EPILOGUE_SUMS
+/* The subtile's rows that lie in the result. */
+DEVICE int count_rows(tile at)
+{
+    if (!USES_PATCH)
+        return min(ALL_PIXELS - at.pixel, WARPGROUP_PIXELS);
+    return at.image < IMAGES ? min(OUT_HEIGHT - at.y, PATCH_HEIGHT) * min(OUT_WIDTH - at.x, PATCH_WIDTH) : 0;
+}
+
+/* Adds the threads' sums, and leaves them for column_sums.cuh. Moments are summed around the subtile's first
+ * row, so that they do not cancel, and are moved to zero in FP64. */
+DEVICE void leave_sums(double *partial, float sums[HELD_SUMS][8], const unsigned char *stage, tile at,
+                       int warpgroup)
+{
+    const unsigned thread = (unsigned)THREAD % 128;
+    float *warps = (float *)(shared_memory + SUMS_AT) + warpgroup * EPILOGUE_SUMS * 4 * SUBTILE_CHANNELS;
+    FOR_UNROLLED (sum, EPILOGUE_SUMS)
+        FOR_UNROLLED (i, 8) {
+#pragma unroll
+            for (int distance = ROW_THREADS; distance < 32; distance *= 2)
+                sums[sum][i] += shuffle_float(sums[sum][i], distance);
+            if (lane() < ROW_THREADS)
+                warps[(sum * 4 + thread / 32) * SUBTILE_CHANNELS + lane() * 8 + i] = sums[sum][i];
+        }
+    const double origin = widen(((const f16 *)stage)[thread % SUBTILE_CHANNELS]);
+    sync_warpgroup(warpgroup);
+    const int count = count_rows(at);
+    if (thread >= SUBTILE_CHANNELS || at.channel + thread >= OUT_CHANNELS || count <= 0)
+        return;
+    double totals[EPILOGUE_SUMS + 1];
+    FOR_UNROLLED (sum, EPILOGUE_SUMS) {
+        const float *own = warps + sum * 4 * SUBTILE_CHANNELS + thread;
+        totals[sum] =
+            own[0] + own[SUBTILE_CHANNELS] + (own[2 * SUBTILE_CHANNELS] + own[3 * SUBTILE_CHANNELS]);
+    }
+    if (EPILOGUE_HAS_MOMENTS) {
+        totals[1] += origin * (2 * totals[0] + count * origin);
+        totals[0] += count * origin;
+    }
+    const int part =
+        USES_PATCH ? (at.image * PATCHES_DOWN + at.y / PATCH_HEIGHT) * PATCHES_ACROSS + at.x / PATCH_WIDTH
+                   : at.pixel / WARPGROUP_PIXELS;
+    FOR_UNROLLED (sum, EPILOGUE_SUMS)
+        partial[(u64)(part * EPILOGUE_SUMS + sum) * OUT_CHANNELS + at.channel + thread] = totals[sum];
+}
+#endif
+
+DEVICE void add_moments(float sums[][8], const unsigned *results, const unsigned *origins)
+{
+    FOR_UNROLLED (i, 8) {
+        float distance = unpack(results[i / 2], i % 2) - unpack(origins[i / 2], i % 2);
+        sums[0][i] += distance;
+        sums[EPILOGUE_HAS_MOMENTS][i] += distance * distance;
+    }
+}
+
+/* The first loads start before the warpgroup meets, and a slot of the ring is loaded again once it is used.
+ */
+DEVICE void finish_subtile(const epilogue_operands *operands, double *partial, const unsigned char *stage,
+                           tile at, int warpgroup)
+{
+    const int vector = min(vector_of(at), ROW_VECTORS - 1);
+    epilogue_column column;
+    epilogue_row ring[RING];
+    float sums[HELD_SUMS][8] = {0};
+    ALIGNED unsigned results[4 * EPILOGUE_FAN_IN], next[4 * EPILOGUE_FAN_IN], origins[4 * EPILOGUE_FAN_IN];
+    epilogue_load_column(&column, operands, vector);
+    FOR_UNROLLED (i, RING)
+        epilogue_load_row(&ring[i], operands, result_row(at, i), vector);
+    sync_warpgroup(warpgroup);
+    if (EPILOGUE_HAS_MOMENTS)
+        read_results(origins, stage, 0);
+    read_results(next, stage, row_in_pass(0));
+#pragma unroll 1
+    for (int first = 0; first < PASSES; first += RING)
+        FOR_UNROLLED (i, RING) {
+            const int pass = first + i, row = result_row(at, pass);
+            FOR_UNROLLED (word, 4 * EPILOGUE_FAN_IN)
+                results[word] = next[word];
+            read_results(next, stage, row_in_pass(pass + 1));
+            if (EPILOGUE_HAS_MOMENTS && row >= 0)
+                add_moments(sums, results, origins);
+            epilogue_finish_row(&column, &ring[i], operands, row, vector, results, sums);
+            if (RING < PASSES)
+                epilogue_load_row(&ring[i], operands, result_row(at, pass + RING), vector);
+        }
+#if EPILOGUE_SUMS
+    leave_sums(partial, sums, stage, at, warpgroup);
+#endif
+}
+
+DEVICE void prefetch_subtiles(const epilogue_operands *operands, int warpgroup, int first)
+{
+    FOR_UNROLLED (subtile, SUBTILES) {
+        const tile at = subtile_at(warpgroup, first + subtile);
+#pragma unroll 1
+        for (int pass = 0; pass < PASSES; pass++)
+            epilogue_prefetch_row(operands, result_row(at, pass), min(vector_of(at), ROW_VECTORS - 1));
+    }
+}
+
+DEVICE void hand_over_subtile(pipeline subtiles, int subtile, float accumulators[M_BLOCKS][MMA_N / 2],
+                              f16 biases[BIAS_PAIRS][2], int warpgroup)
+{
+    wait_until_full(subtiles);
+    if (STORES_EARLY && SUBTILE_STAGES == 1)
+        sync_warpgroup(warpgroup); /* every warp has read the subtile before */
+    write_subtile(stage_data(subtiles), subtile, accumulators, biases);
+    fence_async_proxy();
+    if (STORES_EARLY)
+        mbarrier_arrive(stage_empty(subtiles));
+}
+
+/* The loop over subtiles is not unrolled, so that the epilogue is compiled once. The first is written before
+ * it, which frees its accumulators' registers. */
+DEVICE void consume_tiles_with_epilogue(int warpgroup, const f16 *bias, const epilogue_operands *operands,
+                                        double *partial)
+{
+    const int part = warpgroup % CONSUMER_WARPGROUPS; /* of the tile */
+    pipeline subtiles = epilogue_pipeline(warpgroup);
+    wait_for_producers();
+#pragma unroll 1
+    for (int wave = warpgroup / CONSUMER_WARPGROUPS; wave < count_waves(); wave += CONSUMERS) {
+        const int first = wave / CONSUMERS * SUBTILES;
+        float accumulators[M_BLOCKS][MMA_N / 2];
+        f16 biases[BIAS_PAIRS][2];
+        if (HAS_BIAS)
+            load_biases(biases, bias,
+                        tile_at(wave).channel + (CHANNELS_ON_M ? part * WARPGROUP_CHANNELS : 0));
+        prefetch_subtiles(operands, warpgroup, first);
+        run_main_loop(accumulators, wave, part);
+        hand_over_subtile(subtiles, 0, accumulators, biases, warpgroup);
+#pragma unroll 1
+        for (int subtile = 0; subtile < SUBTILES; subtile++) {
+            finish_subtile(operands, partial, shared_memory + (stage_data(subtiles) - shared_at(0)),
+                           subtile_at(warpgroup, first + subtile), warpgroup);
+            if (!STORES_EARLY)
+                mbarrier_arrive(stage_empty(subtiles));
+            ADVANCE(subtiles, SUBTILE_STAGES);
+            FOR_UNROLLED (later, SUBTILES - 1)
+                if (later == subtile)
+                    hand_over_subtile(subtiles, later + 1, accumulators, biases, warpgroup);
+        }
+    }
+}
+
+#if EPILOGUE_SUMS
+#define FINISH_MAPS                                                                                          \
+    , MAP_PARAMETER(input_map), MAP_PARAMETER(weight_map), MAP_PARAMETER(result_map),                        \
+        MAP_PARAMETER(residual_map)
+#include "compiler/codegen/device/column_sums.cuh"
+#endif

@@ -1,0 +1,206 @@
+"""Generated epilogues: which loop kernels join a tensor-core kernel, and what the two then compute."""
+
+import random
+import re
+
+import numpy as np
+import pytest
+
+import harness
+from harness import assert_close
+from random_checks import seeds
+from steps import KEEP_GRADIENTS, run_training
+
+FUSED = "the epilogue is generated"
+
+
+@pytest.fixture
+def fusing(mpc, target, monkeypatch):
+    """Options for `run`. The host emulates a variant of each fused kernel. A GPU takes the best estimate."""
+    if target == "host":
+        monkeypatch.setattr(harness, "BINARY", harness.BINARY.parent / "tests/mpc_emulating")
+
+    def options(family, variant=0, precision="fp16"):
+        if family == "wgmma" and target not in ("host", "sm_90"):
+            pytest.skip("only sm_90 has wgmma")
+        mpc.environment |= {"MPC_FAMILIES": family, "MPC_VARIANT": str(variant)}
+        return {"target": target, "precision": precision}
+
+    return options
+
+
+def notes_of(mpc, model, **options):
+    return ["\n".join(step["notes"]) for step in mpc.explain(model, **options)["steps"]]
+
+
+def count_fused(mpc, model, **options):
+    return sum(FUSED in notes for notes in notes_of(mpc, model, **options))
+
+
+def assert_right(mpc, model, inputs, n_fused, options):
+    __tracebackhide__ = True
+    plan = mpc.compile(model, **options)
+    assert count_fused(mpc, plan) == n_fused, "\n\n".join(notes_of(mpc, plan))
+    found = mpc.run(plan, inputs)
+    for name, expected in mpc.reference(model, inputs).items():
+        assert_close(found[name], expected, options["precision"], name)
+
+
+def declare(inputs):
+    types = {"float32": "f32", "float16": "f16", "bool": "bool", "int32": "i32"}
+    return "".join(f"input {name}: {types[x.dtype.name]}{list(x.shape)}\n" for name, x in inputs.items())
+
+
+UNARY = [
+    "silu({})",
+    "hardswish({})",
+    "gelu({})",
+    "tanh({})",
+    "sigmoid({})",
+    "leaky_relu({})",
+    "({} * 0.5 + 1)",
+]
+BINARY = ["({} + {})", "({} * {})", "({} - {})", "maximum({}, {})", "where(mask, {}, {})"]
+OPERANDS = ["tile", "half_tile", "columns", "rows", "scalar", "h"]
+
+
+def random_expression(choose, depth):
+    """It reads `h`, the contraction's result."""
+    if depth == 0:
+        return "h"
+    inner = random_expression(choose, depth - 1)
+    if choose.random() < 0.4:
+        return choose.choice(UNARY).format(inner)
+    return choose.choice(BINARY).format(*choose.sample([inner, choose.choice(OPERANDS)], 2))
+
+
+def random_contraction(choose):
+    """The input's shape, the result's with its channels last, and the text that computes `h` from `x`."""
+    inputs, outputs = 8 * choose.randint(1, 10), 8 * choose.randint(1, 20)
+    bias = choose.choice(["true", "false"])
+    if choose.random() < 0.5:
+        rows = [choose.randint(1, 3), choose.randint(2, 110)]
+        return [*rows, inputs], [*rows, outputs], f"x |> a: linear({outputs}, bias = {bias})"
+    images, height, width = choose.randint(1, 2), choose.randint(3, 17), choose.randint(3, 19)
+    size, stride = choose.choice([(1, 1), (3, 1), (3, 1), (3, 2)])
+    layer = f"conv2d({outputs}, {size}, stride = {stride}, padding = {size // 2}, bias = {bias})"
+    result = [images, (height - 1) // stride + 1, (width - 1) // stride + 1, outputs]
+    return [images, inputs, height, width], result, f"x |> a: {layer} |> permute(0, 2, 3, 1)"
+
+
+@pytest.mark.parametrize("family", ["wgmma", "mma"])
+@pytest.mark.parametrize("seed", seeds(6, quick=2))
+def test_random_epilogues(mpc, fusing, family, seed):
+    choose, rng = random.Random(f"{family} {seed}"), np.random.default_rng(seed)
+    shape, result, contraction = random_contraction(choose)
+    inputs = {
+        "x": rng.standard_normal(shape, np.float32),
+        "tile": rng.standard_normal(result, np.float32),
+        "half_tile": rng.standard_normal(result).astype(np.float16),
+        "mask": rng.random(result) < 0.5,
+        "columns": rng.standard_normal(result[-1:], np.float32),
+        "rows": rng.standard_normal([*result[:-1], 1], np.float32),
+        "scalar": rng.standard_normal([1], np.float32),
+    }
+    model = f"{declare(inputs)}h = {contraction}\nfirst = silu({random_expression(choose, 3)})\n"
+    model += f"output y = first\noutput z = first * {random_expression(choose, 2)}\n"
+    if choose.random() < 0.4:
+        model += "output peaks = amax(h[..., :4], -1)\n"
+    options = fusing(family, choose.randrange(48), choose.choice(["fp16", "fp16", "bf16"]))
+    assert_right(mpc, model, inputs, 1, options)
+
+
+POOLED = """
+h = x |> a: conv2d({channels}, {size}, padding = {size} // 2) |> silu
+gate = h |> mean([2, 3], keepdim = true) |> sigmoid
+output y = h * gate |> b: conv2d(8, 1)
+"""
+NORMED = """
+h = x |> a: conv2d({channels}, {size}, padding = {size} // 2)
+output y = h |> n: group_norm(4) |> silu |> b: conv2d(8, 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "channels", "size", "variant"),
+    [
+        (POOLED, [2, 16, 72, 64], 24, 1, 0),
+        (NORMED, [2, 8, 67, 69], 24, 3, 1),
+        pytest.param(POOLED, [3, 8, 33, 35], 136, 3, 2, marks=pytest.mark.slow_on_host),
+        pytest.param(NORMED, [1, 24, 33, 35], 32, 1, 3, marks=pytest.mark.slow_on_host),
+    ],
+    ids=["pool", "group-norm", "pool-of-patches", "group-norm-of-runs"],
+)
+def test_sums_for_each_image(mpc, fusing, rng, model, shape, channels, size, variant):
+    inputs = {"x": rng.standard_normal(shape, np.float32)}
+    model = declare(inputs) + model.format(channels=channels, size=size)
+    options = fusing("wgmma", variant)
+    assert any("ends its sums" in notes for notes in notes_of(mpc, model, **options))
+    assert_right(mpc, model, inputs, count_fused(mpc, model, **options), options)
+
+
+def assert_same_gradients(mpc, model, inputs, n_sums, options):
+    __tracebackhide__ = True
+    model = declare(inputs) + model + KEEP_GRADIENTS.replace("train {", "train { loss = sum(y * y) / 64;")
+    notes = notes_of(mpc, model, train=True, **options)
+    assert sum("ends its sums" in each for each in notes) == n_sums, "\n\n".join(notes)
+    found = run_training(mpc, model, inputs, steps=1, **options).weights
+    for name, expected in run_training(mpc, model, inputs, steps=1, reference=True).weights.items():
+        assert_close(found[name], expected, options["precision"], name)
+
+
+def test_batch_norm_statistics_and_their_gradients(mpc, fusing, rng):
+    model = """
+    h = x |> a: conv2d(24, 3, padding = 1, bias = false) |> n: batch_norm |> silu
+    output y = h |> b: conv2d(16, 3, padding = 1) |> tanh
+    """
+    inputs = {"x": rng.standard_normal([3, 8, 37, 39], np.float32)}
+    assert_same_gradients(mpc, model, inputs, 3, fusing("wgmma"))
+
+
+def test_a_saved_operand_dropout_and_a_bias_gradient(mpc, fusing, rng):
+    model = """
+    output y = x |> a: linear(136) |> gelu |> dropout(0.25) |> b: linear(24)
+    """
+    inputs = {"x": rng.standard_normal([3, 75, 40], np.float32)}
+    assert_same_gradients(mpc, model, inputs, 2, fusing("wgmma", 1))
+
+
+def test_statistics_far_from_zero_do_not_cancel(mpc, fusing, rng):
+    """Every product is exact in FP16, and one channel is constant."""
+    x = rng.integers(-2, 3, [2, 8, 48, 47]).astype(np.float32)
+    weight = np.eye(8, dtype=np.float32)[:, :, None, None] * (np.arange(8) > 0)[:, None, None, None]
+    weights = {"a.weight": weight, "a.bias": np.full(8, 2000, np.float32)}
+    model = declare({"x": x}) + "output y = x |> a: conv2d(8, 1) |> var([0, 2, 3], correction = 0)"
+    plan = mpc.compile(model, weights=weights, **fusing("wgmma"))
+    assert count_fused(mpc, plan) == 1
+    expected = x.astype(float).var((0, 2, 3)) * (np.arange(8) > 0)
+    np.testing.assert_allclose(mpc.run(plan, {"x": x})["y"], expected, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("expression", "reason"),
+    [
+        ("softmax(h)", "it reduces along the channels"),
+        ("silu(flip(h, [0]))", "it reads the result in another order"),
+        ("concat([h, silu(h), h])", "it has another size than the result"),
+        ("silu(h) * transpose(other)", "channels are not innermost"),
+        ("amax(h, 0)", "it has a reduction that is no sum"),
+        ("cumsum(h, 0)", "it is not pointwise"),
+    ],
+)
+def test_explain_says_why_a_loop_kernel_stays_apart(mpc, expression, reason):
+    model = (
+        f"input x: f32[48, 64]\ninput other: f32[32, 48]\nh = x |> fc: linear(32)\noutput y = {expression}"
+    )
+    notes = "\n".join(notes_of(mpc, model, target="host", precision="fp16"))
+    assert FUSED not in notes
+    assert re.search(f"not fused into fc: .*{reason}", notes), notes
+
+
+def test_the_pass_can_be_switched_off(mpc):
+    model = "input x: f32[48, 64]\noutput y = x |> fc: linear(32) |> silu"
+    options = {"target": "host", "precision": "fp16"}
+    fused, apart = notes_of(mpc, model, **options), notes_of(mpc, model, disable="fuse-epilogue", **options)
+    assert FUSED in fused[-1]
+    assert len(apart) == len(fused) + 1
