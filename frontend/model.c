@@ -8,7 +8,31 @@
 #include "ir/text/dump.h"
 
 #include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
+#include <strings.h>
+
+bool setting_to_element(const struct setting *setting, const struct tensor *element)
+{
+    const char *text = !strcasecmp(setting->value, "true")    ? "1"
+                       : !strcasecmp(setting->value, "false") ? "0"
+                                                              : setting->value;
+    char *end;
+    long double exact = strtold(text, &end);
+    if (end == text || *end)
+        return false;
+    if (dtype_is_float(element->type.dtype)) {
+        tensor_fill(element, (double)exact);
+        return !isfinite(exact) || isfinite(tensor_float_at(element, 0));
+    }
+    int64_t integer = exact >= INT64_MIN && exact <= INT64_MAX ? (int64_t)exact : 0;
+    struct tensor wide = *element;
+    wide.type.dtype = DTYPE_I64;
+    wide.data = &integer;
+    tensor_copy(element, &wide);
+    return (long double)tensor_integer_at(element, 0) == exact;
+}
 
 static bool has_extension(const char *path, const char *extension)
 {

@@ -8,6 +8,9 @@ struct setting {
     const char *name, *value;
 };
 
+/* Fills a tensor of one element. False unless the text is true, false or a number that its type can hold. */
+bool setting_to_element(const struct setting *setting, const struct tensor *element);
+
 /* An ONNX file as it was decoded, which is slow for one that holds its weights. It starts zeroed, and belongs
  * to the graph of the load that fills it. */
 struct decoded_file {

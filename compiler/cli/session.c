@@ -5,6 +5,7 @@
 #include "compiler/analysis/report/print.h"
 #include "compiler/cli/calibration.h"
 #include "compiler/driver.h"
+#include "frontend/files/npy.h"
 #include "ir/reference/evaluate.h"
 
 #include <stdlib.h>
@@ -73,6 +74,46 @@ static bool open_model_warning_once(struct session *session)
     return opened;
 }
 
+/* The --set that has made a constant of the model's input of this name, or NULL. */
+static const struct setting *settling(const struct session *session, const char *name)
+{
+    for (size_t i = 0; i < session->inputs.count; i++)
+        if (!strcmp(session->inputs.names[i], name))
+            return NULL;
+    const setting_list *settings = &session->options->settings;
+    for (size_t i = 0; path_ends_with(session->options->path, ".onnx") && i < settings->count; i++)
+        if (!strcmp(settings->items[i].name, name))
+            return &settings->items[i];
+    return NULL;
+}
+
+/* Such an input may still be given, with the same value. */
+static bool check_settled(struct session *session, struct setting file, const struct setting *setting)
+{
+    struct tensor found;
+    if (!npy_read(file.value, &session->arena, &found, session->diag))
+        return false;
+    int64_t room = 0;
+    struct tensor wanted = tensor_wrap(&found.type, &room);
+    return (type_count(&found.type) == 1 && setting_to_element(setting, &wanted) &&
+            !memcmp(&room, found.data, dtype_size(found.type.dtype))) ||
+           diag_error(session->diag, "%s: input '%s' is not %s, at which --set fixes it", file.value,
+                      file.name, setting->value);
+}
+
+static bool read_inputs(struct session *session, enum port_reading reading)
+{
+    const setting_list *files = &session->options->inputs;
+    for (size_t i = 0; i < files->count; i++) {
+        const struct setting *setting = settling(session, files->items[i].name);
+        if (setting ? !check_settled(session, files->items[i], setting)
+                    : !ports_read(&session->inputs, &(setting_list){.items = &files->items[i], .count = 1},
+                                  reading, &session->arena, session->diag))
+            return false;
+    }
+    return true;
+}
+
 /* An evaluation lacks the inputs that only the loss takes. */
 static bool tile_inputs(struct session *session)
 {
@@ -81,8 +122,10 @@ static bool tile_inputs(struct session *session)
         bool is_taken = !session->options->evaluate;
         for (size_t k = 0; k < session->inputs.count; k++)
             is_taken |= !strcmp(session->inputs.names[k], files->items[i].name);
-        if (is_taken && !ports_tile(&session->inputs, files->items[i], &session->shapes->inputs[i],
-                                    &session->arena, session->diag))
+        const struct setting *setting = settling(session, files->items[i].name);
+        if (setting ? !check_settled(session, files->items[i], setting)
+                    : is_taken && !ports_tile(&session->inputs, files->items[i], &session->shapes->inputs[i],
+                                              &session->arena, session->diag))
             return false;
     }
     return true;
@@ -108,7 +151,7 @@ bool session_open(struct session *session)
                         (options->command == COMMAND_CHECK && !options->expected.count) ||
                         (session_is_training(session) && options->command != COMMAND_RUN);
     enum port_reading reading = takes_sample ? READ_SAMPLE : READ_INPUT;
-    return ports_read(&session->inputs, &options->inputs, reading, &session->arena, session->diag);
+    return read_inputs(session, reading);
 }
 
 struct session session_borrow(const struct session *lender, const struct options *options, struct diag *diag)

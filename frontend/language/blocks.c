@@ -76,6 +76,14 @@ static bool check_parameter(struct interpreter *in, const struct syntax *definit
     return reject(in, "unknown parameter type '%s'%s", suggestion.word, suggestion_hint(&suggestion).text);
 }
 
+static builtin_function *find_builtin(const struct interpreter *in, const char *name)
+{
+    for (const struct builtin *builtin = in->host_builtins; builtin && builtin->name; builtin++)
+        if (!strcmp(name, builtin->name))
+            return builtin->function;
+    return builtin_find(name);
+}
+
 bool define_block(struct interpreter *in, const struct syntax *definition)
 {
     enum realm realm = in->context.realm;
@@ -87,7 +95,7 @@ bool define_block(struct interpreter *in, const struct syntax *definition)
                       (*slot)->syntax->location.file->path, (*slot)->syntax->location.line);
     if (definition->items.count > MAX_PARAMETERS)
         return reject(in, "a block has more than %d parameters, which is the limit", MAX_PARAMETERS);
-    struct block block = {definition, realm, realm == REALM_PRELUDE ? builtin_find(name) : NULL};
+    struct block block = {definition, realm, realm == REALM_PRELUDE ? find_builtin(in, name) : NULL};
     if (!definition->body && !block.builtin)
         return reject(in, "the block '%s' has no body", name);
     FOR_EACH (parameter, definition->items)

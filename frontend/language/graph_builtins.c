@@ -145,7 +145,7 @@ static struct value builtin_concat(struct interpreter *in, const struct value *a
 
 static struct value builtin_gather(struct interpreter *in, const struct value *arguments)
 {
-    return built(in, build_gather(in->graph, arguments[0].node, arguments[2].node, arguments[1].integer));
+    return built(in, gathered(in, arguments[0].node, arguments[2].node, arguments[1].integer));
 }
 
 static struct value builtin_along(struct interpreter *in, const struct value *arguments)

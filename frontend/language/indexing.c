@@ -90,12 +90,20 @@ static void keep_axes(struct selection *selection, int count)
         selection->dims[selection->rank++] = selection->node->type.dims[selection->axis++];
 }
 
+struct node *gathered(struct interpreter *in, struct node *table, struct node *indices, int64_t axis)
+{
+    if (in->taken && dtype_is_integer(indices->type.dtype))
+        indices =
+            build_where(in->graph, in->taken, indices, build_integer(in->graph, indices->type.dtype, 0));
+    return build_gather(in->graph, table, indices, axis);
+}
+
 static bool select_by_tensor(struct interpreter *in, struct selection *selection, struct node *indices)
 {
     if (selection->gathered)
         return reject(in, "only one subscript can be a tensor");
     selection->gathered = true;
-    selection->node = build_gather(in->graph, selection->node, indices, selection->axis);
+    selection->node = gathered(in, selection->node, indices, selection->axis);
     if (selection->node)
         keep_axes(selection, indices->type.rank);
     return built(in, selection->node).kind;

@@ -46,6 +46,10 @@ struct interpreter {
     size_t source_bytes;
     LIST(struct local) bindings;
     struct training training;
+    /* For blocks that are part of an imported model: the importer's own builtins, and what they work on. */
+    const struct builtin *host_builtins;
+    void *host;
+    struct node *taken; /* a bool that is false where this code is to have no effect at run time, or NULL */
 
     struct context context;
     struct location location; /* of the work in hand; always in the user's code */
@@ -135,6 +139,8 @@ struct value apply_to_tensors(struct interpreter *in, enum operator_kind operati
                               struct value b);
 /* A tensor, or a number or bool as a scalar that suits `other`, which may be any value. NULL on failure. */
 struct node *operand_beside(struct interpreter *in, struct value value, struct value other);
+/* Where the code is not taken, an index cannot fail. */
+struct node *gathered(struct interpreter *in, struct node *table, struct node *indices, int64_t axis);
 struct value apply_index(struct interpreter *in, struct value target, const struct syntax *index);
 
 #endif

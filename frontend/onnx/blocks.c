@@ -1,14 +1,18 @@
 /* Operators that are blocks of the model language: mpc's own in operators/, and the user's from --operators.
  * A block has its operator's name, and takes the inputs by position and the attributes by name. */
-#include "frontend/language/interpreter.h"
 #include "frontend/onnx/call.h"
+#include "frontend/onnx/inner_operator.h"
 
 #include "microsoft.net.h"
+#include "ml.net.h"
+#include "old_opsets.net.h"
 
 #include <string.h>
 
 static const struct source_file standard_files[] = {
     {"operators/microsoft.net", microsoft_net},
+    {"operators/ml.net", ml_net},
+    {"operators/old_opsets.net", old_opsets_net},
 };
 
 struct operator_blocks {
@@ -161,11 +165,9 @@ static void take_outputs(struct interpreter *in, struct call *call, struct value
 }
 
 /* The user's blocks are found first. Of the prelude's, only those in operators/ are operators. */
-static const struct block *block_of(struct interpreter *in, const Onnx__Node *node)
+static const struct block *block_named(struct interpreter *in, const char *name)
 {
-    struct text name = operator_name(node);
-    const struct symbol *symbol = map_get(&in->pool.by_text, text_string(&name), name.length);
-    text_release(&name);
+    const struct symbol *symbol = map_get(&in->pool.by_text, name, strlen(name));
     if (!symbol || !symbol->meaning)
         return NULL;
     if (symbol->meaning->blocks[REALM_USER])
@@ -179,7 +181,7 @@ static const struct block *block_of(struct interpreter *in, const Onnx__Node *no
 
 /* A standard block adds to the node's own layer, and its errors name the node. The user's makes layers under
  * the node's name, and its errors point into the user's file. */
-static void enter_node(struct interpreter *in, const struct call *call, const struct block *block)
+static void enter_node(struct interpreter *in, struct call *call, const struct block *block)
 {
     const struct layer *layer = call->graph->layer;
     bool is_users = block->realm == REALM_USER;
@@ -187,24 +189,38 @@ static void enter_node(struct interpreter *in, const struct call *call, const st
     in->layer = is_users ? NULL : arena_copy(&in->pool.arena, &named, sizeof named);
     in->location = is_users ? block->syntax->location : layer->location;
     in->context = (struct context){.realm = block->realm, .path = is_users ? layer->name : ""};
+    in->host = call;
+    in->taken = call->importer->taken;
 }
 
-static struct node *import_block(struct call *call)
+/* A standard block may leave attributes to the operators that it calls. */
+static struct value run_block(struct interpreter *in, struct call *call, const struct block *block)
 {
-    struct operator_blocks *blocks = call->importer->blocks;
-    struct interpreter *in = &blocks->in;
-    const struct block *block = block_of(in, call->source);
-    const struct layer *layer = call->graph->layer;
-    enter_node(in, call, block);
     struct value arguments[MAX_PARAMETERS];
     int n_arguments = 0, index = 0;
     FOR_EACH (parameter, block->syntax->items) {
         arguments[n_arguments++] = argument_for(in, call, parameter, index);
         index = parameter->is_rest ? call->n_inputs : index + 1;
     }
-    bool ready = !call_failed(call) && !diag_failed(in->diag) && check_attributes(call);
-    struct value result = ready ? call_block(in, block, arguments) : ABSENT;
+    bool ready = !call_failed(call) && !diag_failed(in->diag) &&
+                 (block->realm == REALM_PRELUDE || check_attributes(call));
+    return ready ? call_block(in, block, arguments) : ABSENT;
+}
+
+static struct node *import_block(struct call *call)
+{
+    struct operator_blocks *blocks = call->importer->blocks;
+    struct interpreter *in = &blocks->in;
+    const struct block *block = find_operator(call->importer, call->source, call->opset)->block;
+    const struct layer *layer = call->graph->layer;
+    struct interpreter outer = *in; /* of the block whose `_operator` this may be */
+    enter_node(in, call, block);
+    struct value result = run_block(in, call, block);
     call->graph->layer = layer;
+    in->layer = outer.layer;
+    in->location = outer.location;
+    in->context = outer.context;
+    in->host = outer.host;
     if (!result.kind)
         return graph_fail(call->graph, "its block failed");
     if (blocks->weights.all.count || in->training.internal.count)
@@ -215,11 +231,11 @@ static struct node *import_block(struct call *call)
 
 static struct onnx_operator row_for(const struct block *block)
 {
-    struct onnx_operator row = {block->syntax->name->text, .import = import_block,
+    struct onnx_operator row = {block->syntax->name->text, .import = import_block, .block = block,
                                 .is_users = block->realm == REALM_USER};
     FOR_EACH (parameter, block->syntax->items) {
         if (parameter->is_rest) {
-            row.max_inputs = MAX_LIST_ITEMS;
+            row.max_inputs = MANY_OPTIONAL;
             break;
         }
         const char *name = parameter->name->text;
@@ -232,9 +248,9 @@ static struct onnx_operator row_for(const struct block *block)
     return row;
 }
 
-const struct onnx_operator *find_block_operator(struct importer *importer, const Onnx__Node *node)
+const struct onnx_operator *find_block_operator(struct importer *importer, const char *name)
 {
-    const struct block *block = block_of(&importer->blocks->in, node);
+    const struct block *block = block_named(&importer->blocks->in, name);
     if (!block)
         return NULL;
     void **slot = map_slot(&importer->blocks->rows, (const void *)&block, sizeof(void *));
@@ -263,6 +279,7 @@ bool open_blocks(struct importer *importer)
     blocks->options.n_settings = blocks->options.n_frozen = 0; /* those are the model's */
     struct interpreter *in = &blocks->in;
     bool opened = interpreter_start(in, &blocks->options, importer->graph, &blocks->weights, importer->diag);
+    in->host_builtins = operator_builtins;
     in->context.realm = REALM_PRELUDE;
     for (size_t i = 0; opened && i < COUNT_OF(standard_files); i++)
         opened = run_file(in, &standard_files[i]);

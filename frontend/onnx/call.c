@@ -166,6 +166,15 @@ int64_t checked_axes(struct call *call, struct integers axes, int rank)
     return set;
 }
 
+struct node *fail_at_run_time(struct call *call, const struct node *value, const char *what,
+                              const char *consequence)
+{
+    const struct node *source = runtime_source(call->importer, value);
+    return graph_fail(call->graph, "%s depends on %s '%s', so %s%s", what,
+                      source->op == OP_INPUT ? "input" : "weight", source->name, consequence,
+                      settling_advice(call->importer, source));
+}
+
 bool check_rank(struct call *call, int index, int least, int most)
 {
     const struct type *type = &call_input(call, index)->type;

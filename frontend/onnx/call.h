@@ -8,7 +8,8 @@
 
 #include "frontend/onnx/importer.h"
 
-enum { MANY = INT32_MAX };
+/* As the most inputs: any number, of which none or some may be left out. */
+enum { MANY = INT32_MAX, MANY_OPTIONAL = MANY - 1 };
 enum attribute_form {
     FORM_REAL = 1,
     FORM_INTEGER,
@@ -19,6 +20,8 @@ enum attribute_form {
     FORM_INTEGERS,
     FORM_TEXTS
 };
+
+struct block;
 
 struct argument {
     const char *name;
@@ -50,18 +53,19 @@ struct onnx_operator { /* NOLINT(clang-analyzer-optin.performance.Padding): the 
     /* Returns the first output, and puts others in call->outputs. NULL without a failure leaves the first
      * there too. */
     struct node *(*import)(struct call *call);
-    int variant;         /* for a function that serves several operators */
-    unsigned known;      /* the inputs whose values are needed while compiling */
-    unsigned sequences;  /* the inputs that may be sequences; all others are tensors */
-    unsigned statistics; /* the inputs that no optimizer changes */
-    unsigned weights;    /* the inputs where a layer has its parameters */
+    int variant;               /* for a function that serves several operators */
+    unsigned known;            /* the inputs whose values are needed while compiling */
+    unsigned sequences;        /* the inputs that may be sequences; all others are tensors */
+    unsigned statistics;       /* the inputs that no optimizer changes */
+    unsigned weights;          /* the inputs where a layer has its parameters */
+    const struct block *block; /* that defines it, if it is not written in C */
     bool is_users;
 };
 
 /* Each ends with a zeroed row. */
 extern const struct onnx_operator onnx_activations[], onnx_arithmetic[], onnx_attention[], onnx_constants[],
-    onnx_control[], onnx_indexing[], onnx_norms[], onnx_products[], onnx_reductions[], onnx_resampling[],
-    onnx_sequences[], onnx_shapes[], onnx_windows[];
+    onnx_control[], onnx_indexing[], onnx_loops[], onnx_norms[], onnx_products[], onnx_reductions[],
+    onnx_resampling[], onnx_sequences[], onnx_shapes[], onnx_windows[];
 
 struct integers {
     const int64_t *at; /* NULL where the attribute or input is absent */
@@ -111,5 +115,38 @@ int call_axis(struct call *call, int64_t otherwise); /* the attribute `axis`, fo
 int64_t checked_axes(struct call *call, struct integers axes, int rank);
 /* Fails unless the input has from `least` to `most` axes. */
 bool check_rank(struct call *call, int index, int least, int most);
+/* Against the row: their number, and those that must be known. */
+bool check_inputs(struct call *call, const struct onnx_operator *row);
+/* Fails with "`what` depends on input 'x', so `consequence`", for the input that `value` depends on. */
+struct node *fail_at_run_time(struct call *call, const struct node *value, const char *what,
+                              const char *consequence);
+
+/* subgraph.c */
+
+struct subgraph {
+    const Onnx__Graph *source;
+    struct scope scope; /* its initialisers, which all of its imports share */
+};
+
+/* The caller closes it, also after a failure. */
+bool subgraph_open(struct call *call, const Onnx__Attribute *attribute, struct subgraph *subgraph);
+void subgraph_close(struct subgraph *subgraph);
+/* With a binding for each of its inputs, or NULL, and room for each of its outputs. `condition` is NULL, or
+ * else a bool without which its nodes have no effect at run time. */
+bool subgraph_import(struct call *call, const struct subgraph *subgraph, struct node *condition,
+                     const struct binding *inputs, struct binding *outputs);
+
+/* operators/forest.c */
+
+struct forest_result {
+    struct node *values; /* of the leaves that each row of x reaches, as [rows, trees, targets] */
+    int64_t only_target; /* that has values, or -1 */
+    bool has_negative;
+};
+
+/* From the node's attributes. Those of the leaves start with `prefix`, which is NULL for TreeEnsemble.
+ * `neutral` stands in for a target that a leaf lacks. */
+struct forest_result import_forest(struct call *call, struct node *x, const char *prefix, int64_t n_targets,
+                                   double neutral);
 
 #endif

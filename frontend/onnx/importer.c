@@ -24,6 +24,10 @@ void import_layer(struct importer *importer, const char *kind, const char *name)
 {
     struct arena *arena = &importer->graph->arena;
     struct layer layer = {printable(arena, name), printable(arena, kind), {importer->file}};
+    if (importer->is_classical) {
+        layer.pinned = PRECISION_FP32;
+        layer.pin_reason = "the model has operators of ai.onnx.ml, whose features need not be scaled";
+    }
     importer->graph->layer = arena_copy(arena, &layer, sizeof layer);
 }
 
@@ -109,26 +113,32 @@ static bool check_input(struct call *call, const struct onnx_operator *row, int 
 {
     const struct binding *input = &call->inputs[index];
     const char *name = call->source->inputs[index];
-    unsigned bit = INPUT(index);
+    unsigned bit = INPUT(MIN(index, 31));
     if (!input->tensor && !input->items && (index < row->min_inputs || row->max_inputs == MANY))
         return graph_fail(call->graph, "its input %d is missing", index);
     if (input->items && !(row->sequences & bit))
         return graph_fail(call->graph, "'%s' is a sequence, where a tensor is needed", name);
     const struct node *source =
         input->tensor && row->known & bit ? runtime_source(call->importer, input->tensor) : NULL;
-    return !source ||
-           graph_fail(call->graph, "'%s' must be known at compile time, but depends on the values of %s '%s'",
-                      name, source->op == OP_INPUT ? "input" : "weight", source->name);
+    return !source || graph_fail(call->graph,
+                                 "'%s' must be known at compile time, but depends on the values of %s '%s'%s",
+                                 name, source->op == OP_INPUT ? "input" : "weight", source->name,
+                                 settling_advice(call->importer, source));
 }
 
-static struct node *call_operator(struct call *call, const struct onnx_operator *row)
+bool check_inputs(struct call *call, const struct onnx_operator *row)
 {
     if (call->n_inputs < row->min_inputs || call->n_inputs > row->max_inputs)
         return graph_fail(call->graph, "it cannot have %d inputs", call->n_inputs);
     for (int i = 0; i < call->n_inputs; i++)
         if (!check_input(call, row, i))
-            return NULL;
-    if (!assign_roles(call, row))
+            return false;
+    return true;
+}
+
+static struct node *call_operator(struct call *call, const struct onnx_operator *row)
+{
+    if (!check_inputs(call, row) || !assign_roles(call, row))
         return NULL;
     guard_gradients(call, row);
     call->variant = row->variant;
@@ -148,10 +158,16 @@ static bool define_outputs(struct call *call, struct scope *scope)
     return !call_failed(call);
 }
 
+bool count_visit(struct importer *importer)
+{
+    return ++importer->n_visited <= MAX_NODES ||
+           graph_fail(importer->graph, "the model has more than %d nodes, which is the limit", MAX_NODES);
+}
+
 static bool import_node(struct importer *importer, struct scope *scope, const Onnx__Node *source)
 {
-    if (++importer->n_visited > MAX_NODES)
-        return graph_fail(importer->graph, "the model has more than %d nodes, which is the limit", MAX_NODES);
+    if (!count_visit(importer))
+        return false;
     struct call call = {.importer = importer,
                         .graph = importer->graph,
                         .scope = scope,
@@ -164,8 +180,8 @@ static bool import_node(struct importer *importer, struct scope *scope, const On
         return false;
     import_layer(importer, source->kind, node_label(source));
     const Onnx__Function *function = find_function(importer, source);
-    struct node *first =
-        function ? call_function(&call, function) : call_operator(&call, find_operator(importer, source));
+    struct node *first = function ? call_function(&call, function)
+                                  : call_operator(&call, find_operator(importer, source, scope->opset));
     if (first)
         call_output(&call, 0, first);
     return define_outputs(&call, scope);

@@ -7,7 +7,7 @@
 #include "frontend/onnx/reader.h"
 #include "frontend/weights/weights.h"
 
-enum { OLDEST_OPSET = 11, NEWEST_OPSET = 29, MAX_SCOPES = 256 };
+enum { OLDEST_OPSET = 7, NEWEST_OPSET = 29, MAX_SCOPES = 256 };
 
 struct call;
 struct onnx_operator;
@@ -52,10 +52,13 @@ struct importer {
     LIST(struct knowledge) knowledge; /* by node id */
     struct arena scratch;             /* lasts as long as the import */
     size_t n_visited;
+    bool is_classical; /* it has operators of ai.onnx.ml */
 };
 
 /* Reports graph->error as that of `what` 'name', unless an error has been reported. Returns false. */
 bool import_failed(struct importer *importer, const char *what, const char *name);
+/* Of a node or a subgraph. Fails past the limit on their number. */
+bool count_visit(struct importer *importer);
 /* Makes the layer that new nodes get. */
 void import_layer(struct importer *importer, const char *kind, const char *name);
 
@@ -77,12 +80,13 @@ extern const struct onnx_operator onnx_masked_fill;
 /* blocks.c. The caller closes them, also after a failure. */
 bool open_blocks(struct importer *importer);
 void close_blocks(struct importer *importer);
-const struct onnx_operator *find_block_operator(struct importer *importer, const Onnx__Node *node);
+/* By the name of the block, which may be any text. */
+const struct onnx_operator *find_block_operator(struct importer *importer, const char *name);
 
 /* lookup.c */
 /* Its kind, after its domain if that is not ONNX's own. The caller releases it. */
 struct text operator_name(const Onnx__Node *node);
-const struct onnx_operator *find_operator(struct importer *importer, const Onnx__Node *node);
+const struct onnx_operator *find_operator(struct importer *importer, const Onnx__Node *node, int64_t opset);
 void declare_functions(struct importer *importer, const Onnx__Model *model);
 const Onnx__Function *find_function(struct importer *importer, const Onnx__Node *node);
 /* The version of ONNX's own operators, or `otherwise`. */
@@ -93,6 +97,8 @@ bool check_operators(struct importer *importer, int64_t opset, Onnx__Node *const
 
 /* known.c: an input or a state that the node's value depends on, or NULL. */
 const struct node *runtime_source(struct importer *importer, const struct node *node);
+/* How the user can make that input known, to end a message with; "" if there is no way. */
+const char *settling_advice(struct importer *importer, const struct node *source);
 /* Of a node without such an input. Each step rounds to its own type, as it would when the model runs. */
 bool known_value(struct importer *importer, const struct node *node, struct tensor *value);
 

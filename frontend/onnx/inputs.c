@@ -1,4 +1,4 @@
-/* A model's inputs, and the --set values of their symbolic dimensions. */
+/* A model's inputs, and the --set values of their symbolic dimensions and of those with one element. */
 #include "base/suggest.h"
 #include "frontend/onnx/importer.h"
 
@@ -56,7 +56,34 @@ static int64_t dimension_size(struct symbols *symbols, const char *input, int ax
     return setting ? parse_size(setting, symbols->importer->diag) : 1;
 }
 
-static struct node *declare_input(struct symbols *symbols, const Onnx__Port *port)
+static bool names_dimension(const Onnx__Graph *source, const char *name)
+{
+    for (size_t i = 0; i < source->n_inputs; i++) {
+        const Onnx__TensorType *declared = source->inputs[i]->type ? source->inputs[i]->type->tensor : NULL;
+        for (size_t axis = 0; declared && declared->shape && axis < declared->shape->n_dims; axis++)
+            if (!strcmp(declared->shape->dims[axis]->symbol, name))
+                return true;
+    }
+    return false;
+}
+
+/* An input that --set gives its value is a constant. */
+static struct node *settle_input(struct symbols *symbols, const struct setting *setting,
+                                 const struct type *type)
+{
+    struct graph *graph = symbols->importer->graph;
+    struct tensor value = tensor_wrap(type, arena_allocate(&graph->arena, 1, sizeof(double)));
+    *map_slot(&symbols->seen, setting->name, strlen(setting->name)) = symbols;
+    if (type_count(type) != 1)
+        return graph_fail(graph, "--set takes only an input with one element, and this is %s",
+                          type_name(type).text);
+    if (!setting_to_element(setting, &value))
+        return graph_fail(graph, "--set %s=%s: that is no value of its type, %s", setting->name,
+                          setting->value, dtype_name(type->dtype));
+    return build_constant(graph, &value);
+}
+
+static struct node *declare_input(struct symbols *symbols, const Onnx__Graph *source, const Onnx__Port *port)
 {
     struct graph *graph = symbols->importer->graph;
     const Onnx__TensorType *declared = port->type ? port->type->tensor : NULL;
@@ -75,7 +102,9 @@ static struct node *declare_input(struct symbols *symbols, const Onnx__Port *por
     for (int axis = 0; axis < type.rank; axis++)
         type.dims[axis] = dimension_size(symbols, port->name, axis, declared->shape->dims[axis]);
     import_layer(symbols->importer, "input", port->name);
-    return build_input(graph, port->name, &type);
+    const struct setting *setting = find_setting(symbols->options, port->name);
+    return setting && !names_dimension(source, port->name) ? settle_input(symbols, setting, &type)
+                                                           : build_input(graph, port->name, &type);
 }
 
 static bool report_unknown(const struct symbols *symbols, const char *name)
@@ -118,7 +147,7 @@ bool import_inputs(struct importer *importer, struct scope *scope, const Onnx__G
         const struct binding *given = map_get(&scope->names, name, strlen(name));
         if (given && given->tensor->op != OP_INPUT)
             continue;
-        struct node *node = declare_input(&symbols, source->inputs[i]);
+        struct node *node = declare_input(&symbols, source, source->inputs[i]);
         declared = (node && scope_define(importer, scope, name, (struct binding){node})) ||
                    import_failed(importer, "input", name);
     }

@@ -24,6 +24,14 @@ const struct node *runtime_source(struct importer *importer, const struct node *
     return knowledge_of(importer, node)->input;
 }
 
+const char *settling_advice(struct importer *importer, const struct node *source)
+{
+    if (source->op != OP_INPUT || type_count(&source->type) != 1)
+        return "";
+    return arena_format(&importer->scratch, "; fix that input with --set %s=%s", source->name,
+                        source->type.dtype == DTYPE_BOOL ? "true or false" : "VALUE");
+}
+
 static bool evaluate_rounded(struct importer *importer, const struct node *node,
                              const struct tensor *operands, struct tensor *value)
 {

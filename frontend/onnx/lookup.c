@@ -9,9 +9,9 @@
 enum { MAX_NODES_SHOWN = 5 };
 
 static const struct onnx_operator *const families[] = {
-    onnx_activations, onnx_arithmetic, onnx_attention, onnx_constants,  onnx_control,
-    onnx_indexing,    onnx_norms,      onnx_products,  onnx_reductions, onnx_resampling,
-    onnx_sequences,   onnx_shapes,     onnx_windows};
+    onnx_activations, onnx_arithmetic, onnx_attention, onnx_constants, onnx_control,
+    onnx_indexing,    onnx_loops,      onnx_norms,     onnx_products,  onnx_reductions,
+    onnx_resampling,  onnx_sequences,  onnx_shapes,    onnx_windows};
 
 static bool is_default_domain(const char *domain)
 {
@@ -26,18 +26,35 @@ struct text operator_name(const Onnx__Node *node)
     return name;
 }
 
-const struct onnx_operator *find_operator(struct importer *importer, const Onnx__Node *node)
+static const struct onnx_operator *find_block_of(struct importer *importer, const Onnx__Node *node)
+{
+    struct text name = operator_name(node);
+    const struct onnx_operator *row = find_block_operator(importer, text_string(&name));
+    text_release(&name);
+    return row;
+}
+
+/* The block `old.NAME` serves the opsets before the row's. */
+static const struct onnx_operator *for_opset(struct importer *importer, const struct onnx_operator *row,
+                                             int64_t opset)
+{
+    const struct onnx_operator *old =
+        opset < row->since
+            ? find_block_operator(importer, arena_format(&importer->scratch, "old.%s", row->name))
+            : NULL;
+    return old ? old : row;
+}
+
+const struct onnx_operator *find_operator(struct importer *importer, const Onnx__Node *node, int64_t opset)
 {
     if (node->kind == onnx_masked_fill.name)
         return &onnx_masked_fill;
-    const struct onnx_operator *block = find_block_operator(importer, node);
-    if (block)
-        return block;
-    for (size_t i = 0; i < COUNT_OF(families) && is_default_domain(node->domain); i++)
+    const struct onnx_operator *block = find_block_of(importer, node);
+    for (size_t i = 0; !block && i < COUNT_OF(families) && is_default_domain(node->domain); i++)
         for (const struct onnx_operator *row = families[i]; row->name; row++)
             if (!strcmp(row->name, node->kind))
-                return row;
-    return NULL;
+                return for_opset(importer, row, opset);
+    return block;
 }
 
 static struct text function_key(const char *domain, const char *name, const char *overload)
@@ -62,7 +79,7 @@ const Onnx__Function *find_function(struct importer *importer, const Onnx__Node 
     struct text key = function_key(node->domain, node->kind, node->overload);
     const Onnx__Function *function = map_get(&importer->functions, key.bytes, key.length);
     text_release(&key);
-    const struct onnx_operator *block = function ? find_block_operator(importer, node) : NULL;
+    const struct onnx_operator *block = function ? find_block_of(importer, node) : NULL;
     return block && block->is_users ? NULL : function;
 }
 
@@ -95,7 +112,7 @@ struct operator_scan {
 static void list_node(struct operator_scan *scan, const Onnx__Node *node, int64_t opset)
 {
     struct text kind = operator_name(node);
-    if (find_operator(scan->importer, node))
+    if (find_operator(scan->importer, node, opset))
         text_format(&kind, " of opset %" PRId64, opset);
     void **slot = map_slot(&scan->by_kind, text_string(&kind), kind.length);
     if (!*slot) {
@@ -121,7 +138,7 @@ static bool suits_opset(const struct onnx_operator *row, const Onnx__Node *node,
 static void scan_nodes(struct operator_scan *scan, int64_t opset, Onnx__Node *const *nodes, size_t n_nodes)
 {
     for (size_t i = 0; i < n_nodes; i++) {
-        const struct onnx_operator *row = find_operator(scan->importer, nodes[i]);
+        const struct onnx_operator *row = find_operator(scan->importer, nodes[i], opset);
         const Onnx__Function *function = find_function(scan->importer, nodes[i]);
         if (function) {
             void **seen = map_slot(&scan->seen_functions, &function, sizeof function);
@@ -162,6 +179,20 @@ static void append_outline(struct text *out, const Onnx__Node *node)
     text_format(out, ") { return ... }");
 }
 
+static void append_advice(struct text *out, const struct operator_scan *scan)
+{
+    for (size_t i = 0; i < scan->kinds.count; i++)
+        if (!strcmp(scan->kinds.items[i]->first->domain, "com.microsoft.nchwc")) {
+            text_format(
+                out, "\nONNX Runtime has laid the weights out for one kind of CPU, and the file does not say "
+                     "which; use the original model, or optimise it with ORT_ENABLE_EXTENDED");
+            return;
+        }
+    text_format(out, "\nan operator can be defined as a block in a .net file, given with --operators:");
+    for (size_t i = 0; i < scan->kinds.count; i++)
+        append_outline(out, scan->kinds.items[i]->first);
+}
+
 static void report(const struct operator_scan *scan, int64_t opset)
 {
     struct text lines = {0};
@@ -174,9 +205,8 @@ static void report(const struct operator_scan *scan, int64_t opset)
     }
     if (opset < OLDEST_OPSET || opset > NEWEST_OPSET)
         text_format(&lines, "\nexport the model with an opset from %d to %d", OLDEST_OPSET, NEWEST_OPSET);
-    text_format(&lines, "\nan operator can be defined as a block in a .net file, given with --operators:");
-    for (size_t i = 0; i < scan->kinds.count; i++)
-        append_outline(&lines, scan->kinds.items[i]->first);
+    else
+        append_advice(&lines, scan);
     diag_error_at(scan->importer->diag, (struct location){scan->importer->file},
                   "%zu unsupported operator%s, in these nodes:%s", scan->kinds.count,
                   scan->kinds.count == 1 ? "" : "s", text_string(&lines));

@@ -104,6 +104,8 @@ static bool import_model(struct importer *importer, struct scope *scope, const s
     const Onnx__Graph *source = model->graph;
     scope->opset = default_opset(model->opsets, model->n_opsets, 0);
     declare_functions(importer, model);
+    for (size_t i = 0; i < source->n_nodes; i++)
+        importer->is_classical |= !strcmp(source->nodes[i]->domain, "ai.onnx.ml");
     if (!check_operators(importer, scope->opset, source->nodes, source->n_nodes) ||
         !import_initialisers(importer, scope, source))
         return false;

@@ -60,12 +60,12 @@ static bool could_be_trained(const struct node *node)
 }
 
 /* The names whose values an operator needs while compiling, and those that they are computed from. */
-static struct map find_needed_values(struct importer *importer, const Onnx__Graph *source)
+static struct map find_needed_values(struct importer *importer, const Onnx__Graph *source, int64_t opset)
 {
     struct map needed = {0};
     for (size_t at = source->n_nodes; at-- > 0;) {
         Onnx__Node *node = source->nodes[at];
-        const struct onnx_operator *row = find_operator(importer, node);
+        const struct onnx_operator *row = find_operator(importer, node, opset);
         bool is_needed = false;
         for (size_t i = 0; i < node->n_outputs; i++)
             is_needed |= *node->outputs[i] && map_get(&needed, node->outputs[i], strlen(node->outputs[i]));
@@ -130,7 +130,7 @@ void declare_states(struct importer *importer, const struct scope *scope, const 
 {
     struct graph *graph = importer->graph;
     struct signature signature = read_signature(source, scope);
-    struct map needed = find_needed_values(importer, source);
+    struct map needed = find_needed_values(importer, source, scope->opset);
     bool has_pytorch_names = signature.kinds.count;
     FOR_NODES (node, graph)
         has_pytorch_names |= has_parameter_name(node);

@@ -139,7 +139,7 @@ def test_unsupported_operators_are_listed_together(mpc):
         ("y = Softmax<axis=2>(x)", 18, "rank 2 has no axis 2"),
         ('y = Gelu<approximate="fast">(x)', 20, 'approximate = "fast" is not supported'),
         ("y = Gelu(x)", 18, "Gelu of opset 18"),
-        ("y = Clip<min=0.0>(x)", 10, "export the model with an opset from 11"),
+        ("y = Clip<min=0.0>(x)", 6, "export the model with an opset from 7"),
         ("y = Relu(x)", 1000, "Relu of opset 1000"),
         ("y = Add(x)", 18, "cannot have 1 inputs"),
         ("y = Add(x, z)", 18, "'z' is no input, initialiser or output of an earlier node"),

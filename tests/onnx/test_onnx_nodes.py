@@ -51,13 +51,17 @@ def generated_cases():
     """The generators of operators that mpc lacks are left out: some take many seconds."""
     from onnx.backend.test.case import node
 
-    supported = {name.lower() for name in OPERATORS} | {"rangeop"}
+    supported = {name.rpartition(".")[2].lower() for name in OPERATORS} | {"rangeop"}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for module in pkgutil.iter_modules(node.__path__):
-            if module.name.replace("_", "") in supported:
-                importlib.import_module(f"{node.__name__}.{module.name}")
+        for module in pkgutil.walk_packages(node.__path__, f"{node.__name__}."):
+            if module.name.rpartition(".")[2].replace("_", "") in supported:
+                importlib.import_module(module.name)
     return node._NodeTestCases
+
+
+def kind(node):
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
 def all_nodes(graph):
@@ -71,7 +75,7 @@ def is_supported(model):
     ports = [*model.graph.input, *model.graph.output]
     nodes = list(all_nodes(model.graph))
     casts = [attribute.i for node in nodes for attribute in node.attribute if attribute.name == "to"]
-    return all(not node.domain and node.op_type in OPERATORS for node in nodes) and TYPES.issuperset(
+    return all(kind(node) in OPERATORS for node in nodes) and TYPES.issuperset(
         [port.type.tensor_type.elem_type for port in ports] + casts
     )
 
@@ -79,7 +83,8 @@ def is_supported(model):
 def needed_while_compiling(graph):
     names = set()
     for node in reversed(graph.node):
-        names.update(name for i, name in enumerate(node.input) if i in OPERATORS[node.op_type].known)
+        known = [0, 1] if node.op_type == "Loop" else OPERATORS[kind(node)].known  # for its stacked outputs
+        names.update(name for i, name in enumerate(node.input) if i in known)
         if names.intersection(node.output) and node.op_type not in ("Shape", "Size"):
             names.update(node.input[:1] if node.op_type == "CastLike" else node.input)
     return names
@@ -158,7 +163,7 @@ def run(mpc, cases):
 def in_groups(cases):
     by_opset = {}
     for case in cases:
-        by_opset.setdefault(case.model.opset_import[0].version, []).append(case)
+        by_opset.setdefault(str(case.model.opset_import), []).append(case)
     for alike in by_opset.values():
         yield from (alike[start : start + CASES_PER_MODEL] for start in range(0, len(alike), CASES_PER_MODEL))
 

@@ -39,7 +39,8 @@ def read_operators():
             operators[name] = Operator(path.stem, int(since), [int(position) for position in positions])
     for path in sorted(SOURCES.glob("*.net")):
         for name, parameters in BLOCK.findall(path.read_text()):
-            operators[name] = Operator(path.stem, 0, known_parameters(name, parameters))
+            if not name.startswith("old."):
+                operators[name] = Operator(path.stem.replace("_", " "), 0, known_parameters(name, parameters))
     return operators
 
 

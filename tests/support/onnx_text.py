@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from harness import assert_close
+
 onnx = pytest.importorskip("onnx")
 
 
@@ -15,7 +17,7 @@ def build(body, inputs, outputs="y", opset=18, functions="", **initialisers):
     """`inputs` is arrays by name, or their declarations. `outputs` are names; keywords are initialisers."""
     if isinstance(inputs, dict):
         inputs = ", ".join(signature(name, array) for name, array in inputs.items())
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1, "ai.onnx.ml": 4]>'
     model = onnx.parser.parse_model(f"{header} g ({inputs}) => ({outputs}) {{ {body} }} {functions}")
     for name, value in initialisers.items():
         array = np.asarray(value)
@@ -42,3 +44,12 @@ def run_onnxruntime(model, inputs):
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def assert_as_onnxruntime(mpc, path, inputs, target="host", precision="fp32", **options):
+    expected = run_onnxruntime(path, inputs)
+    outputs = mpc.run(path, inputs, target=target, precision=precision, **options)
+    assert outputs.keys() == expected.keys()
+    for name, value in expected.items():
+        assert outputs[name].dtype == value.dtype, name
+        assert_close(outputs[name], value, precision, name)

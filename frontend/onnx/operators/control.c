@@ -35,24 +35,16 @@ struct node *call_function(struct call *call, const Onnx__Function *function)
     return NULL;
 }
 
-static bool import_branch(struct call *call, const Onnx__Attribute *attribute, struct binding *results)
+static bool import_branch(struct call *call, struct node *condition, const Onnx__Attribute *attribute,
+                          struct binding *results)
 {
-    struct importer *importer = call->importer;
-    const Onnx__Graph *branch = read_subgraph(&importer->reader, attribute->graph);
-    if (!branch || branch->n_outputs != (size_t)call->n_outputs)
-        return graph_fail(call->graph, "'%s' must have as many outputs as the node", attribute->name);
-    const struct layer *layer = call->graph->layer;
-    struct scope scope = *call->scope;
-    scope.names = (struct map){0};
-    scope.outer = call->scope;
-    scope.depth++;
-    bool imported = check_operators(importer, scope.opset, branch->nodes, branch->n_nodes) &&
-                    import_initialisers(importer, &scope, branch) &&
-                    import_nodes(importer, &scope, branch->nodes, branch->n_nodes);
-    for (int i = 0; i < call->n_outputs && imported; i++)
-        imported = take_result(call, &scope, branch->outputs[i]->name, &results[i]);
-    map_release(&scope.names);
-    call->graph->layer = layer;
+    struct subgraph branch;
+    bool imported =
+        subgraph_open(call, attribute, &branch) &&
+        (branch.source->n_outputs == (size_t)call->n_outputs ||
+         graph_fail(call->graph, "'%s' must have as many outputs as the node", attribute->name)) &&
+        subgraph_import(call, &branch, condition, NULL, results);
+    subgraph_close(&branch);
     return imported;
 }
 
@@ -88,24 +80,14 @@ void guard_gradients(struct call *call, const struct onnx_operator *row)
     call->x = call_input(call, 0);
 }
 
-static bool import_branch_if(struct call *call, struct node *condition, const Onnx__Attribute *attribute,
-                             struct binding *results)
-{
-    struct node *outer = call->importer->taken;
-    call->importer->taken = outer ? build_binary(call->graph, OP_AND, outer, condition) : condition;
-    bool imported = call->importer->taken && import_branch(call, attribute, results);
-    call->importer->taken = outer;
-    return imported;
-}
-
 /* A condition that is known only at run time chooses between the results of both branches. */
 static struct node *choose_results(struct call *call, struct node *condition, const struct binding *otherwise)
 {
     for (int i = 0; i < call->n_outputs; i++) {
         struct node *yes = call->outputs[i].tensor, *no = otherwise[i].tensor;
         if (!yes || !no || !type_same_shape(&yes->type, &no->type))
-            return graph_fail(call->graph, "the condition depends on an input, so both branches must give "
-                                           "tensors of the same shapes");
+            return fail_at_run_time(call, condition, "the condition",
+                                    "both branches must give tensors of the same shapes");
         call_output(call, i, build_where(call->graph, condition, yes, no));
     }
     return NULL;
@@ -120,13 +102,18 @@ static struct node *conditional(struct call *call)
     if (!runtime_source(call->importer, call->x)) {
         bool holds = input_integer(call, 0, 0);
         if (!call_failed(call))
-            import_branch(call, holds ? yes : no, call->outputs);
+            import_branch(call, NULL, holds ? yes : no, call->outputs);
         return NULL;
     }
     struct binding *otherwise = call_scratch(call, call->n_outputs, sizeof *otherwise);
     struct node *condition = build_reshape(call->graph, call->x, 0, NULL);
-    bool imported = import_branch_if(call, condition, yes, call->outputs) &&
-                    import_branch_if(call, build_unary(call->graph, OP_NOT, condition), no, otherwise);
+    bool imported = import_branch(call, condition, yes, call->outputs) &&
+                    import_branch(call, build_unary(call->graph, OP_NOT, condition), no, otherwise);
+    const struct node *source = runtime_source(call->importer, call->x);
+    if (diag_failed(call->importer->diag) && *settling_advice(call->importer, source))
+        text_format(&call->importer->diag->error,
+                    "\nboth branches of If node '%s' are needed, since its condition depends on input '%s'%s",
+                    node_label(call->source), source->name, settling_advice(call->importer, source));
     return imported ? choose_results(call, condition, otherwise) : NULL;
 }
 

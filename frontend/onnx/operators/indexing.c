@@ -278,7 +278,7 @@ const struct onnx_operator onnx_indexing[] = {
     {"Gather", 1, 2, 2, gather, .weights = INPUT(0)},
     {"GatherElements", 11, 2, 2, gather_elements},
     {"GatherND", 11, 2, 2, gather_tuples},
-    {"OneHot", 11, 3, 3, one_hot, .known = INPUT(1)},
+    {"OneHot", 9, 3, 3, one_hot, .known = INPUT(1)},
     {"ScatterElements", 11, 3, 3, scatter_elements},
     {"ScatterND", 11, 3, 3, scatter_tuples},
     {"Trilu", 14, 1, 2, triangle},

@@ -62,6 +62,7 @@ static struct node *batch_norm(struct call *call)
     for (int i = 1; i < 5; i++)
         given[i] = per_channel(call, i, rank > 1 ? x->type.dims[1] : 1, rank);
     call_ignore(call, "momentum");
+    call_ignore(call, "spatial"); /* without it, the inputs have other shapes */
     if (call->opset < 14 && call->n_outputs > 1)
         return graph_fail(graph, "training mode is not supported before opset 14");
     bool exported = call->opset >= 14 && call_integer(call, "training_mode", 0);
@@ -191,12 +192,12 @@ static struct node *local_response_norm(struct call *call)
 }
 
 const struct onnx_operator onnx_norms[] = {
-    {"BatchNormalization", 9, 5, 5, batch_norm, .statistics = INPUT(3) | INPUT(4),
+    {"BatchNormalization", 7, 5, 5, batch_norm, .statistics = INPUT(3) | INPUT(4),
      .weights = INPUT(1) | INPUT(2)},
     {"GroupNormalization", 18, 3, 3, group_norm, .weights = INPUT(1) | INPUT(2)},
     {"InstanceNormalization", 6, 3, 3, instance_norm, .weights = INPUT(1) | INPUT(2)},
     {"LRN", 1, 1, 1, local_response_norm},
-    {"LayerNormalization", 17, 2, 3, layer_norm, .weights = INPUT(1) | INPUT(2)},
+    {"LayerNormalization", 1, 2, 3, layer_norm, .weights = INPUT(1) | INPUT(2)},
     {"LpNormalization", 1, 1, 1, unit_length},
     {"MeanVarianceNormalization", 9, 1, 1, mean_variance_norm},
     {"RMSNormalization", 23, 2, 2, rms_norm, .weights = INPUT(1)},

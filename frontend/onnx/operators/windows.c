@@ -313,7 +313,7 @@ static struct node *norm_pool(struct call *call)
 const struct onnx_operator onnx_windows[] = {
     {"AveragePool", 7, 1, 1, average_pool},
     {"Conv", 1, 2, 3, convolve, .weights = INPUT(1) | INPUT(2)},
-    {"ConvTranspose", 11, 2, 3, convolve_transposed, .weights = INPUT(1) | INPUT(2)},
+    {"ConvTranspose", 1, 2, 3, convolve_transposed, .weights = INPUT(1) | INPUT(2)},
     {"GlobalAveragePool", 1, 1, 1, global, OP_MEAN},
     {"GlobalLpPool", 2, 1, 1, norm_pool, OP_REDUCE_SUM},
     {"GlobalMaxPool", 1, 1, 1, global, OP_REDUCE_MAX},

@@ -1,0 +1,103 @@
+/* What a block in operators/ can call beside the prelude: the operators that are written in C. */
+#include "frontend/onnx/inner_operator.h"
+
+#include "frontend/onnx/call.h"
+
+static bool fill_attribute(struct interpreter *in, struct call *call, struct value value,
+                           Onnx__Attribute *attribute)
+{
+    switch (value.kind) {
+    case VALUE_BOOL:
+    case VALUE_INTEGER: attribute->form = FORM_INTEGER, attribute->integer = value.integer; return true;
+    case VALUE_REAL: attribute->form = FORM_REAL, attribute->real = (float)value.real; return true;
+    case VALUE_STRING: attribute->form = FORM_TEXT, attribute->text = (char *)value.string; return true;
+    default: break;
+    }
+    int count;
+    attribute->form = FORM_INTEGERS;
+    attribute->integers = call_scratch(call, MAX_RANK, sizeof(int64_t));
+    bool read = value_to_integers(in, value, attribute->name, attribute->integers, &count);
+    attribute->n_integers = (size_t)count;
+    return read;
+}
+
+/* The given pairs of a name and a value, but for those of none, and then the node's own that are left. */
+static bool gather_arguments(struct interpreter *in, struct call *outer, struct value pairs,
+                             struct call *inner)
+{
+    inner->arguments =
+        call_scratch(outer, pairs.count + (int64_t)outer->n_arguments, sizeof *inner->arguments);
+    for (int i = 0; i + 1 < pairs.count; i += 2) {
+        Onnx__Attribute *attribute = call_scratch(outer, 1, sizeof *attribute);
+        attribute->name = (char *)list_item(pairs, i).string;
+        if (list_item(pairs, i + 1).kind == VALUE_NONE)
+            continue;
+        if (!fill_attribute(in, outer, list_item(pairs, i + 1), attribute))
+            return false;
+        inner->arguments[inner->n_arguments++] = (struct argument){attribute->name, attribute};
+    }
+    for (size_t i = 0; i < outer->n_arguments; i++)
+        if (!outer->arguments[i].asked)
+            inner->arguments[inner->n_arguments++] = outer->arguments[i];
+    return true;
+}
+
+/* For messages: an input has its name in the model, if it has one there. */
+static char *name_of(const struct call *outer, const struct node *tensor)
+{
+    for (int i = 0; i < outer->n_inputs; i++)
+        if (outer->inputs[i].tensor == tensor)
+            return outer->source->inputs[i];
+    return outer->source->kind;
+}
+
+/* (kind, inputs, *attributes). It has the newest opset's form, and gives its first output. */
+static struct value builtin_operator(struct interpreter *in, const struct value *arguments)
+{
+    struct call *outer = in->host;
+    int n_inputs = arguments[1].count;
+    Onnx__Node source = *outer->source;
+    source.kind = (char *)arguments[0].string;
+    source.domain = "";
+    source.inputs = (char **)call_scratch(outer, n_inputs, sizeof(char *));
+    struct binding output = {0};
+    struct call inner = {outer->importer,    outer->graph,
+                         outer->scope,       &source,
+                         NEWEST_OPSET,       .inputs = call_scratch(outer, n_inputs, sizeof *inner.inputs),
+                         .outputs = &output, .n_inputs = n_inputs,
+                         .n_outputs = 1};
+    for (int i = 0; i < n_inputs; i++) {
+        struct value input = list_item(arguments[1], i);
+        inner.inputs[i].tensor = input.kind == VALUE_TENSOR ? input.node : NULL;
+        source.inputs[i] = name_of(outer, inner.inputs[i].tensor);
+    }
+    inner.x = call_input(&inner, 0);
+    const struct onnx_operator *row = find_operator(outer->importer, &source, NEWEST_OPSET);
+    if (!row)
+        return fail(in, "there is no operator %s", source.kind);
+    if (!gather_arguments(in, outer, arguments[2], &inner))
+        return ABSENT;
+    inner.variant = row->variant;
+    struct node *first = check_inputs(&inner, row) ? row->import(&inner) : NULL;
+    for (size_t i = 0; i < inner.n_arguments; i++)
+        if (inner.arguments[i].asked)
+            call_ignore(outer, inner.arguments[i].name);
+    return built(in, call_failed(outer) ? NULL : first ? first : output.tensor);
+}
+
+/* (x, prefix or none, n_targets, neutral): the arguments and the results of import_forest. */
+static struct value builtin_leaf_values(struct interpreter *in, const struct value *arguments)
+{
+    const char *prefix = arguments[1].kind == VALUE_STRING ? arguments[1].string : NULL;
+    struct forest_result result =
+        import_forest(in->host, arguments[0].node, prefix, arguments[2].integer, value_number(arguments[3]));
+    struct value list = list_append(in, EMPTY_LIST, built(in, result.values));
+    list = list_append(in, list, result.only_target < 0 ? NONE : value_integer(result.only_target));
+    return list_append(in, list, value_bool(result.has_negative));
+}
+
+const struct builtin operator_builtins[] = {
+    {"_leaf_values", builtin_leaf_values},
+    {"_operator", builtin_operator},
+    {0},
+};
