@@ -76,7 +76,7 @@ static struct node *pick(struct graph *graph, struct node *x, struct node *label
         return pick(graph, x->inputs[0], labels, depth);
     if (node_class(x) != CLASS_ELEMENTWISE || x->op == OP_CHECK || !depth)
         return look_up(graph, x, labels);
-    struct node *operands[3];
+    struct node *operands[3] = {x};
     for (int i = 0; i < x->n_inputs; i++)
         if (!(operands[i] = pick(graph, x->inputs[i], labels, depth - 1)))
             return NULL;
