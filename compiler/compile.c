@@ -109,15 +109,20 @@ static void *build_modules(void *context)
     return NULL;
 }
 
-static bool complete_steps(struct lowering *lowering, double *clock, struct diag *diag)
+static struct select_options selection_options(const struct lowering *lowering)
 {
     const struct compile_options *options = lowering->options;
+    return (struct select_options){&options->target, options->tune, options->tuning_path,
+                                   !pass_enabled(lowering->passes, "overlap")};
+}
+
+static bool complete_steps(struct lowering *lowering, double *clock, struct diag *diag)
+{
     struct compile_seconds *seconds = &lowering->compilation->seconds;
     if (!write_constants(lowering, diag) || !write_states(lowering, diag))
         return false;
     lap(&seconds->weights, clock, "weights");
-    struct select_options selection = {&options->target, options->tune, options->tuning_path,
-                                       !pass_enabled(lowering->passes, "overlap")};
+    struct select_options selection = selection_options(lowering);
     if (!select_choices(lowering->program->steps, lowering->program->n_steps, &selection,
                         &lowering->compilation->arena, diag) ||
         !fuse_epilogues(lowering, &selection, diag))
@@ -143,6 +148,10 @@ static bool lower(struct lowering *lowering, double *clock, struct diag *diag)
     place_inputs_and_outputs(lowering);
     place_states(lowering);
     open_guard(lowering, lowering->options->input_ranges);
+    struct select_options selection = selection_options(lowering);
+    if (!shape_launches(lowering, &selection, diag))
+        return false;
+    lap(&compilation->seconds.selection, clock, "launch shapes");
     if (!make_steps(lowering, diag) || !make_guard(lowering, diag) || !make_prepare(lowering, diag))
         return false;
     write_modules(lowering);

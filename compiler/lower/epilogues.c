@@ -128,6 +128,7 @@ static const char *add_pair(struct pairing *pairing, struct places places)
     const struct plan_step *contraction = &lowering->program->steps[places.contraction];
     struct kernel_context context = kernel_context_of(lowering);
     context.arena = &pairing->arena;
+    context.shape = lowering->shapes[task_of(lowering, places.loop)->launch];
     struct kernel kernel = generate_kernel(launch, &context);
     struct epilogue_pair pair = {contraction, {.keeps_result = is_read_elsewhere(lowering, places)}};
     if (kernel.n_operands != task_of(lowering, places.loop)->n_accesses ||

@@ -57,6 +57,7 @@ struct lowering {
     struct fallback *fallback;                /* takes the steps as stages, if this is the FP32 fallback */
     uint64_t state_bytes, filled_state_bytes; /* the states past the second start as zeros */
 
+    const struct launch_shape **shapes; /* by launch; NULL where none is tuned */
     LIST(struct kernel_source *) kernels;
     struct map kernel_sources;
     size_t module_bytes, module_kernels; /* of the last module */
@@ -89,6 +90,8 @@ bool write_states(struct lowering *lowering, struct diag *diag);
 /* steps.c: one step and one task for each group, then what scheduling and memory planning add to them. */
 bool make_steps(struct lowering *lowering, struct diag *diag);
 void arrange_steps(struct lowering *lowering);
+/* Before those two, and once the guard is open. Without it, loop kernels keep their estimated shapes. */
+bool shape_launches(struct lowering *lowering, const struct select_options *options, struct diag *diag);
 /* Their parts. `step` is the program's next, and has its label. */
 void lower_loop_kernel(struct lowering *lowering, const struct launch *launch, struct plan_step *step,
                        struct task *task);
@@ -115,8 +118,6 @@ void cut_into_halves(struct lowering *lowering);
 /* modules.c */
 const struct kernel_source *add_kernel(struct lowering *lowering, const struct kernel *kernel,
                                        const char *label);
-/* Its text from KERNEL on, under this name. */
-const char *kernel_definition(const struct kernel *kernel, const char *name, struct arena *arena);
 /* A kernel whose source is a whole module. Returns the module's number. */
 uint32_t add_module(struct lowering *lowering, const char *name, const char *source);
 void write_modules(struct lowering *lowering);

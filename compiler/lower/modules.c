@@ -25,13 +25,6 @@ static const char *kernel_name(struct arena *arena, const char *label, size_t nu
     return arena_format(arena, "%.*s_%zu", (int)length, name, number);
 }
 
-const char *kernel_definition(const struct kernel *kernel, const char *name, struct arena *arena)
-{
-    return arena_format(arena, "/* %s */\nKERNEL(%u%s) %s%s\n", kernel->schedule, kernel->threads,
-                        kernel->resident ? arena_format(arena, ", %d", kernel->resident) : "", name,
-                        kernel->text);
-}
-
 const struct kernel_source *add_kernel(struct lowering *lowering, const struct kernel *kernel,
                                        const char *label)
 {

@@ -1,3 +1,4 @@
+#include "compiler/autotune/loop_tuner.h"
 #include "compiler/codegen/dedicated/dedicated.h"
 #include "compiler/lower/describe.h"
 #include "compiler/lower/lowering.h"
@@ -128,11 +129,22 @@ static void lower_kernel(struct lowering *lowering, const struct launch *launch,
                                           .dependent_launch = pass_enabled(lowering->passes, "overlap")};
 }
 
+bool shape_launches(struct lowering *lowering, const struct select_options *options, struct diag *diag)
+{
+    struct kernel_context context = kernel_context_of(lowering);
+    lowering->shapes = (const struct launch_shape **)arena_allocate(
+        context.arena, lowering->fusion->launches.count, sizeof(struct launch_shape *));
+    return choose_launch_shapes(&context, options, lowering->shapes, diag);
+}
+
 void lower_loop_kernel(struct lowering *lowering, const struct launch *launch, struct plan_step *step,
                        struct task *task)
 {
     struct kernel_context context = kernel_context_of(lowering);
+    context.shape = lowering->shapes && task->launch != NO_LAUNCH ? lowering->shapes[task->launch] : NULL;
     struct kernel kernel = generate_kernel(launch, &context);
+    if (context.shape)
+        kernel.schedule = arena_format(context.arena, "%s; tuned: %s", kernel.schedule, context.shape->name);
     lower_kernel(lowering, launch, &kernel, NULL, step, task);
 }
 

@@ -106,3 +106,10 @@ struct kernel generate_kernel(const struct launch *launch, const struct kernel_c
     text_release(&body);
     return kernel;
 }
+
+const char *kernel_definition(const struct kernel *kernel, const char *name, struct arena *arena)
+{
+    return arena_format(arena, "/* %s */\nKERNEL(%u%s) %s%s\n", kernel->schedule, kernel->threads,
+                        kernel->resident ? arena_format(arena, ", %d", kernel->resident) : "", name,
+                        kernel->text);
+}

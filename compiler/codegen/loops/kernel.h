@@ -60,5 +60,7 @@ struct kernel_context {
 };
 
 struct kernel generate_kernel(const struct launch *launch, const struct kernel_context *context);
+/* Its text under a name and its launch bounds, as a module holds it. */
+const char *kernel_definition(const struct kernel *kernel, const char *name, struct arena *arena);
 
 #endif
