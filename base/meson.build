@@ -1,4 +1,5 @@
 base_sources = files(
+  'bulk.c',
   'diag.c',
   'file.c',
   'map.c',

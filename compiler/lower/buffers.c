@@ -1,4 +1,5 @@
 /* The buffer behind each stored node, and the constants' bytes. */
+#include "base/bulk.h"
 #include "compiler/lower/lowering.h"
 
 #include "ir/recipe.h"
@@ -121,12 +122,12 @@ struct plan_operand operand_of(const struct lowering *lowering, const struct acc
 
 void *zeroed_bytes(struct lowering *lowering, struct plan_bytes *bytes, uint64_t size, struct diag *diag)
 {
-    void *data = calloc(MAX(size, 1), 1);
+    void *data = bulk_allocate(size);
     if (!data) {
         diag_error(diag, "out of memory: the plan's weights need %llu bytes", (unsigned long long)size);
         return NULL;
     }
-    arena_adopt(&lowering->compilation->arena, data, free);
+    arena_adopt(&lowering->compilation->arena, data, bulk_free);
     *bytes = (struct plan_bytes){data, size};
     return data;
 }

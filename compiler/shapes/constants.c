@@ -1,5 +1,6 @@
 /* A plan does not say where one constant ends, but its operands show it: a piece is a run of aligned blocks
  * that overlapping operands cover. A piece moves as a whole, so operands keep their alignment. */
+#include "base/bulk.h"
 #include "compiler/shapes/merger.h"
 
 #include <stdlib.h>
@@ -28,14 +29,15 @@ static bool append_piece(struct merger *merger, struct plan_bytes piece, struct 
     size_t start = merger->plan.constants.size;
     size_t end = start + (size_t)round_up((int64_t)piece.size, PLAN_ALIGNMENT);
     if (end > merger->constants_capacity) {
-        char *larger = realloc(merger->constants, end + end / 2);
+        size_t usual = merger->largest_constants + merger->largest_constants / 8; /* as most are shared */
+        size_t capacity = end <= usual ? usual : end + end / 2;
+        char *larger = bulk_grow(merger->constants, capacity);
         if (!larger)
             return diag_error(diag, "out of memory: the plan's weights need %zu bytes", end);
         merger->constants = larger;
-        merger->constants_capacity = end + end / 2;
+        merger->constants_capacity = capacity;
     }
     memcpy(merger->constants + start, piece.data, piece.size);
-    memset(merger->constants + start + piece.size, 0, end - start - piece.size);
     merger->plan.constants = (struct plan_bytes){merger->constants, end};
     return true;
 }
@@ -90,8 +92,8 @@ bool merge_constants(struct merger *merger, const struct plan *plan, struct plan
         }
     if (uses.count)
         qsort(uses.items, uses.count, sizeof *uses.items, compare_uses);
-    bool moved = move_uses(merger, plan->constants, uses.items, uses.count, diag);
     merger->largest_constants = MAX(merger->largest_constants, plan->constants.size);
+    bool moved = move_uses(merger, plan->constants, uses.items, uses.count, diag);
     free(uses.items);
     return moved;
 }

@@ -1,5 +1,6 @@
 #include "compiler/shapes/merger.h"
 
+#include "base/bulk.h"
 #include "runtime/plan/reader.h"
 
 #include <stdlib.h>
@@ -72,8 +73,8 @@ void merger_release(struct merger *merger)
 {
     free(merger->programs.items);
     free(merger->modules.items);
-    free(merger->constants);
-    free(merger->first_values);
+    bulk_free(merger->constants);
+    bulk_free(merger->first_values);
     free(merger->states.items);
     map_release(&merger->state_offsets);
     map_release(&merger->pieces);

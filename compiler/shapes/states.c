@@ -1,20 +1,19 @@
 /* A plan's states already lie where the state table put them, so only its new ones and their first values are
  * copied. The new ones lie past all that the earlier plans use. */
+#include "base/bulk.h"
 #include "compiler/shapes/merger.h"
 #include "runtime/plan/query.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 static bool merge_first_values(struct merger *merger, struct plan_bytes values, struct diag *diag)
 {
-    size_t filled = merger->plan.state.size, start = merger->plan.state_bytes;
+    size_t start = merger->plan.state_bytes;
     if (values.size <= start)
         return true;
-    char *larger = realloc(merger->first_values, values.size);
+    char *larger = bulk_grow(merger->first_values, values.size);
     if (!larger)
         return diag_error(diag, "out of memory: the plan's weights need %zu bytes", values.size);
-    memset(larger + filled, 0, start - filled);
     memcpy(larger + start, (const char *)values.data + start, values.size - start);
     merger->first_values = larger;
     merger->plan.state = (struct plan_bytes){larger, values.size};

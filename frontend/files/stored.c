@@ -1,7 +1,6 @@
 #include "frontend/files/stored.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are mapped as little-endian data");
@@ -49,9 +48,8 @@ bool stored_decode(const void *data, const struct stored_element *element, bool 
         *tensor = tensor_wrap(type, data);
         return true;
     }
-    if (!tensor_allocate(tensor, type, diag))
+    if (!tensor_allocate_weight(tensor, type, arena, diag))
         return false;
-    arena_adopt(arena, tensor->data, free);
     if (verbatim) {
         memcpy(tensor->data, data, type_bytes(type));
         return true;
@@ -71,9 +69,8 @@ bool stored_encode(const struct tensor *tensor, enum dtype dtype, struct arena *
     if (dtype != tensor->type.dtype || !tensor_is_packed(tensor)) {
         struct type type = tensor->type;
         type.dtype = dtype;
-        if (!tensor_allocate(&packed, &type, diag))
+        if (!tensor_allocate_weight(&packed, &type, arena, diag))
             return false;
-        arena_adopt(arena, packed.data, free);
         tensor_copy(&packed, tensor);
     }
     *bytes = (struct bytes){packed.data, type_bytes(&packed.type)};

@@ -84,9 +84,8 @@ static bool plan_weight(const struct weight *weight, uint64_t seed, double gain,
     struct type type = weight->node->type;
     type.dtype = dtype_is_float(type.dtype) ? DTYPE_F32 : type.dtype;
     struct tensor *value = &weight->node->attributes.constant.value;
-    if (!tensor_allocate(value, &type, diag))
+    if (!tensor_allocate_weight(value, &type, &graph->arena, diag))
         return false;
-    arena_adopt(&graph->arena, value->data, free);
     if (type.dtype != DTYPE_F32) {
         fill_with_mean(weight, value);
         return true;

@@ -1,6 +1,6 @@
 #include "ir/tensor/tensor.h"
 
-#include "base/memory.h"
+#include "base/bulk.h"
 #include "ir/tensor/convert.h"
 #include "ir/tensor/tile.h"
 
@@ -13,16 +13,26 @@ struct tensor tensor_wrap(const struct type *type, const void *data)
     return tensor;
 }
 
+static bool wrap_new(struct tensor *tensor, struct type type, void *data, struct diag *diag)
+{
+    *tensor = tensor_wrap(&type, data);
+    if (!data)
+        diag_error(diag, "out of memory: a tensor %s needs %zu bytes", type_name(&type).text,
+                   type_bytes(&type));
+    return data != NULL;
+}
+
 bool tensor_allocate(struct tensor *tensor, const struct type *type, struct diag *diag)
 {
-    size_t bytes = type_bytes(type);
-    *tensor = tensor_wrap(type, NULL);
-    tensor->data = malloc(bytes ? bytes : 1);
-    if (!tensor->data) {
-        diag_error(diag, "out of memory: a tensor %s needs %zu bytes", type_name(&tensor->type).text, bytes);
-        return false;
-    }
-    return true;
+    return wrap_new(tensor, *type, malloc(MAX(type_bytes(type), 1)), diag);
+}
+
+bool tensor_allocate_weight(struct tensor *tensor, const struct type *type, struct arena *arena,
+                            struct diag *diag)
+{
+    void *data = bulk_allocate(type_bytes(type));
+    arena_adopt(arena, data, bulk_free);
+    return wrap_new(tensor, *type, data, diag);
 }
 
 bool tensor_is_packed(const struct tensor *tensor)

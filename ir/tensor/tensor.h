@@ -3,6 +3,7 @@
 #define IR_TENSOR_TENSOR_H
 
 #include "base/diag.h"
+#include "base/memory.h"
 #include "ir/tensor/type.h"
 
 struct tensor {
@@ -15,6 +16,10 @@ struct tensor {
 struct tensor tensor_wrap(const struct type *type, const void *data);
 /* A row-major tensor with undefined content. The caller frees tensor->data. */
 bool tensor_allocate(struct tensor *tensor, const struct type *type, struct diag *diag);
+/* The same for a weight, or what is made of one. The arena owns it, and it may lie in a file (base/bulk.h).
+ */
+bool tensor_allocate_weight(struct tensor *tensor, const struct type *type, struct arena *arena,
+                            struct diag *diag);
 bool tensor_is_packed(const struct tensor *tensor); /* row-major without gaps */
 
 /* Views of the same data. The first aligns the last axes, as NumPy does, and takes only the shape of `shape`.

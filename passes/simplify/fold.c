@@ -38,7 +38,18 @@ static bool constant_value(const struct node *node, struct tensor *value)
     return constant_value(node->inputs[0], &operand) && evaluate_view(node, &operand, value);
 }
 
-/* Small results keep all of their digits for the next fold; weights are kept in f32. */
+/* Weights are kept in f32, except that joining those of a 16-bit checkpoint needs no more digits. */
+static enum dtype stored_dtype(const struct node *node, const struct tensor *operands)
+{
+    if (!dtype_is_float(node->type.dtype) || node->type.dtype == DTYPE_F64)
+        return node->type.dtype;
+    bool stays_narrow = node->op == OP_CONCAT && dtype_is_half(operands[0].type.dtype);
+    for (int i = 1; i < node->n_inputs; i++)
+        stays_narrow &= operands[i].type.dtype == operands[0].type.dtype;
+    return stays_narrow ? operands[0].type.dtype : DTYPE_F32;
+}
+
+/* Small results keep all of their digits for the next fold. */
 static bool compute(struct graph *graph, const struct node *node, const struct tensor *operands,
                     struct tensor *value, struct diag *diag)
 {
@@ -50,19 +61,18 @@ static bool compute(struct graph *graph, const struct node *node, const struct t
     }
     if (!evaluate_node(node, operands, value, diag))
         return false;
-    if (type_count(&node->type) > 4096 && node->type.dtype != DTYPE_F64) {
-        struct tensor exact = *value;
-        struct type type = node->type;
-        type.dtype = dtype_is_float(type.dtype) ? DTYPE_F32 : type.dtype;
-        bool allocated = tensor_allocate(value, &type, diag);
-        if (allocated)
-            tensor_copy(value, &exact);
-        free(exact.data);
-        if (!allocated)
-            return false;
+    if (type_count(&node->type) <= 4096) {
+        arena_adopt(&graph->arena, value->data, free);
+        return true;
     }
-    arena_adopt(&graph->arena, value->data, free);
-    return true;
+    struct tensor exact = *value;
+    struct type type = node->type;
+    type.dtype = stored_dtype(node, operands);
+    bool allocated = tensor_allocate_weight(value, &type, &graph->arena, diag);
+    if (allocated)
+        tensor_copy(value, &exact);
+    free(exact.data);
+    return allocated;
 }
 
 static struct node *fold_node(struct graph *graph, struct node *node, void *diag)

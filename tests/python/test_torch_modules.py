@@ -168,3 +168,9 @@ def test_transformers_in_16_bits(device, name, dtype, precision):
     actual = mpc.compile(model, inputs)(*inputs)
     assert_same(actual.float(), model.float()(*inputs), precision)
     assert actual.dtype == dtype
+
+
+def test_large_weights_reach_the_compiler_in_shards(monkeypatch):
+    monkeypatch.setattr("mpc._importer._translation._SHARD_BYTES", 64)
+    model, x = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(3, 5)
+    assert_same(mpc.compile(model, x, precision="fp32", tune="off")(x), model(x).detach())

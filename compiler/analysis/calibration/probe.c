@@ -95,8 +95,7 @@ static struct node *round_weight(struct graph *graph, struct node *node, struct 
 {
     struct tensor *value = &node->attributes.constant.value, rounded;
     if (dtype_is_half(node->type.dtype) && value->type.dtype != node->type.dtype &&
-        tensor_allocate(&rounded, &node->type, diag)) {
-        arena_adopt(&graph->arena, rounded.data, free);
+        tensor_allocate_weight(&rounded, &node->type, &graph->arena, diag)) {
         tensor_copy(&rounded, value);
         *value = rounded;
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -21,6 +22,8 @@ from ._writer import Body, Writer, declare_inputs, indented
 
 # In a file of weights, the mark of one that was written here.
 METADATA = {"format": "pt", "written_by": "mpc.export"}
+# safetensors copies all of a file's tensors to the host before it writes them.
+_SHARD_BYTES = 1 << 30
 
 
 @dataclass
@@ -35,11 +38,11 @@ class Translation:
     out_spec: Any
     batch: str | None = None  # the param for the inputs' first axis
 
-    def save_weights(self, path: Path) -> None:
+    def save_weights(self, path: Path, names: Sequence[str] | None = None) -> None:
         """Copies only the tensors that the format cannot take as they are."""
         tensors, storages = {}, set()
-        for name, weight in self.weights.items():
-            tensor = weight.detach().resolve_neg().contiguous()
+        for name in self.weights if names is None else names:
+            tensor = self.weights[name].detach().resolve_neg().contiguous()
             is_shared = (storage := tensor.untyped_storage().data_ptr()) in storages
             tensors[name] = tensor.clone() if is_shared else tensor
             storages.add(storage)
@@ -50,8 +53,27 @@ class Translation:
         path.write_text(self.text, encoding="utf-8")
         if not self.weights:
             return {}
-        self.save_weights(path.with_suffix(".safetensors"))
-        return {"weights": path.with_suffix(".safetensors")}
+        shards = self._shards()
+        if len(shards) == 1:
+            self.save_weights(path.with_suffix(".safetensors"))
+            return {"weights": path.with_suffix(".safetensors")}
+        files, index = {}, path.with_suffix(".safetensors.index.json")
+        for number, names in enumerate(shards):
+            self.save_weights(shard := path.with_suffix(f".{number}.safetensors"), names)
+            files |= dict.fromkeys(names, shard.name)
+        index.write_text(json.dumps({"weight_map": files}), encoding="utf-8")
+        return {"weights": index}
+
+    def _shards(self) -> list[list[str]]:
+        shards: list[list[str]] = []
+        room = 0
+        for name, weight in self.weights.items():
+            if not shards or weight.nbytes > room:
+                shards.append([])
+                room = _SHARD_BYTES
+            shards[-1].append(name)
+            room -= weight.nbytes
+        return shards
 
     @contextlib.contextmanager
     def saved(self) -> Iterator[tuple[Path, dict[str, Any]]]:

@@ -1,0 +1,100 @@
+#include "base/bulk.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+/* A process may have only so many mappings, so small blocks get none. */
+enum { DEFAULT_MEMORY_MB = 2048, SMALLEST_FILE = 256 << 10 };
+
+struct block {
+    size_t size; /* with this header */
+    bool in_file;
+    alignas(max_align_t) char data[];
+};
+
+static atomic_size_t bytes_in_memory, bytes_in_files;
+
+static struct block *block_of(void *data)
+{
+    return (struct block *)((char *)data - offsetof(struct block, data));
+}
+
+static double memory_limit(void)
+{
+    const char *text = getenv("MPC_WEIGHTS_MEMORY_MB");
+    char *end = NULL;
+    double given = text ? strtod(text, &end) : 0;
+    return (text && end != text && !*end ? given : DEFAULT_MEMORY_MB) * 0x1p20;
+}
+
+/* The plan may have to go to the same disk, and is no larger than all of these files. */
+static bool leaves_room(int file, size_t size)
+{
+    struct statvfs disk;
+    return !fstatvfs(file, &disk) &&
+           (double)disk.f_bavail * (double)disk.f_frsize >= (double)bytes_in_files + 2 * (double)size;
+}
+
+/* /tmp is often memory itself. The blocks are reserved now, since a full disk would be a SIGBUS later. */
+static struct block *map_new_file(size_t size)
+{
+    const char *folder = getenv("TMPDIR");
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/mpc-XXXXXX", folder && *folder ? folder : "/var/tmp");
+    int file = mkostemp(path, O_CLOEXEC);
+    if (file < 0)
+        return NULL;
+    unlink(path);
+    void *data = leaves_room(file, size) && !posix_fallocate(file, 0, (off_t)size)
+                     ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)
+                     : MAP_FAILED;
+    close(file);
+    return data == MAP_FAILED ? NULL : data;
+}
+
+void *bulk_allocate(size_t size)
+{
+    if (size > SIZE_MAX / 4)
+        return NULL;
+    size += sizeof(struct block);
+    bool fits = size < SMALLEST_FILE || (double)(bytes_in_memory + size) <= memory_limit();
+    struct block *mapped = fits ? NULL : map_new_file(size), *block = mapped ? mapped : calloc(1, size);
+    if (!block)
+        return NULL;
+    block->size = size;
+    block->in_file = mapped != NULL;
+    atomic_fetch_add(mapped ? &bytes_in_files : &bytes_in_memory, size);
+    return block->data;
+}
+
+void *bulk_grow(void *data, size_t size)
+{
+    void *larger = bulk_allocate(size);
+    if (larger && data) {
+        memcpy(larger, data, block_of(data)->size - sizeof(struct block));
+        bulk_free(data);
+    }
+    return larger;
+}
+
+void bulk_free(void *data)
+{
+    if (!data)
+        return;
+    struct block *block = block_of(data);
+    atomic_fetch_sub(block->in_file ? &bytes_in_files : &bytes_in_memory, block->size);
+    if (block->in_file)
+        munmap(block, block->size);
+    else
+        free(block);
+}
