@@ -18,7 +18,7 @@
 
 struct layout {
     const struct pass_context *context;
-    bool *feeds_contraction; /* by id, as before the pass */
+    bool *is_reordered; /* by id, as before the pass: a contraction or a transpose depends on it */
     struct map copies;
     struct map settled; /* the states whose order a library or an earlier graph relies on */
 };
@@ -162,7 +162,7 @@ static void place_loop_operands(struct graph *graph, struct layout *layout, stru
 static void place_table(struct graph *graph, struct layout *layout, struct node *gather)
 {
     struct node *table = gather->inputs[0];
-    if (!layout->feeds_contraction[gather->id] && !graph_has_gradients(graph) && !is_weight(table) &&
+    if (!layout->is_reordered[gather->id] && !graph_has_gradients(graph) && !is_weight(table) &&
         type_count(&gather->type) > type_count(&table->type) &&
         innermost_axis(table) < table->type.rank - 1 && table->type.dims[table->type.rank - 1] > 1)
         gather->inputs[0] = copy_in_order(graph, layout, table, row_major);
@@ -233,15 +233,26 @@ static void place_outputs(struct graph *graph)
     free(taken);
 }
 
+static bool *find_reordered(const struct graph *graph)
+{
+    bool *is_reordered = find_contraction_feeders(graph);
+    for (size_t id = graph->nodes.count; id-- > 0;) {
+        const struct node *node = graph->nodes.items[id];
+        for (int i = 0; i < node->n_inputs; i++)
+            is_reordered[node->inputs[i]->id] |= is_reordered[id] || node->op == OP_TRANSPOSE;
+    }
+    return is_reordered;
+}
+
 bool assign_layout(struct graph *graph, const struct pass_context *context)
 {
-    struct layout layout = {context, find_contraction_feeders(graph)};
+    struct layout layout = {context, find_reordered(graph)};
     adopt_stored_orders(graph, &layout);
     graph_rewrite(graph, place_node, &layout);
     place_outputs(graph);
     for (size_t i = graph_count_results(graph); i < graph->outputs.count; i++)
         place_update(graph, &layout, &graph->outputs.items[i]);
-    free(layout.feeds_contraction);
+    free(layout.is_reordered);
     map_release(&layout.copies);
     map_release(&layout.settled);
     return true;

@@ -53,3 +53,13 @@ def test_an_output_is_upsampled_from_its_own_layout(mpc):
     *_, convert, resize = mpc.explain(model, target="host", precision="fp16")["steps"]
     assert any("tiled transpose" in note for note in convert["notes"])
     assert any("pointwise" in note for note in resize["notes"])
+
+
+def test_a_channels_last_input_and_output_take_one_launch(mpc):
+    model = """
+        input x: f32[1, 64, 64, 16]
+        h = x |> permute(0, 3, 1, 2) |> interpolate(scale_factor = 2, mode = "bilinear")
+        output y = permute(h, 0, 2, 3, 1)
+    """
+    (step,) = mpc.explain(model, target="host")["steps"]
+    assert any("pointwise, 4 elements" in note for note in step["notes"])
