@@ -171,7 +171,7 @@ def test_statistics_far_from_zero_do_not_cancel(mpc, fusing, rng):
     x = rng.integers(-2, 3, [2, 8, 48, 47]).astype(np.float32)
     weight = np.eye(8, dtype=np.float32)[:, :, None, None] * (np.arange(8) > 0)[:, None, None, None]
     weights = {"a.weight": weight, "a.bias": np.full(8, 2000, np.float32)}
-    model = declare({"x": x}) + "output y = x |> a: conv2d(8, 1) |> var([0, 2, 3], correction = 0)"
+    model = declare({"x": x}) + "output y = moments(x |> a: conv2d(8, 1), [0, 2, 3])[1] |> flatten(0)"
     plan = mpc.compile(model, weights=weights, **fusing("wgmma"))
     assert count_fused(mpc, plan) == 1
     expected = x.astype(float).var((0, 2, 3)) * (np.arange(8) > 0)
