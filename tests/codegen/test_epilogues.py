@@ -126,8 +126,8 @@ output y = h |> n: group_norm(4) |> silu |> b: conv2d(8, 1)
     [
         (POOLED, [2, 16, 72, 64], 24, 1, 0),
         (NORMED, [2, 8, 67, 69], 24, 3, 1),
-        pytest.param(POOLED, [3, 8, 33, 35], 136, 3, 2, marks=pytest.mark.slow_on_host),
-        pytest.param(NORMED, [1, 24, 33, 35], 32, 1, 3, marks=pytest.mark.slow_on_host),
+        pytest.param(POOLED, [2, 8, 63, 131], 16, 3, 2, marks=pytest.mark.slow_on_host),
+        pytest.param(NORMED, [1, 24, 69, 67], 32, 1, 3, marks=pytest.mark.slow_on_host),
     ],
     ids=["pool", "group-norm", "pool-of-patches", "group-norm-of-runs"],
 )

@@ -38,27 +38,6 @@ DEVICE int vector_of(tile at)
     return (unsigned)at.channel / (8 * EPILOGUE_FAN_IN) + (unsigned)THREAD % ROW_THREADS;
 }
 
-/* In the result, or -1 where the thread has nothing to do. */
-DEVICE int result_row(tile at, int pass)
-{
-    const unsigned row = row_in_pass(pass);
-    const int y = at.y + row / PATCH_WIDTH, x = at.x + row % PATCH_WIDTH;
-    const int inside =
-        USES_PATCH ? y < OUT_HEIGHT && x < OUT_WIDTH && at.image < IMAGES : at.pixel + row < ALL_PIXELS;
-    if (row >= SUBTILE_ROWS || !inside || (OUT_CHANNELS % TILE_CHANNELS && vector_of(at) >= ROW_VECTORS))
-        return -1;
-    return USES_PATCH ? (at.image * OUT_HEIGHT + y) * OUT_WIDTH + x : at.pixel + (int)row;
-}
-
-DEVICE void read_results(unsigned *to, const unsigned char *stage, unsigned row)
-{
-    FOR_UNROLLED (i, EPILOGUE_FAN_IN)
-        MOVE(16, to + 4 * i,
-             stage + swizzled(SUBTILE_CHANNELS * 2, row < SUBTILE_ROWS ? row : 0,
-                              ((unsigned)THREAD % ROW_THREADS * EPILOGUE_FAN_IN + i) * 16));
-}
-
-#if EPILOGUE_SUMS
 /* The subtile's rows that lie in the result. */
 DEVICE int count_rows(tile at)
 {
@@ -67,6 +46,33 @@ DEVICE int count_rows(tile at)
     return at.image < IMAGES ? min(OUT_HEIGHT - at.y, PATCH_HEIGHT) * min(OUT_WIDTH - at.x, PATCH_WIDTH) : 0;
 }
 
+/* In the result, or -1 where the thread has nothing to do. A patch as wide as the image is a run of rows. */
+DEVICE int result_row(tile at, int pass)
+{
+    const int has_columns = OUT_CHANNELS % TILE_CHANNELS == 0 || vector_of(at) < ROW_VECTORS;
+    const int first = USES_PATCH ? (at.image * OUT_HEIGHT + at.y) * OUT_WIDTH + at.x : at.pixel;
+    const int row = row_in_pass(pass);
+    if (!USES_PATCH || PATCH_WIDTH == OUT_WIDTH)
+        return row < (has_columns ? count_rows(at) : 0) ? first + row : -1;
+    const int y = (unsigned)row / PATCH_WIDTH, x = (unsigned)row % PATCH_WIDTH;
+    const int height = has_columns && at.image < IMAGES ? min(OUT_HEIGHT - at.y, PATCH_HEIGHT) : 0;
+    return y < height && (OUT_WIDTH % PATCH_WIDTH == 0 || at.x + x < OUT_WIDTH) ? first + y * OUT_WIDTH + x
+                                                                                : -1;
+}
+
+/* From `offset` rows below `row`. The swizzle repeats after 8 rows, so a whole pass only adds to the address.
+ */
+DEVICE void read_results(unsigned *to, const unsigned char *stage, unsigned row, int offset)
+{
+    FOR_UNROLLED (i, EPILOGUE_FAN_IN)
+        if (row + offset < SUBTILE_ROWS)
+            MOVE(16, to + 4 * i,
+                 stage + offset * SUBTILE_CHANNELS * 2 +
+                     swizzled(SUBTILE_CHANNELS * 2, row,
+                              ((unsigned)THREAD % ROW_THREADS * EPILOGUE_FAN_IN + i) * 16));
+}
+
+#if EPILOGUE_SUMS
 /* Adds the threads' sums, and leaves them for column_sums.cuh. Moments are summed around the subtile's first
  * row, so that they do not cancel, and are moved to zero in FP64. */
 DEVICE void leave_sums(double *partial, float sums[HELD_SUMS][8], const unsigned char *stage, tile at,
@@ -123,21 +129,22 @@ DEVICE void finish_subtile(const epilogue_operands *operands, double *partial, c
     epilogue_column column;
     epilogue_row ring[RING];
     float sums[HELD_SUMS][8] = {0};
-    ALIGNED unsigned results[4 * EPILOGUE_FAN_IN], next[4 * EPILOGUE_FAN_IN], origins[4 * EPILOGUE_FAN_IN];
+    ALIGNED unsigned results[4 * EPILOGUE_FAN_IN], next[4 * EPILOGUE_FAN_IN] = {0},
+                                                            origins[4 * EPILOGUE_FAN_IN];
     epilogue_load_column(&column, operands, vector);
     FOR_UNROLLED (i, RING)
         epilogue_load_row(&ring[i], operands, result_row(at, i), vector);
     sync_warpgroup(warpgroup);
     if (EPILOGUE_HAS_MOMENTS)
-        read_results(origins, stage, 0);
-    read_results(next, stage, row_in_pass(0));
+        read_results(origins, stage, 0, 0);
+    read_results(next, stage, row_in_pass(0), 0);
 #pragma unroll 1
     for (int first = 0; first < PASSES; first += RING)
         FOR_UNROLLED (i, RING) {
             const int pass = first + i, row = result_row(at, pass);
             FOR_UNROLLED (word, 4 * EPILOGUE_FAN_IN)
                 results[word] = next[word];
-            read_results(next, stage, row_in_pass(pass + 1));
+            read_results(next, stage, row_in_pass(0), (pass + 1) * PASS_ROWS);
             if (EPILOGUE_HAS_MOMENTS && row >= 0)
                 add_moments(sums, results, origins);
             epilogue_finish_row(&column, &ring[i], operands, row, vector, results, sums);
@@ -166,7 +173,8 @@ DEVICE void hand_over_subtile(pipeline subtiles, int subtile, float accumulators
     if (STORES_EARLY && SUBTILE_STAGES == 1)
         sync_warpgroup(warpgroup); /* every warp has read the subtile before */
     write_subtile(stage_data(subtiles), subtile, accumulators, biases);
-    fence_async_proxy();
+    if (EPILOGUE_KEEPS_RESULT || HAS_RESIDUAL) /* else TMA never touches the stage */
+        fence_async_proxy();
     if (STORES_EARLY)
         mbarrier_arrive(stage_empty(subtiles));
 }
