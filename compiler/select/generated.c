@@ -49,16 +49,23 @@ double peak_estimate(const struct plan_step *step)
     return step_is_attention(step) ? 0 : seconds_at(step, peak_rates);
 }
 
+/* cuDNN's tiles are mostly padding under a window with few channels. Its quick grouped kernels take only
+ * widths that are powers of two. */
+static double conv_slowdown(const struct conv_description *conv)
+{
+    const int64_t *filter = conv->w.dims;
+    if (conv->groups > 1 && filter[1] & (filter[1] - 1))
+        return 10;
+    return filter[2] * filter[3] > 1 && (MIN(filter[0], filter[1]) < 64 || conv->groups > 1) ? 2.5 : 1;
+}
+
 double library_estimate(const struct plan_step *step)
 {
     if (step_is_attention(step))
         return attention_estimate(step);
-    /* cuDNN's tiles are mostly padding under a window with few channels. */
-    const int64_t *filter = step->conv.w.dims;
-    bool is_thin = step->kind == STEP_CONV && filter[2] * filter[3] > 1 && MIN(filter[0], filter[1]) < 64;
     return (step->kind == STEP_MATMUL && step_math(step)->dtype != MPC_F32 ? half_gemm_seconds
                                                                            : call_seconds) +
-           (is_thin ? 2.5 : 1) * seconds_at(step, library_rates);
+           (step->kind == STEP_CONV ? conv_slowdown(&step->conv) : 1) * seconds_at(step, library_rates);
 }
 
 double pointwise_estimate(uint64_t bytes)

@@ -29,22 +29,34 @@ static struct tensor_map input_map(const struct wgmma_problem *problem, const st
                          tiling->tile_pixels / (tiling->multicast == MULTICAST_INPUT ? tiling->cluster : 1));
 }
 
+/* A box's rows, which are channels of the weights' outer axis, all belong to one group. */
+static int64_t weight_box_rows(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
+{
+    bool transposed = problem->weights_transposed;
+    int64_t share = tiling->tile_channels / (tiling->multicast == MULTICAST_WEIGHTS ? tiling->cluster : 1);
+    int64_t rows = transposed ? WGMMA_STEP_K : share;
+    int64_t group = (transposed ? problem->in.channels : problem->out.channels) / problem->groups;
+    while (problem->groups > 1 && group % rows)
+        rows /= 2;
+    return rows;
+}
+
 /* Its axes are a channel, the tap and the other channel. Thin filters have their taps in the first. */
 static struct tensor_map weight_map(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
 {
     int64_t taps = wgmma_taps(problem), inputs = problem->in.channels, outputs = problem->out.channels;
     bool transposed = problem->weights_transposed;
-    struct tensor_map map = {.operand = 1,
-                             .rank = 3,
-                             .dims = {transposed ? outputs : inputs, taps, transposed ? inputs : outputs},
-                             .stride_bytes = {0, 2 * problem->tap_stride, 2 * problem->outer_stride}};
+    struct tensor_map map = {
+        .operand = 1,
+        .rank = 3,
+        .dims = {(transposed ? outputs : inputs) / problem->groups, taps, transposed ? inputs : outputs},
+        .stride_bytes = {0, 2 * problem->tap_stride, 2 * problem->outer_stride}};
     if (tiling->input_row_bytes < WGMMA_ROW_BYTES) {
         map.dims[0] *= taps;
         map.dims[1] = 1;
         map.stride_bytes[1] = map.stride_bytes[2];
     }
-    int64_t share = tiling->tile_channels / (tiling->multicast == MULTICAST_WEIGHTS ? tiling->cluster : 1);
-    return wgmma_with_box(map, WGMMA_STEP_K, 1, transposed ? WGMMA_STEP_K : share);
+    return wgmma_with_box(map, WGMMA_STEP_K, 1, weight_box_rows(problem, tiling));
 }
 
 static struct tensor_map result_map(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling,
@@ -81,7 +93,7 @@ static struct generated_launch launch_of(const struct wgmma_problem *problem,
 /* Only weights without gaps, that no kernel writes, and that L2 holds with ease. */
 static int64_t prefetched_bytes(const struct wgmma_problem *problem)
 {
-    int64_t all = wgmma_taps(problem) * problem->in.channels * problem->out.channels;
+    int64_t all = wgmma_taps(problem) * problem->in.channels * problem->out.channels / problem->groups;
     int64_t outer = problem->weights_transposed ? problem->in.channels : problem->out.channels;
     bool dense = outer * problem->outer_stride == all;
     return problem->constant_weights && dense && 2 * all <= MOST_PREFETCHED_BYTES ? 2 * all : 0;
@@ -137,6 +149,7 @@ static void define_tiling(struct text *text, const struct wgmma_problem *problem
         {"INPUT_ROW_BYTES", tiling->input_row_bytes},
         {"INPUT_BOX_BYTES", tiling->input_box_bytes},
         {"INPUT_BYTES", tiling->input_bytes},
+        {"WEIGHT_BOX_ROWS", weight_box_rows(problem, tiling)},
         {"WEIGHTS_RESIDENT", tiling->weights_resident},
         {"WEIGHT_STAGES", tiling->weight_stages},
         {"INPUT_STAGES", tiling->input_stages},

@@ -16,7 +16,7 @@ enum {
 
 struct layout {
     enum wgmma_input input;
-    int64_t warpgroups, chunk, mma_n, step_pixels;
+    int64_t warpgroups, chunk, chunks_per_tap, mma_n, step_pixels;
     int64_t pitch, patch_rows;
     int64_t tiles_across, tiles, k_steps, splits;
     int64_t loaded_bytes, stage_bytes, stages;
@@ -24,13 +24,14 @@ struct layout {
 
 static struct layout run_layout(const struct wgmma_problem *problem, int64_t warpgroups, int64_t chunks)
 {
-    int64_t all_chunks = wgmma_taps(problem) * divide_up(problem->in.channels, 64);
+    int64_t chunks_per_tap = divide_up(wgmma_window(problem, 64 * warpgroups), 64);
     struct layout layout = {.input = problem->plain ? INPUT_MATRIX : INPUT_IM2COL,
                             .warpgroups = warpgroups,
                             .chunk = 64,
+                            .chunks_per_tap = chunks_per_tap,
                             .mma_n = 64 * chunks,
                             .step_pixels = warpgroups + chunks <= 3 ? 128 : 64,
-                            .tiles_across = divide_up(all_chunks, chunks)};
+                            .tiles_across = divide_up(wgmma_taps(problem) * chunks_per_tap, chunks)};
     layout.tiles = layout.tiles_across * divide_up(problem->out.channels, 64 * warpgroups);
     layout.k_steps = divide_up(wgmma_pixels(problem), layout.step_pixels);
     layout.loaded_bytes = (warpgroups + chunks) * layout.step_pixels * WGMMA_ROW_BYTES;
@@ -50,15 +51,16 @@ static int64_t patch_height(int64_t all)
 static struct layout patch_layout(const struct wgmma_problem *problem, int64_t warpgroups, int64_t chunk)
 {
     int64_t height = patch_height(problem->out.size[0]);
+    int64_t chunks_per_tap = divide_up(wgmma_window(problem, 64), chunk);
     struct layout layout = {.input = INPUT_PATCH,
                             .warpgroups = warpgroups,
                             .chunk = chunk,
+                            .chunks_per_tap = chunks_per_tap,
                             .mma_n = chunk * problem->filter[1],
                             .step_pixels = PATCH_WIDTH * height,
                             .pitch = PATCH_WIDTH + wgmma_reach(problem, 1),
                             .patch_rows = height + (warpgroups - 1) * problem->dilation[0],
-                            .tiles_across =
-                                problem->filter[0] / warpgroups * divide_up(problem->in.channels, chunk)};
+                            .tiles_across = problem->filter[0] / warpgroups * chunks_per_tap};
     layout.tiles = layout.tiles_across * divide_up(problem->out.channels, 64);
     layout.k_steps = problem->images * divide_up(problem->out.size[0], height) *
                      divide_up(problem->out.size[1], PATCH_WIDTH);
@@ -145,6 +147,7 @@ static const char *definitions_of(const struct wgmma_problem *problem, const str
         {"MMA_N", layout->mma_n},
         {"WARPGROUPS", layout->warpgroups},
         {"CHUNK", layout->chunk},
+        {"CHUNKS_PER_TAP", layout->chunks_per_tap},
         {"TILES", layout->tiles},
         {"TILES_ACROSS", layout->tiles_across},
         {"K_STEPS", layout->k_steps},
@@ -196,7 +199,7 @@ static void offer_layout(const struct request *request, struct layout layout)
 static void offer_runs(const struct request *request)
 {
     const struct wgmma_problem *problem = &request->problem;
-    int64_t all_chunks = wgmma_taps(problem) * divide_up(problem->in.channels, 64);
+    int64_t all_chunks = wgmma_taps(problem) * divide_up(wgmma_window(problem, 128), 64);
     for (int64_t warpgroups = 1; warpgroups <= MIN(2, divide_up(problem->out.channels, 64)); warpgroups++)
         for (int64_t chunks = 1; chunks <= MIN(2 * warpgroups, all_chunks); chunks++)
             offer_layout(request, run_layout(problem, warpgroups, chunks));
@@ -206,7 +209,7 @@ static void offer_patches(const struct request *request)
 {
     const struct wgmma_problem *problem = &request->problem;
     int64_t widest = 8, rows = problem->filter[0];
-    while (widest < MIN(problem->in.channels, 64))
+    while (widest < MIN(wgmma_window(problem, 64), 64))
         widest *= 2;
     for (int64_t chunk = widest; chunk >= MIN(widest, 32); chunk /= 2) {
         offer_layout(request, patch_layout(problem, 1, chunk));

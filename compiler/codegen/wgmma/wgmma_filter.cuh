@@ -4,7 +4,8 @@
  *
  * Pixels are the rows of both operands in shared memory, so wgmma reads both transposed. A block computes one
  * split of one tile. With several splits it writes FP32 partial sums to the workspace, and `finish` adds
- * them.
+ * them. With groups, a tile's columns cover the inputs of all the groups that its outputs belong to, and
+ * only the products within a group are stored.
  *
  * Warp roles
  *     WARPGROUPS consumers each hold 64 output channels by MMA_N columns. The columns come in chunks, each
@@ -23,6 +24,7 @@
  *     TAP_STRIDE, OUTER_STRIDE    its strides, of a tap and of an output channel
  *     MULTIPLY                    the wgmma instruction, of 64 x MMA_N x 16
  *     TILES, TILES_ACROSS         all tiles, and those along the columns
+ *     CHUNKS_PER_TAP              those that cover a tile's window of input channels
  *     K_STEPS, STEP_PIXELS        the K steps of all SPLITS together, and the pixels of one
  *     PATCH_PITCH                 the pixels in a row of a patch with its halo
  *     LOADED_BYTES, STAGE_BYTES   of a K step, and of its stage
@@ -37,7 +39,6 @@
 enum {
     CHUNK_BYTES = 2 * CHUNK,
     CHUNKS = MMA_N / CHUNK,
-    CHUNKS_PER_TAP = (IN_CHANNELS + CHUNK - 1) / CHUNK,
     BOX_BYTES = STEP_PIXELS * 128,
     GRADIENT_BYTES = USES_PATCH ? BOX_BYTES : WARPGROUPS * BOX_BYTES,
     /* A quad is four consecutive accumulators of one thread. These are one split's. */
@@ -57,9 +58,9 @@ DEVICE chunk chunk_at(unsigned tile, unsigned warpgroup, unsigned number)
     unsigned down = tile / TILES_ACROSS, across = tile % TILES_ACROSS, index = across * CHUNKS + number;
     chunk of_patch = {(int)(down * 64),
                       (int)((across / CHUNKS_PER_TAP * WARPGROUPS + warpgroup) * FILTER_WIDTH + number),
-                      (int)(across % CHUNKS_PER_TAP * CHUNK)};
+                      window_start(down * 64) + (int)(across % CHUNKS_PER_TAP * CHUNK)};
     chunk of_run = {(int)((down * WARPGROUPS + warpgroup) * 64), (int)(index / CHUNKS_PER_TAP),
-                    (int)(index % CHUNKS_PER_TAP * CHUNK)};
+                    window_start(down * WARPGROUPS * 64) + (int)(index % CHUNKS_PER_TAP * CHUNK)};
     return USES_PATCH ? of_patch : of_run;
 }
 
@@ -149,9 +150,20 @@ DEVICE void run_main_loop(float accumulators[MMA_N / 2], int warpgroup, int step
 
 DEVICE void store_pair(void *result, int output, chunk at, float low, float high)
 {
-    if (output >= OUT_CHANNELS || at.tap >= TAPS || at.input >= IN_CHANNELS)
+    const unsigned input = at.input - group_start(output);
+    const i64 element = (i64)output * OUTER_STRIDE + (i64)at.tap * TAP_STRIDE + (int)input,
+              pair = element / 2;
+    if (output >= OUT_CHANNELS || at.tap >= TAPS)
         return;
-    i64 pair = ((i64)output * OUTER_STRIDE + (i64)at.tap * TAP_STRIDE + at.input) / 2;
+    /* In groups of an odd width, a pair is not aligned and may lie across two of them. */
+    if ((GROUP_INPUTS | OUTER_STRIDE | TAP_STRIDE) & 1) {
+        FOR_UNROLLED (i, 2)
+            if (input + i < GROUP_INPUTS)
+                ((f16 *)result)[element + i] = (f16)(pack(low, high) >> 16 * i);
+        return;
+    }
+    if (input >= GROUP_INPUTS)
+        return;
     if (F32_RESULT)
         ((float2 *)result)[pair] = make_float2(low, high);
     else

@@ -52,6 +52,7 @@
  *     PATCH_HEIGHT, PATCH_WIDTH, PATCH_PITCH, PATCHES_DOWN, PATCHES_ACROSS
  *     INPUT_LOADS, K_STEPS_PER_LOAD     a tile's loads of input, and the K steps that each serves
  *     INPUT_ROW_BYTES, INPUT_BOX_BYTES, INPUT_BYTES    of a pixel, of a load, and of its stage
+ *     WEIGHT_BOX_ROWS       the rows of a stage of weights that one load fills
  *     WEIGHTS_RESIDENT      each K step's weights have a stage of their own, and are loaded only once
  *     WEIGHT_STAGES, INPUT_STAGES, SUBTILE_STAGES, SHARED_BYTES
  *

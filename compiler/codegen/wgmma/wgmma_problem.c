@@ -61,7 +61,7 @@ static bool take_product(const struct plan_step *step, struct wgmma_problem *pro
     problem->plain = true;
     problem->filter_gradient = backward;
     problem->gradient_first = backward && !gemm.swapped;
-    problem->images = 1;
+    problem->images = problem->groups = 1;
     problem->in = image_of_matrix(backward ? &gemm.b : &gemm.a);
     problem->out = image_of_matrix(backward ? &gemm.a : &gemm.d);
     problem->weights_transposed = !backward && !gemm.b.transposed;
@@ -83,11 +83,13 @@ static bool take_filter(const struct contraction_tensor *w, struct wgmma_problem
 static bool take_conv(const struct conv_description *conv, struct wgmma_problem *problem)
 {
     bool backward = conv->direction == CONV_DATA;
-    if (conv->groups != 1 || conv->x.strides[1] != 1 || conv->y.strides[1] != 1)
+    if ((conv->groups > 1 && (conv->has_prologue || conv->w.dims[1] == 1)) || conv->x.strides[1] != 1 ||
+        conv->y.strides[1] != 1)
         return false;
     problem->flipped = backward;
     problem->filter_gradient = conv->direction == CONV_FILTER;
     problem->images = conv->x.dims[0];
+    problem->groups = conv->groups;
     problem->in = image_of(backward ? &conv->y : &conv->x);
     problem->out = image_of(backward ? &conv->x : &conv->y);
     for (int i = 0; i < 2; i++) {
@@ -104,6 +106,16 @@ static bool take_conv(const struct conv_description *conv, struct wgmma_problem 
             return false;
     }
     return take_filter(&conv->w, problem);
+}
+
+/* TMA loads each group's weights on their own. A grouped filter gradient is stored by plain writes. */
+static bool are_weights_addressable(const struct wgmma_problem *problem)
+{
+    if (problem->groups > 1 && problem->filter_gradient)
+        return true;
+    return is_stride(problem->tap_stride) && is_stride(problem->outer_stride) &&
+           is_stride(problem->in.channels / problem->groups) &&
+           is_stride(problem->out.channels / problem->groups);
 }
 
 bool wgmma_problem_of(const struct plan_step *step, struct wgmma_problem *problem)
@@ -126,7 +138,19 @@ bool wgmma_problem_of(const struct plan_step *step, struct wgmma_problem *proble
                                  : problem->f32_result)
         return false;
     return problem->images > 0 && is_addressable(&problem->in) && is_addressable(&problem->out) &&
-           is_stride(problem->tap_stride) && is_stride(problem->outer_stride);
+           are_weights_addressable(problem);
+}
+
+int64_t wgmma_window(const struct wgmma_problem *problem, int64_t tile_channels)
+{
+    int64_t inputs = problem->in.channels / problem->groups,
+            outputs = problem->out.channels / problem->groups;
+    int64_t widest = inputs;
+    for (int64_t first = 0; problem->groups > 1 && first < problem->out.channels; first += tile_channels) {
+        int64_t end = divide_up(MIN(first + tile_channels, problem->out.channels), outputs) * inputs;
+        widest = MAX(widest, end - first / outputs * inputs / UNIT * UNIT);
+    }
+    return widest;
 }
 
 /* The limits are those of an im2col tensor map. */

@@ -3,6 +3,7 @@
 #ifndef COMPILER_CODEGEN_WGMMA_WGMMA_PROBLEM_H
 #define COMPILER_CODEGEN_WGMMA_WGMMA_PROBLEM_H
 
+#include "base/memory.h"
 #include "compiler/codegen/epilogue.h"
 #include "runtime/plan/plan.h"
 
@@ -29,7 +30,7 @@ struct wgmma_problem {
     bool filter_gradient, gradient_first, f32_result;
     bool flipped;
     bool weights_transposed; /* their innermost axis is the output channel */
-    int64_t images;
+    int64_t images, groups;
     struct wgmma_image in, out;
     int64_t filter[2], stride[2], dilation[2], before[2], after[2];
     int64_t tap_stride, outer_stride; /* of the weights; the outer axis is the other channel */
@@ -40,6 +41,10 @@ bool wgmma_problem_of(const struct plan_step *step, struct wgmma_problem *proble
 
 /* Whether the output can be cut into runs of pixels, whose input TMA gathers. */
 bool wgmma_has_runs(const struct wgmma_problem *problem);
+
+/* The most input channels that one tile of so many output channels reads, from the start of its first group
+ * on, rounded down to 16 bytes. With one group, that is all of them. */
+int64_t wgmma_window(const struct wgmma_problem *problem, int64_t tile_channels);
 
 static inline int64_t wgmma_taps(const struct wgmma_problem *problem)
 {

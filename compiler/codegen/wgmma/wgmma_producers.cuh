@@ -19,23 +19,31 @@ DEVICE void prefetch_weights(const void *weights)
         tma_prefetch_to_l2((const char *)weights + first, left < share ? left : share);
 }
 
-/* K steps take all taps of 64 input channels, then those of the next 64. */
+/* K steps take all taps of 64 input channels, then those of the next 64. With groups, a stage is filled in
+ * boxes whose rows belong to one group. Each is placed so that the other groups' channels lie outside the
+ * tensor, where TMA gives zeros: the stage is a block-diagonal matrix that is never stored. */
 DEVICE void load_weights(map_handle map, pipeline to, int channel, unsigned step)
 {
     const short multicast = MULTICASTS_WEIGHTS ? WHOLE_CLUSTER : 0;
     const int share = TILE_CHANNELS / (multicast ? CLUSTER : 1);
     const int first = multicast ? (unsigned)BLOCK % CLUSTER * share : 0;
-    int k = (THIN_INPUT ? step : step / TAPS) * 64;
+    int k = window_start(channel) + (THIN_INPUT ? step : step / TAPS) * 64;
     int tap = THIN_INPUT ? 0 : FLIPPED ? TAPS - 1 - step % TAPS : step % TAPS;
     mbarrier_arrive_expecting(stage_full(to), WEIGHT_BYTES);
     if (!WEIGHTS_TRANSPOSED) {
-        tma_load_3d(stage_data(to) + first * 128, map, stage_full(to), multicast, k, tap, channel + first);
+        FOR_UNROLLED (box, share / WEIGHT_BOX_ROWS) {
+            const int row = first + box * WEIGHT_BOX_ROWS;
+            tma_load_3d(stage_data(to) + row * 128, map, stage_full(to), multicast,
+                        k - group_start(channel + row), tap, channel + row);
+        }
         return;
     }
 #pragma unroll
-    for (int row = 0; row < share; row += 64)
+    for (int row = 0; row < share; row += WEIGHT_BOX_ROWS) {
+        const unsigned input = k + row % 64, group = GROUPS == 1 ? 0 : input / GROUP_INPUTS;
         tma_load_3d(stage_data(to) + (first + row) * 128, map, stage_full(to), multicast,
-                    channel + first + row, tap, k);
+                    channel + first + row / 64 * 64 - (int)group * GROUP_OUTPUTS, tap, input);
+    }
 }
 
 DEVICE void produce_weights(map_handle map)
@@ -66,11 +74,11 @@ DEVICE void load_input(map_handle map, pipeline to, tile at, unsigned load)
     const int first = multicast ? (unsigned)BLOCK % CLUSTER * (TILE_PIXELS / CLUSTER) : 0;
     mbarrier_arrive_expecting(stage_full(to), INPUT_BOX_BYTES);
     if (USES_PATCH)
-        tma_load_4d(stage_data(to), map, stage_full(to), 0, load * 64, at.x - PAD_LEFT, at.y - PAD_TOP,
-                    at.image);
+        tma_load_4d(stage_data(to), map, stage_full(to), 0, window_start(at.channel) + load * 64,
+                    at.x - PAD_LEFT, at.y - PAD_TOP, at.image);
     else
-        load_run(stage_data(to) + first * 128, map, stage_full(to), multicast, load / TAPS * 64,
-                 at.pixel + first, load % TAPS);
+        load_run(stage_data(to) + first * 128, map, stage_full(to), multicast,
+                 window_start(at.channel) + load / TAPS * 64, at.pixel + first, load % TAPS);
 }
 
 DEVICE void produce_input(map_handle map)

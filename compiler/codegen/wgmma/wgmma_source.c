@@ -46,6 +46,7 @@ void define_geometry(struct text *text, const struct wgmma_problem *problem, enu
         {"BF16", problem->bf16},
         {"IN_CHANNELS", problem->in.channels},
         {"OUT_CHANNELS", problem->out.channels},
+        {"GROUPS", problem->groups},
         {"OUT_HEIGHT", problem->out.size[0]},
         {"OUT_WIDTH", problem->out.size[1]},
         {"FILTER_HEIGHT", problem->filter[0]},

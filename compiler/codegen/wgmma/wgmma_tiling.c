@@ -37,7 +37,7 @@ static bool is_thin(const struct wgmma_problem *problem)
 {
     int64_t channels = problem->in.channels;
     return (channels == 8 || channels == 16 || channels == 32) && !problem->weights_transposed &&
-           problem->tap_stride == channels;
+           problem->tap_stride == channels && problem->groups == 1;
 }
 
 static void size_tile(struct wgmma_tiling *tiling)
@@ -55,7 +55,7 @@ static void size_tile(struct wgmma_tiling *tiling)
 static void size_input(const struct wgmma_problem *problem, struct wgmma_tiling *tiling)
 {
     int64_t taps = wgmma_taps(problem), channels = problem->in.channels;
-    int64_t chunks = divide_up(channels, WGMMA_STEP_K);
+    int64_t chunks = divide_up(wgmma_window(problem, tiling->tile_channels), WGMMA_STEP_K);
     int64_t loaded = tiling->tile_pixels, read = loaded;
     bool patch = tiling->input == INPUT_PATCH, thin = patch && is_thin(problem);
     if (patch) {
@@ -90,7 +90,7 @@ static bool size_grid(const struct search *search, struct wgmma_tiling *tiling)
     tiling->weights_resident = tiling->grid == aligned;
     /* Each block of a cluster loads half, in whole swizzle patterns. */
     if (tiling->multicast == MULTICAST_INPUT)
-        return tiling->input != INPUT_PATCH && tiling->channel_tiles % 2 == 0 &&
+        return tiling->input != INPUT_PATCH && problem->groups == 1 && tiling->channel_tiles % 2 == 0 &&
                tiling->tile_pixels % 16 == 0;
     return tiling->multicast == MULTICAST_NOTHING ||
            (runs > 1 && (!problem->weights_transposed || tiling->tile_channels >= 128));

@@ -86,7 +86,7 @@ static void refuses_what_it_cannot_run(void **state)
         conv_step((struct conv_shape){2, 64, 64, 9, 3, 1, 1}, CONV_FORWARD, MATH_TF32, BARE),
         conv_step((struct conv_shape){2, 60, 64, 9, 3, 1, 1}, CONV_FORWARD, MATH_FP16, BARE),
         conv_step((struct conv_shape){2, 64, 64, 9, 3, 1, 1, .y_gap = 4}, CONV_FORWARD, MATH_FP16, BARE),
-        conv_step((struct conv_shape){2, 64, 64, 9, 3, 1, 1, 2}, CONV_FORWARD, MATH_FP16, BARE),
+        conv_step((struct conv_shape){2, 64, 64, 9, 3, 1, 1, 16}, CONV_FORWARD, MATH_FP16, BARE),
         conv_step((struct conv_shape){2, 64, 64, 8, 3, 1, 1, .channels_first = true}, CONV_FORWARD, MATH_FP16,
                   BARE),
         conv_step((struct conv_shape){2, 64, 64, 9, 3, 2, 1}, CONV_DATA, MATH_FP16, BARE),

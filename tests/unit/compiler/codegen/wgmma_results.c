@@ -36,6 +36,12 @@ static const struct variant_case forward_cases[] = {
       {2, 40, 72, 9, 3, 1, 1, .extra_after = 1},
       .direction = CONV_DATA,
       .multiprocessors = 1}},
+    /* Groups: several in a tile, ones that lie across tiles, wide ones, and their data gradients. */
+    {"wgmma 64c *, patch *", {WITH_BIAS | WITH_RELU, {2, 136, 136, 9, 3, 1, 1, 17}, .multiprocessors = 3}},
+    {"*, gathered*", {WITH_RESIDUAL | WITH_BIAS, {2, 120, 200, 9, 3, 2, 1, 5}, .multiprocessors = 2}},
+    {"*", {WITH_BF16, {1, 144, 176, 6, 1, 1, 0, 2}, .multiprocessors = 2}},
+    {"*, patch *",
+     {WITH_CHANGING_WEIGHTS, {2, 120, 200, 7, 3, 1, 1, 5}, .direction = CONV_DATA, .multiprocessors = 2}},
 };
 
 static const struct variant_case filter_cases[] = {
@@ -50,6 +56,8 @@ static const struct variant_case filter_cases[] = {
     {"* runs, 64 x 128, *",
      {WITH_F32_RESULT | WITH_CHANGING_WEIGHTS, .matmul = {1, 24, 72, 4077, true, .gap = 8},
       .multiprocessors = 2}},
+    {"* patches, *", {WITH_CHANGING_WEIGHTS, {2, 136, 136, 9, 3, 1, 1, 34}, .direction = CONV_FILTER}},
+    {"* runs, 128 x *", {WITH_CHANGING_WEIGHTS, {2, 88, 152, 9, 3, 2, 1, 8}, .direction = CONV_FILTER}},
 };
 
 /* Runs the first variant that matches, or every variant if MPC_TEST_ALL is set. */
