@@ -139,6 +139,14 @@ DEVICE float quick_exp(float x)
     return __expf(x);
 }
 
+/* The same, but a result below the least normal float is zero. */
+DEVICE float flushed_exp(float x)
+{
+    x *= 1.44269504f;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 /* 1 / (1 + exp(-x)) in four instructions, as accurate as quick_exp. Subnormal results are zero. */
 DEVICE float quick_sigmoid(float x)
 {

@@ -233,6 +233,11 @@ DEVICE float quick_exp(float x)
     return expf(x);
 }
 
+DEVICE float flushed_exp(float x)
+{
+    return x < -87.3365448f ? 0 : expf(x);
+}
+
 DEVICE float maximumf(float a, float b)
 {
     return a > b || a != a ? a : b;

@@ -204,6 +204,17 @@ static struct value random_value(struct emitter *emitter, const struct node *nod
     return define(writer, "float", both(key, place), "random_element(%s, %s)", key.text, place.text);
 }
 
+/* As in a softmax of 16-bit scores. Their rounding far exceeds a quick exponential's error, and with the
+ * exact one a long row is bound by arithmetic instead of by memory. */
+static bool is_exp_of_narrow_difference(const struct node *node)
+{
+    if (node->op != OP_EXP || node->type.dtype != DTYPE_F32 || node->inputs[0]->op != OP_SUB)
+        return false;
+    for (node = node->inputs[0]; node->op == OP_SUB;)
+        node = node->inputs[0];
+    return dtype_is_half(node->type.dtype);
+}
+
 static struct value compute(struct emitter *emitter, const struct node *node, const struct position *position)
 {
     struct writer *writer = &emitter->writer;
@@ -217,7 +228,11 @@ static struct value compute(struct emitter *emitter, const struct node *node, co
             struct position inner = broadcast_position(writer, node->inputs[i], position);
             operands[i] = node_value(emitter, node->inputs[i], &inner);
         }
-        return writer->only_loads ? operands[0] : elementwise_value(writer, node, operands);
+        if (writer->only_loads)
+            return operands[0];
+        return is_exp_of_narrow_difference(node)
+                   ? define(writer, "float", operands[0], "flushed_exp(%s)", operands[0].text)
+                   : elementwise_value(writer, node, operands);
     }
     switch (node->op) {
     case OP_IOTA: {
