@@ -58,6 +58,7 @@ frontend_sources = files(
   'onnx/subgraph.c',
   'onnx/training.c',
   'source.c',
+  'volume.c',
   'weights/checkpoint.c',
   'weights/initialise.c',
   'weights/weights.c',

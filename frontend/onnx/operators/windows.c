@@ -1,5 +1,6 @@
 /* Convolutions and pooling. */
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/volume.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -96,28 +97,16 @@ static union attributes planar(const struct window_attributes *window, int rank,
     return attributes;
 }
 
-/* One planar convolution for each tap along the depth, which joins the batch. */
-static struct node *convolve_volume(struct call *call, const struct window_attributes *window,
-                                    const union attributes *attributes)
+static struct volume_conv volume_of(const struct window_attributes *window, int64_t groups)
 {
-    struct graph *graph = call->graph;
-    struct node *x = build_pad(graph, call->x, 2, window->before[2], window->after[2], 0), *sum = NULL;
-    if (!x || x->type.dims[2] < reach_of(window, 2))
-        return graph_fail(graph, "the window is deeper than the padded input");
-    const int64_t *dims = x->type.dims, depth = (dims[2] - reach_of(window, 2)) / window->stride[2] + 1;
-    for (int64_t tap = 0; tap < window->size[2] && !call_failed(call); tap++) {
-        struct node *planes = build_slice(graph, x, 2, tap * window->dilation[2], depth, window->stride[2]);
-        struct node *operands[] = {
-            build_reshape(graph, build_swap_axes(graph, planes, 1, 2), 4,
-                          (int64_t[]){dims[0] * depth, dims[1], dims[3], dims[4]}),
-            compose_squeeze(graph, build_slice(graph, call_input(call, 1), 2, tap, 1, 1), 1 << 2)};
-        struct node *part = graph_add(graph, OP_CONV, operands, 2, attributes, NULL);
-        sum = tap ? build_binary(graph, OP_ADD, sum, part) : part;
+    struct volume_conv conv = {.groups = groups};
+    for (int i = 0; i < 3; i++) {
+        conv.stride[i] = window->stride[2 + i];
+        conv.dilation[i] = window->dilation[2 + i];
+        conv.before[i] = window->before[2 + i];
+        conv.after[i] = window->after[2 + i];
     }
-    if (!sum)
-        return NULL;
-    int64_t result[] = {dims[0], depth, sum->type.dims[1], sum->type.dims[2], sum->type.dims[3]};
-    return build_swap_axes(graph, build_reshape(graph, sum, 5, result), 1, 2);
+    return conv;
 }
 
 static struct node *add_bias(struct call *call, struct node *y)
@@ -138,8 +127,10 @@ static struct node *convolve(struct call *call)
         return NULL;
     pad_to_same(&geometry, &call->x->type);
     union attributes attributes = planar(&geometry.window, rank, call_integer(call, "group", 1));
-    if (rank == 5)
-        return add_bias(call, convolve_volume(call, &geometry.window, &attributes));
+    if (rank == 5) {
+        struct volume_conv conv = volume_of(&geometry.window, attributes.conv.groups);
+        return add_bias(call, convolve_volume(graph, call->x, call_input(call, 1), &conv));
+    }
     int64_t added = rank == 3 ? 1 << 2 : 0;
     struct node *operands[] = {compose_unsqueeze(graph, call->x, added),
                                compose_unsqueeze(graph, call_input(call, 1), added)};
@@ -174,34 +165,48 @@ static void settle_transposed(struct call *call, struct geometry *geometry, int6
 }
 
 /* The data gradient of the convolution that would take the result back to the input. */
-static struct node *convolve_transposed(struct call *call)
+static struct node *spread(struct call *call, const struct window_attributes *window, int64_t groups,
+                           const int64_t *sizes)
 {
     struct graph *graph = call->graph;
     struct node *filters = call_input(call, 1);
-    struct geometry geometry;
     int rank = call->x->type.rank;
-    int64_t groups = call_integer(call, "group", 1), sizes[MAX_RANK] = {0}, added = rank == 3 ? 1 << 2 : 0;
-    if (!check_rank(call, 0, 3, 4) || !read_geometry(call, filters, &geometry))
-        return NULL;
-    if (groups < 1 || groups > MAX_ELEMENTS)
-        return graph_fail(graph, "'group' cannot be %" PRId64, groups);
-    settle_transposed(call, &geometry, sizes);
-    union attributes attributes = planar(&geometry.window, rank, groups);
-    struct type shape = {call->x->type.dtype, 4, {call->x->type.dims[0], filters->type.dims[1] * groups}};
-    int64_t zeros[2][2];
-    for (int i = 0; i < 2; i++) {
-        zeros[i][0] = MAX(-attributes.conv.before[i], 0);
-        zeros[i][1] = MAX(-attributes.conv.after[i], 0);
-        attributes.conv.before[i] += zeros[i][0];
-        attributes.conv.after[i] += zeros[i][1];
-        shape.dims[2 + i] = added && !i ? 1 : sizes[rank - 2 + i] - zeros[i][0] - zeros[i][1];
+    if (rank == 5) {
+        struct volume_conv conv = volume_of(window, groups);
+        return spread_volume(graph, call->x, filters, &conv, sizes + 2);
     }
+    int64_t added = rank == 3 ? 1 << 2 : 0;
+    union attributes attributes = planar(window, rank, groups);
+    struct type shape = {
+        call->x->type.dtype,
+        4,
+        {call->x->type.dims[0], filters->type.dims[1] * groups, added ? 1 : sizes[2], sizes[rank - 1]}};
     struct node *operands[] = {compose_unsqueeze(graph, call->x, added),
                                compose_unsqueeze(graph, filters, added)};
-    struct node *y = graph_add(graph, OP_CONV_DATA, operands, 2, &attributes, &shape);
-    for (int i = 0; i < 2; i++)
-        y = build_pad(graph, y, 2 + i, zeros[i][0], zeros[i][1], 0);
-    return compose_squeeze(graph, add_bias(call, y), added);
+    return compose_squeeze(graph, graph_add(graph, OP_CONV_DATA, operands, 2, &attributes, &shape), added);
+}
+
+/* Negative padding adds zeros around the result. */
+static struct node *convolve_transposed(struct call *call)
+{
+    struct geometry geometry;
+    struct window_attributes *window = &geometry.window;
+    int rank = call->x->type.rank;
+    int64_t groups = call_integer(call, "group", 1), sizes[MAX_RANK] = {0}, zeros[MAX_RANK][2] = {0};
+    if (!check_rank(call, 0, 3, 5) || !read_geometry(call, call_input(call, 1), &geometry))
+        return NULL;
+    if (groups < 1 || groups > MAX_ELEMENTS)
+        return graph_fail(call->graph, "'group' cannot be %" PRId64, groups);
+    settle_transposed(call, &geometry, sizes);
+    for (int axis = 2; axis < rank; axis++) {
+        window->before[axis] += zeros[axis][0] = MAX(-window->before[axis], 0);
+        window->after[axis] += zeros[axis][1] = MAX(-window->after[axis], 0);
+        sizes[axis] -= zeros[axis][0] + zeros[axis][1];
+    }
+    struct node *y = spread(call, window, groups, sizes);
+    for (int axis = 2; axis < rank; axis++)
+        y = build_pad(call->graph, y, axis, zeros[axis][0], zeros[axis][1], 0);
+    return add_bias(call, y);
 }
 
 /* With ceil_mode the last window may overhang, unless it would start in the padding. */
