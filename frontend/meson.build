@@ -17,6 +17,7 @@ frontend_sources = files(
   'language/names.c',
   'language/operators.c',
   'language/program.c',
+  'language/selection_builtins.c',
   'language/statements.c',
   'language/states.c',
   'language/syntax.c',
@@ -76,6 +77,7 @@ frontend_sources += embed.process(
   'prelude/activations.net',
   'prelude/attention.net',
   'prelude/core.net',
+  'prelude/experts.net',
   'prelude/indexing.net',
   'prelude/layers.net',
   'prelude/losses.net',
@@ -83,6 +85,10 @@ frontend_sources += embed.process(
   'prelude/optimizers.net',
   'prelude/pooling.net',
   'prelude/resampling.net',
+  'prelude/sampling.net',
+  'prelude/scatter.net',
+  'prelude/selection.net',
+  'prelude/signals.net',
   'prelude/tensors.net',
 )
 frontend_needs = [ir, jansson, protobuf]

@@ -361,7 +361,10 @@ struct node *build_mean(struct graph *graph, struct node *x, int64_t axes)
         return NULL;
     int64_t count = 1;
     for (int axis = 0; axis < x->type.rank; axis++)
-        count *= axes >> axis & 1 ? x->type.dims[axis] : 1;
+        if (axes >> axis & 1 && x->counts && x->counts[axis])
+            sum = build_binary(graph, OP_DIV, sum, x->counts[axis]);
+        else if (axes >> axis & 1)
+            count *= x->type.dims[axis];
     return build_with_scalar(graph, OP_DIV, sum, (double)count);
 }
 

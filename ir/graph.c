@@ -1,5 +1,6 @@
 #include "ir/graph.h"
 
+#include "ir/counts.h"
 #include "ir/infer.h"
 
 #include <stdlib.h>
@@ -122,6 +123,9 @@ struct node *graph_add(struct graph *graph, enum op op, struct node *const *inpu
     for (int axis = type.rank; axis < MAX_RANK; axis++)
         type.dims[axis] = 0;
     model.type = type;
+    for (int i = 0; i < n_inputs && !graph->is_counting; i++)
+        if (inputs[i]->counts)
+            return add_with_counts(graph, &model);
     struct node *node = append(graph, &model);
     if (op == OP_INPUT)
         LIST_PUSH(graph->inputs, node);

@@ -47,6 +47,8 @@ struct node {
     const struct layer *layer;
     enum input_role role; /* INPUT_DATA for any node but an input */
 
+    struct node **counts; /* by axis, while a frontend builds the graph; usually NULL. See counts.h. */
+
     /* Decisions of the passes. */
     enum precision math;               /* how a contraction multiplies; PRECISION_AUTO until it is decided */
     int8_t order[MAX_RANK];            /* the axes in memory, outermost first */
@@ -99,7 +101,11 @@ struct graph {
     LIST(struct node *) inputs; /* also in nodes, even when unused */
     LIST(struct graph_output) outputs;
     LIST(struct graph_state) states;
-    const struct layer *layer;      /* given to new nodes; never NULL */
+    const struct layer *layer; /* given to new nodes; never NULL */
+    /* While a frontend builds a branch that is chosen at run time: the bool[] that says whether it is taken.
+     */
+    struct node *taken;
+    bool is_counting;               /* counts.c is adding nodes */
     struct graph *recipes;          /* NULL unless weights are replaceable; see recipe.h */
     bool has_random_weights;        /* the model declares weights, and no checkpoint gave them */
     char error[512];                /* why the first builder call failed; empty otherwise */

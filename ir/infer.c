@@ -117,8 +117,9 @@ static bool check_kind(const struct rule *rule, const struct type *type)
 
 static bool takes_indices(const struct node *node)
 {
-    return node->n_inputs == 2 &&
-           (node->op == OP_GATHER || node->op == OP_SCATTER_ADD || node->op == OP_WINDOW_SPREAD);
+    return node->n_inputs >= 2 &&
+           (node->op == OP_GATHER || node->op == OP_SCATTER_ADD || node->op == OP_WINDOW_SPREAD ||
+            node->op == OP_SCATTER_REDUCE || node->op == OP_SEGMENT_REDUCE || node->op == OP_SUPPRESS);
 }
 
 /* The type that the operands share, leaving aside a condition or indices. */
@@ -368,6 +369,8 @@ static bool infer_shape(const struct rule *rule)
     case OP_PAD: return pad_shape(rule);
     case OP_CONCAT: return concat_shape(rule);
     case OP_GATHER: return rule_gathered_shape(rule, rule_operand(rule, 0));
+    case OP_SCATTER_REDUCE:
+    case OP_SEGMENT_REDUCE: return rule_scatter_shape(rule);
     case OP_WINDOW_SUM:
     case OP_WINDOW_MAX: return rule_window_shape(rule, rule_operand(rule, 0));
     case OP_MEAN:

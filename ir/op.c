@@ -22,3 +22,13 @@ bool op_parse(const char *name, enum op *op)
         }
     return false;
 }
+
+enum op reduction_op(enum scatter_reduction reduction)
+{
+    return (const enum op[]){OP_REDUCE_SUM, OP_REDUCE_PRODUCT, OP_REDUCE_MAX, OP_REDUCE_MIN}[reduction];
+}
+
+enum op reduction_step(enum scatter_reduction reduction)
+{
+    return (const enum op[]){OP_ADD, OP_MUL, OP_MAXIMUM, OP_MINIMUM}[reduction];
+}

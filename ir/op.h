@@ -40,6 +40,8 @@ enum attribute_kind {
     ATTRIBUTES_CONV,
     ATTRIBUTES_MATMUL,
     ATTRIBUTES_ATTENTION,
+    ATTRIBUTES_SCATTER,
+    ATTRIBUTES_SUPPRESS,
     ATTRIBUTES_SORT
 };
 
@@ -55,6 +57,12 @@ struct op_info {
 
 extern const struct op_info op_table[OP_COUNT];
 bool op_parse(const char *name, enum op *op);
+
+enum scatter_reduction { REDUCTION_SUM, REDUCTION_PRODUCT, REDUCTION_MAX, REDUCTION_MIN };
+
+/* The operation that reduces axes so, and the one that joins two values. */
+enum op reduction_op(enum scatter_reduction reduction);
+enum op reduction_step(enum scatter_reduction reduction);
 
 /* Only a state is internal, and no state is a literal. */
 enum constant_role { ROLE_LITERAL, ROLE_PARAMETER, ROLE_BUFFER, ROLE_INTERNAL };
@@ -108,6 +116,12 @@ union attributes {
     struct {
         int64_t count, descending;
     } sort;
+    struct {
+        int64_t rows, reduction;
+    } scatter;
+    struct {
+        int64_t most;
+    } suppress;
 };
 
 #endif

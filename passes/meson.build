@@ -21,6 +21,7 @@ passes_sources = files(
   'legalize/legalize.c',
   'legalize/one_hot.c',
   'legalize/padded_rows.c',
+  'legalize/segments.c',
   'legalize/statistics.c',
   'pipeline.c',
   'placement.c',

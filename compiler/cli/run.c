@@ -58,13 +58,42 @@ static bool keep_foreign_array(struct session *session, const char *path)
     return npy_was_written_here(path) || outputs_keep(session, &(struct kept_file){path, ""}, 1);
 }
 
+/* The output that gives the true shape of this one, or NULL. */
+static const struct tensor *counts_of(struct session *session, const struct ports *outputs, size_t index)
+{
+    const char *name = arena_format(&session->arena, "%s.counts", outputs->names[index]);
+    struct type shape = {DTYPE_I64, 1, {outputs->values[index].type.rank}};
+    for (size_t i = index; i < outputs->count; i++)
+        if (!strcmp(outputs->names[i], name) && outputs->values[i].type.dtype == DTYPE_I64 &&
+            type_same_shape(&outputs->values[i].type, &shape))
+            return &outputs->values[i];
+    return NULL;
+}
+
+/* Drops the padding of the outputs whose shapes depend on the data. Their files need no counts. */
+static void cut_to_counts(struct session *session, struct ports *outputs, bool *is_counts)
+{
+    for (size_t i = 0; i < outputs->count; i++) {
+        const struct tensor *counts = counts_of(session, outputs, i);
+        int64_t *dims = outputs->values[i].type.dims;
+        for (int axis = 0; counts && axis < outputs->values[i].type.rank; axis++)
+            dims[axis] = MAX(MIN(dims[axis], tensor_integer_at(counts, axis)), 0);
+        if (counts)
+            is_counts[counts - outputs->values] = true;
+    }
+}
+
 static bool write_outputs(struct session *session, struct ports *outputs)
 {
+    bool *is_counts = arena_allocate(&session->arena, outputs->count, sizeof *is_counts);
     session_cut_rows(session, outputs);
+    cut_to_counts(session, outputs, is_counts);
     const char *folder = session->options->output_dir;
     if (!mappings_check_all(session->diag) || (folder && !file_make_directory(folder, 0777, session->diag)))
         return false;
     for (size_t i = 0; i < outputs->count; i++) {
+        if (is_counts[i])
+            continue;
         const struct tensor *value = &outputs->values[i];
         const char *path = output_path(session, outputs->names[i]);
         if (!keep_foreign_array(session, path) || !npy_write(path, value, session->diag))

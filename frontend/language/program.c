@@ -2,10 +2,12 @@
 
 #include "frontend/language/interpreter.h"
 #include "frontend/source.h"
+#include "ir/counts.h"
 
 #include "activations.net.h"
 #include "attention.net.h"
 #include "core.net.h"
+#include "experts.net.h"
 #include "indexing.net.h"
 #include "layers.net.h"
 #include "losses.net.h"
@@ -13,6 +15,10 @@
 #include "optimizers.net.h"
 #include "pooling.net.h"
 #include "resampling.net.h"
+#include "sampling.net.h"
+#include "scatter.net.h"
+#include "selection.net.h"
+#include "signals.net.h"
 #include "tensors.net.h"
 
 #include <errno.h>
@@ -21,17 +27,14 @@
 #include <sys/stat.h>
 
 static const struct source_file prelude[] = {
-    {"prelude/core.net", core_net},
-    {"prelude/tensors.net", tensors_net},
-    {"prelude/indexing.net", indexing_net},
-    {"prelude/activations.net", activations_net},
-    {"prelude/layers.net", layers_net},
-    {"prelude/norms.net", norms_net},
-    {"prelude/pooling.net", pooling_net},
-    {"prelude/resampling.net", resampling_net},
-    {"prelude/attention.net", attention_net},
-    {"prelude/losses.net", losses_net},
-    {"prelude/optimizers.net", optimizers_net},
+    {"prelude/core.net", core_net},         {"prelude/tensors.net", tensors_net},
+    {"prelude/indexing.net", indexing_net}, {"prelude/activations.net", activations_net},
+    {"prelude/layers.net", layers_net},     {"prelude/norms.net", norms_net},
+    {"prelude/pooling.net", pooling_net},   {"prelude/resampling.net", resampling_net},
+    {"prelude/scatter.net", scatter_net},   {"prelude/selection.net", selection_net},
+    {"prelude/sampling.net", sampling_net}, {"prelude/signals.net", signals_net},
+    {"prelude/experts.net", experts_net},   {"prelude/attention.net", attention_net},
+    {"prelude/losses.net", losses_net},     {"prelude/optimizers.net", optimizers_net},
 };
 
 /* Blocks come first, so that one may be used above its definition. */
@@ -123,13 +126,20 @@ static bool train_imported(struct interpreter *in, const char *path)
     return build_training_step(in, path);
 }
 
+static bool publish_counts(struct interpreter *in)
+{
+    return graph_publish_counts(in->graph) ||
+           diag_error_at(in->diag, in->graph->error_location, "%s", in->graph->error);
+}
+
 static bool interpret(bool (*run)(struct interpreter *in, const char *path), const char *path,
                       const struct model_options *options, struct graph *graph, struct weights *weights,
                       struct diag *diag)
 {
     struct interpreter in;
     const struct layer *outside = graph->layer;
-    bool done = interpreter_start(&in, options, graph, weights, diag) && run(&in, path);
+    bool done =
+        interpreter_start(&in, options, graph, weights, diag) && run(&in, path) && publish_counts(&in);
     graph->layer = outside;
     interpreter_release(&in);
     return done;

@@ -79,11 +79,25 @@ static void copy_view(const struct evaluation *evaluation)
     tensor_copy(&to, &from);
 }
 
+static bool passes_check(const struct evaluation *evaluation)
+{
+    const struct node *node = evaluation->node;
+    for (int64_t i = 0, count = type_count(&node->type); i < count; i++)
+        if (!tensor_integer_at(evaluation->result, i))
+            return diag_error_at(evaluation->diag, node->layer->location, "%s",
+                                 node->name ? node->name : "a check failed");
+    return true;
+}
+
 static bool compute(const struct evaluation *evaluation)
 {
     enum op op = evaluation->node->op;
     switch (op) {
     case OP_GRADIENT: return diag_error(evaluation->diag, "internal error: the graph is not differentiated");
+    case OP_SCATTER_REDUCE:
+    case OP_SEGMENT_REDUCE: return evaluate_scatter(evaluation);
+    case OP_SUPPRESS: return evaluate_suppress(evaluation);
+    case OP_CHECK: return evaluate_elementwise(evaluation) && passes_check(evaluation);
     case OP_ARGSORT: return evaluate_argsort(evaluation);
     case OP_WINDOW_ARGMAX:
     case OP_WINDOW_SPREAD: return evaluate_taps(evaluation);

@@ -22,6 +22,9 @@ bool evaluate_rows(const struct evaluation *evaluation);
 bool evaluate_window(const struct evaluation *evaluation);
 /* window_argmax and window_spread. */
 bool evaluate_taps(const struct evaluation *evaluation);
+/* scatter_reduce and segment_reduce. */
+bool evaluate_scatter(const struct evaluation *evaluation);
+bool evaluate_suppress(const struct evaluation *evaluation);
 bool evaluate_argsort(const struct evaluation *evaluation);
 bool evaluate_conv(const struct evaluation *evaluation);
 bool evaluate_matmul(const struct evaluation *evaluation);

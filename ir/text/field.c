@@ -3,6 +3,7 @@
 #include <string.h>
 
 static const char *const roles[] = {"literal", "parameter", "buffer", "internal", NULL};
+static const char *const reductions[] = {"sum", "product", "max", "min", NULL};
 static const char *const activations[] = {"none", "relu", "gelu_tanh", NULL};
 
 #define FIELD(kind, name, member, ...)                                                                       \
@@ -43,6 +44,9 @@ static const struct field fields[] = {
     FIELD(ATTENTION, "scale", attention.scale, FIELD_FLOAT, .usual = 1),
     FIELD(ATTENTION, "causal", attention.causal, FIELD_FLAG),
     FIELD(ATTENTION, "keep", attention.has_keep, FIELD_FLAG),
+    FIELD(SCATTER, "rows", scatter.rows, FIELD_INTEGER, .required = true),
+    FIELD(SCATTER, "reduction", scatter.reduction, FIELD_CHOICE, .choices = reductions),
+    FIELD(SUPPRESS, "most", suppress.most, FIELD_INTEGER, .required = true),
     FIELD(SORT, "count", sort.count, FIELD_INTEGER, .required = true),
     FIELD(SORT, "descending", sort.descending, FIELD_FLAG),
 };

@@ -158,6 +158,7 @@ static bool keeps_apart(const struct node *node, int axis)
     case OP_CUMSUM:
     case OP_SOFTMAX:
     case OP_LOG_SOFTMAX: return axis != attributes->axis;
+    case OP_SCATTER_REDUCE: return axis != 1;
     case OP_ARGSORT: return axis != node->type.rank - 1;
     case OP_NORMALIZE: return !(attributes->normalize.axes >> axis & 1);
     case OP_WINDOW_SUM:

@@ -78,7 +78,8 @@ static void test_floats(struct tests *tests)
     free(witnesses.list.items);
 }
 
-/* A gather reports a bad index by itself, but to the host, where no later kernel sees it. */
+/* A gather reports a bad index by itself, as a check does its failure, but to the host, where no later kernel
+ * sees it. */
 static void test_indices(struct tests *tests, size_t n_nodes)
 {
     struct graph *graph = tests->graph;
@@ -88,6 +89,8 @@ static void test_indices(struct tests *tests, size_t n_nodes)
         varies[id] = node->op == OP_INPUT || node->op == OP_STATE;
         for (int i = 0; i < node->n_inputs; i++)
             varies[id] |= varies[node->inputs[i]->id];
+        if (node->op == OP_CHECK && node->name)
+            add_test(tests, node->inputs[0], node->name);
         if (node->op != OP_GATHER || !varies[node->inputs[1]->id] || !type_count(&node->inputs[1]->type))
             continue;
         struct node *index = build_cast(graph, node->inputs[1], DTYPE_I64);

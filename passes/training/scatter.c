@@ -1,16 +1,26 @@
-/* Turns scatter_add into matmuls with matrices of zeros and ones, which add equal indices in a fixed order.
+/* Lowers scatter_add and scatter_reduce. Every way combines equal indices in a fixed order, and takes time
+ * in proportion to the updates and the table.
  *
- * For a table with many more rows than there are indices, as in an embedding's gradient, the sums are formed
- * once for each index, and the table is a lookup into them. That lookup fuses into the optimizer, so the
- * dense gradient is never in memory, and the result is the same as with it.
+ * Constant indices that name each row only a few times, as in a resize, are inverted, and each row gathers
+ * its own updates. A few thousand wide rows of a gradient are summed by matmuls with matrices of zeros and
+ * ones. Other scatters compare every index with every row if there are few of either, and else sort the
+ * indices.
  *
- * Constant indices that name each row only a few times, as in a resize, need no matmul: the pass inverts
- * them, and each row gathers its own updates. */
+ * For a table with many more rows than there are indices, as in an embedding's gradient, the matmul forms the
+ * sums once for each index, and the table is a lookup into them. That lookup fuses into the optimizer, so the
+ * dense gradient is never in memory, and the result is the same as with it. */
+#include "passes/legalize/segments.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
 
-/* Indices are taken in chunks, since comparing each with every other grows with their square. */
-enum { CHUNK = 8192, ROW_BLOCK = 512, MOST_LOOKUPS = 16 };
+#include <stdlib.h>
+
+enum { ROW_BLOCK = 512, MOST_LOOKUPS = 16 };
+/* The matmuls' work grows with the square of the indices, and tensor cores need some width. */
+enum { MOST_MULTIPLIED = 8192, LEAST_MULTIPLIED_WIDTH = 32, SMALL_MATRIX = 1 << 16 };
+/* Comparing takes one launch, and wins while it has no more pairs than this, or than this for each element.
+ */
+enum { FEW_PAIRS = 1 << 20, PAIRS_PER_ELEMENT = 16 };
 
 static struct node *count_along(struct graph *graph, int64_t rows, int64_t columns, int axis)
 {
@@ -77,42 +87,48 @@ static struct node *scatter_rows(struct graph *graph, struct node *updates, stru
     return build_where(graph, named, build_gather(graph, sums, position, 0), build_scalar(graph, dtype, 0));
 }
 
-/* [MOST_LOOKUPS, rows]: the positions that name each row, then -1. Returns how many lookups that takes, or 0
- * if more. */
-static int invert(const struct tensor *indices, int64_t rows, int32_t *positions)
+/* [depth, rows]: the positions that name each row, then -1. NULL if that would be too deep or too empty. */
+static int32_t *invert(struct graph *graph, const struct tensor *indices, int64_t rows, int *depth)
 {
-    int depth = 0;
-    for (int64_t i = 0; i < MOST_LOOKUPS * rows; i++)
-        positions[i] = -1;
-    for (int64_t i = 0, count = type_count(&indices->type); i < count; i++) {
+    int64_t count = type_count(&indices->type);
+    uint8_t *mentions = allocate((size_t)rows, 1);
+    *depth = 0;
+    for (int64_t i = 0; i < count && *depth <= MOST_LOOKUPS; i++) {
         int64_t row = tensor_integer_at(indices, i);
-        if (row < 0 || row >= rows)
-            return 0;
-        int level = 0;
-        while (level < MOST_LOOKUPS && positions[level * rows + row] >= 0)
-            level++;
-        if (level == MOST_LOOKUPS)
-            return 0;
-        positions[level * rows + row] = (int32_t)i;
-        depth = MAX(depth, level + 1);
+        if (row >= 0 && row < rows && ++mentions[row] > *depth)
+            ++*depth;
     }
-    return depth;
+    bool pays = *depth && *depth <= MOST_LOOKUPS &&
+                *depth * rows <= MAX(MOST_LOOKUPS * MOST_LOOKUPS * count, FEW_PAIRS);
+    int32_t *positions =
+        pays ? arena_allocate(&graph->arena, (size_t)(*depth * rows), sizeof *positions) : NULL;
+    for (int64_t i = 0; pays && i < *depth * rows; i++)
+        positions[i] = -1;
+    for (int64_t i = count; pays && i-- > 0;) {
+        int64_t row = tensor_integer_at(indices, i);
+        if (row >= 0 && row < rows)
+            positions[--mentions[row] * rows + row] = (int32_t)i;
+    }
+    free(mentions);
+    return positions;
 }
 
-static struct node *gather_updates(struct graph *graph, const struct node *node)
+/* NULL unless the indices can be inverted. The rows are along the result's `axis`. */
+static struct node *gather_updates(struct graph *graph, const struct node *node,
+                                   const struct scatter *scatter, int64_t axis)
 {
     const struct node *indices = node->inputs[1];
-    int64_t axis = node->attributes.axis, rows = node->type.dims[axis], count = type_count(&indices->type);
-    if (!is_fixed_constant(indices) || rows > MOST_LOOKUPS * count)
-        return NULL;
-    int32_t *positions = arena_allocate(&graph->arena, (size_t)(MOST_LOOKUPS * rows), sizeof *positions);
-    int depth = invert(&indices->attributes.constant.value, rows, positions);
+    int64_t rows = scatter->rows, count = scatter->updates->type.dims[1];
+    int depth = 0;
+    int32_t *positions = is_fixed_constant(indices) && type_count(&indices->type) == count
+                             ? invert(graph, &indices->attributes.constant.value, rows, &depth)
+                             : NULL;
     struct type listed = node->type, along = node->type;
     listed.dims[axis] = count;
     for (int i = 0; i < along.rank; i++)
         along.dims[i] = i == axis ? rows : 1;
-    struct node *sum = NULL;
-    for (int level = 0; level < depth; level++) {
+    struct node *total = NULL;
+    for (int level = 0; positions && level < depth; level++) {
         struct tensor value = tensor_wrap(&(struct type){DTYPE_I32, 1, {rows}}, positions + level * rows);
         struct node *position = build_constant(graph, &value);
         struct node *term =
@@ -120,38 +136,67 @@ static struct node *gather_updates(struct graph *graph, const struct node *node)
                          build_with_scalar(graph, OP_MAXIMUM, position, 0), axis);
         struct node *absent =
             build_with_scalar(graph, OP_LESS, build_reshape(graph, position, along.rank, along.dims), 0);
-        term = build_where(graph, absent, build_scalar(graph, node->type.dtype, 0), term);
-        sum = level ? build_binary(graph, OP_ADD, sum, term) : term;
+        term = build_where(graph, absent, scatter_identity(graph, scatter), term);
+        total = level ? build_binary(graph, reduction_step(scatter->reduction), total, term) : term;
     }
-    return sum;
+    return total;
+}
+
+static struct node *multiply_out(struct graph *graph, const struct scatter *scatter, struct node *indices)
+{
+    int64_t outer = scatter->updates->type.dims[0], count = scatter->updates->type.dims[1];
+    struct node *updates = outer > 1 ? build_swap_axes(graph, scatter->updates, 0, 1) : scatter->updates;
+    struct node *table =
+        scatter_rows(graph, build_reshape(graph, updates, 2, (int64_t[]){count, -1}),
+                     build_reshape(graph, build_cast(graph, indices, DTYPE_I32), 1, &count), scatter->rows);
+    return outer > 1 ? build_swap_axes(
+                           graph, build_reshape(graph, table, 3, (int64_t[]){scatter->rows, outer, -1}), 0, 1)
+                     : table;
+}
+
+static struct node *scatter_at_run_time(struct graph *graph, const struct node *node,
+                                        const struct scatter *scatter)
+{
+    int64_t n_updates = type_count(&scatter->updates->type), count = scatter->updates->type.dims[1];
+    int64_t pairs = n_updates * scatter->rows;
+    if (node->op == OP_SCATTER_ADD && count <= MOST_MULTIPLIED &&
+        (n_updates / count >= LEAST_MULTIPLIED_WIDTH || count * MIN(count, scatter->rows) <= SMALL_MATRIX))
+        return multiply_out(graph, scatter, node->inputs[1]);
+    bool compares =
+        pairs <= MIN(MAX(FEW_PAIRS, PAIRS_PER_ELEMENT * (n_updates + type_count(&node->type))), MAX_ELEMENTS);
+    return compares ? scatter_by_comparing(graph, scatter) : scatter_by_sorting(graph, scatter);
+}
+
+/* In the form of a scatter_reduce. */
+static struct scatter describe_sum(struct graph *graph, const struct node *node)
+{
+    int64_t axis = node->attributes.axis, count = type_count(&node->inputs[1]->type), outer = 1;
+    for (int i = 0; i < axis; i++)
+        outer *= node->type.dims[i];
+    return (struct scatter){build_reshape(graph, node->inputs[0], 3, (int64_t[]){outer, count, -1}),
+                            build_reshape(graph, node->inputs[1], 3, (int64_t[]){1, count, 1}),
+                            node->type.dims[axis], REDUCTION_SUM};
 }
 
 static struct node *scatter_node(struct graph *graph, struct node *node, void *context)
 {
     (void)context;
-    if (node->op != OP_SCATTER_ADD || !type_count(&node->type) || !type_count(&node->inputs[1]->type))
+    bool is_sum = node->op == OP_SCATTER_ADD;
+    if ((!is_sum && node->op != OP_SCATTER_REDUCE) || !type_count(&node->type) ||
+        (is_sum && !type_count(&node->inputs[1]->type)))
         return NULL;
-    struct node *looked_up = gather_updates(graph, node);
-    if (looked_up)
-        return looked_up;
-    int64_t axis = node->attributes.axis, rows = node->type.dims[axis],
-            count = type_count(&node->inputs[1]->type), outer = 1;
-    for (int i = 0; i < axis; i++)
-        outer *= node->type.dims[i];
-    struct node *updates = build_reshape(graph, node->inputs[0], 3, (int64_t[]){outer, count, -1});
-    updates = build_reshape(graph, outer > 1 ? build_swap_axes(graph, updates, 0, 1) : updates, 2,
-                            (int64_t[]){count, -1});
-    struct node *indices = build_reshape(graph, build_cast(graph, node->inputs[1], DTYPE_I32), 1, &count),
-                *table = NULL;
-    for (int64_t start = 0; start < count; start += CHUNK) {
-        int64_t length = MIN(CHUNK, count - start);
-        struct node *part = scatter_rows(graph, build_slice(graph, updates, 0, start, length, 1),
-                                         build_slice(graph, indices, 0, start, length, 1), rows);
-        table = start ? build_binary(graph, OP_ADD, table, part) : part;
-    }
-    if (outer > 1)
-        table = build_swap_axes(graph, build_reshape(graph, table, 3, (int64_t[]){rows, outer, -1}), 0, 1);
-    return build_reshape(graph, table, node->type.rank, node->type.dims);
+    struct scatter scatter =
+        is_sum ? describe_sum(graph, node)
+               : (struct scatter){node->inputs[0], node->inputs[1], node->attributes.scatter.rows,
+                                  (enum scatter_reduction)node->attributes.scatter.reduction};
+    if (!scatter.updates || !scatter.indices)
+        return NULL;
+    if (!type_count(&scatter.updates->type))
+        return build_broadcast(graph, scatter_identity(graph, &scatter), node->type.rank, node->type.dims);
+    struct node *table = gather_updates(graph, node, &scatter, is_sum ? node->attributes.axis : 1);
+    return table ? table
+                 : build_reshape(graph, scatter_at_run_time(graph, node, &scatter), node->type.rank,
+                                 node->type.dims);
 }
 
 bool multiply_out_scatters(struct graph *graph, const struct pass_context *context)

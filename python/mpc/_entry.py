@@ -27,6 +27,7 @@ class Entry:
         self._has_checks = bool(api.mpc_entry_has_checks(self._entry))
         self._inputs = self._largest(api.mpc_entry_input, api.mpc_entry_input_count(self._entry))
         self._outputs = self._largest(api.mpc_entry_output, api.mpc_entry_output_count(self._entry))
+        self._counts = _find_counts(self._outputs)
 
     def _largest(self, get: Callable[..., int], count: int) -> tuple[TensorInfo, ...]:
         api = self._context.api
@@ -47,7 +48,8 @@ class Entry:
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._outputs
+        """A size that depends on the data is given as its capacity."""
+        return tuple(info for i, info in enumerate(self._outputs) if i not in self._counts.values())
 
     def __repr__(self) -> str:
         return f"<mpc.Entry {repr(self.name)[1:-1]}{self._signature()}>"
@@ -63,7 +65,7 @@ class Entry:
         def listed(infos: Sequence[TensorInfo]) -> str:
             return ", ".join(f"{repr(info.name)[1:-1]}: {info.dtype}{list(info.shape)}" for info in infos)
 
-        return f"({listed(self._inputs)}) -> ({listed(self._outputs)})"
+        return f"({listed(self._inputs)}) -> ({listed(self.outputs)})"
 
     def _in_order(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         rest = [info.name for info in self._inputs[len(inputs) :]]
@@ -125,7 +127,20 @@ class Entry:
                     if loss_only or self._has_checks or not all(map(family.is_ordered, values)):
                         api.mpc_wait(context)
             self._context.warn_of_fallback(stacklevel=3)
-        return [maker.finish(output) for output in outputs]
+        outputs = [maker.finish(output) for output in outputs]
+        return self._cut_to_counts(outputs) if self._counts and not loss_only else outputs
+
+    def _cut_to_counts(self, outputs: list[Any]) -> list[Any]:
+        for index, counts in self._counts.items():
+            outputs[index] = outputs[index][tuple(map(slice, outputs[counts].tolist()))]
+        return [output for i, output in enumerate(outputs) if i not in self._counts.values()]
+
+
+def _find_counts(outputs: Sequence[TensorInfo]) -> dict[int, int]:
+    """For each output whose shape depends on the data, the place of the one that gives its true shape."""
+    places = {(info.name, str(info.dtype), info.shape): i for i, info in enumerate(outputs)}
+    wanted = {i: (f"{info.name}.counts", "int64", (len(info.shape),)) for i, info in enumerate(outputs)}
+    return {i: places[key] for i, key in wanted.items() if key in places}
 
 
 def one_or_tuple(outputs: Sequence[Any]) -> Any:

@@ -72,7 +72,7 @@ def test_some_samples_of_every_operator_when_compiled(mpc, part, way):
 def test_the_page_lists_the_operators_in_the_tables(pytestconfig):
     families = collections.defaultdict(set)
     for operator, function in [*RULES.items(), *DECOMPOSITIONS.items()]:
-        if operator.namespace == "aten":
+        if getattr(operator, "namespace", None) == "aten":
             family = getattr(function, "func", function).__module__.rpartition(".")[2]
             families[family].add(operator.overloadpacket.__name__)
     rows = [f"| {family} | `{'`, `'.join(sorted(names))}` |\n" for family, names in sorted(families.items())]

@@ -89,7 +89,10 @@ def gradient_faults(mpc, cases, model, arrays, options):
         for number, y in enumerate(case.results):
             if y.numel() and (name := next(outputs)) and number in case.slopes:
                 weights[f"slope.{name}"] = case.slopes[number]
-                terms.append(f"sum({identifier(name)} * buffer('slope.{name}', {list(y.shape)}))")
+                whole = f"uncounted({identifier(name)})[..., {', '.join(f':{size}' for size in y.shape)}]"
+                terms.append(
+                    f"sum({whole if y.dim() else identifier(name)} * buffer('slope.{name}', {list(y.shape)}))"
+                )
     if not expected:
         return
     text += KEEP_GRADIENTS.replace("train {", f"train {{ loss = sum([{', '.join(terms)}]);")

@@ -29,5 +29,7 @@ struct kernel_operand tensor_operand(const struct node *node, bool written);
 
 void generate_argsort(const struct node *node, const struct kernel_context *context,
                       struct dedicated_launches *launches);
+void generate_suppress(const struct node *node, const struct kernel_context *context,
+                       struct dedicated_launches *launches);
 
 #endif

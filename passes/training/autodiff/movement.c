@@ -1,4 +1,5 @@
 /* The gradients of operations that only move elements: each moves them back. */
+#include "ir/lookups.h"
 #include "passes/training/autodiff/backward.h"
 
 static struct node *transpose_gradient(struct graph *graph, const struct node *node, struct node *dy)
@@ -46,6 +47,11 @@ bool movement_backward(struct backward *backward, struct node *node, struct node
         dx = build_scatter_add(graph, dy, node->inputs[1], node->attributes.axis, &x->type);
         break;
     case OP_SCATTER_ADD: dx = build_gather(graph, dy, node->inputs[1], node->attributes.axis); break;
+    case OP_SCATTER_REDUCE:
+        if (node->attributes.scatter.reduction != REDUCTION_SUM)
+            return false;
+        dx = build_scattered_elements(graph, dy, node->inputs[1]);
+        break;
     default: return false;
     }
     add_gradient(backward, x, dx);

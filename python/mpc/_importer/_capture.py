@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from .._native import PACKAGE, Error
-from . import _attributes, _counters, _untraced
+from . import _attributes, _counters, _substitutes, _untraced
 from ._padded_encoder import packing_encoders
 
 # Exporting changes PyTorch's global settings for a while.
@@ -326,7 +326,7 @@ def capture(
         _untraced.refuse_hooks(model if isinstance(model, torch.nn.Module) else flat)
     may_rewrite = not training and _has_own_switch(flat)
     try:
-        with _lock, _quietly(), _in_mode(flat, training):
+        with _lock, _quietly(), _in_mode(flat, training), _substitutes.substituted():
             program = export(1)
             if assigned := flat.found.assigned or flat.found.counted:
                 numbers = flat.found.numbers

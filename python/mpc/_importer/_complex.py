@@ -1,4 +1,4 @@
-"""Complex numbers inside of a model, as in rotary embeddings, computed as their real and imaginary parts.
+"""Complex numbers inside of a model, as in rotary embeddings and spectra, computed as their two parts.
 
 A complex tensor itself stays a "missing" expression, so any operator that is not handled here refuses it.
 """
@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from . import _schemas
+from ._fourier import TRANSFORMS
 from ._memory import Cell
 from ._rules import Unsupported, aten
-from ._syntax import Expression, Value, Weight, stored
+from ._syntax import Expression, Value, Weight, net, stored
 from ._translator import Translator, cells_in
 
 _SHARED = "a write to memory that a complex tensor shares"
@@ -23,6 +25,9 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.add: lambda a, b, alpha=1: [x + alpha * y for x, y in zip(_pair(a), _pair(b), strict=True)],
     aten.sub: lambda a, b, alpha=1: [x - alpha * y for x, y in zip(_pair(a), _pair(b), strict=True)],
     aten.mul: lambda a, b: _product(*_pair(a), *_pair(b)),
+    aten.div: lambda a, b: _quotient(*_pair(a), b),
+    aten.exp: lambda z: (z[0].exp() * z[1].cos(), z[0].exp() * z[1].sin()),
+    aten.angle: lambda z: _angle(*z),
     aten._conj: lambda z: (z[0].clone(), -z[1]),
     aten.abs: lambda z: torch.hypot(*z),
     aten.view_as_real: lambda z: torch.stack(z, -1),
@@ -33,7 +38,8 @@ _VIEWS = {aten.view_as_real, aten.real, aten.imag}
 # These treat both parts of their first argument alike.
 _MOVES = {aten.view, aten.reshape, aten.flatten, aten.unsqueeze, aten.squeeze, aten.expand, aten.transpose}
 _MOVES |= {aten.permute, aten.slice, aten.select, aten.index, aten.index_select, aten.clone, aten.contiguous}
-_MOVES |= {aten.alias, aten.detach, aten.to, aten.neg}
+_MOVES |= {aten.alias, aten.detach, aten.to, aten.neg, aten.flip, aten.roll, aten.sum, aten.mean}
+_MOVES |= {aten.fft_fftshift, aten.fft_ifftshift, aten.unflatten, aten.narrow}
 
 
 def _pair(x: Any) -> Any:
@@ -42,6 +48,20 @@ def _pair(x: Any) -> Any:
 
 def _product(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
     return a * c - b * d, a * d + b * c
+
+
+def _quotient(a: Any, b: Any, divisor: Any) -> tuple[Any, Any]:
+    if not isinstance(divisor, tuple | complex):
+        return a / divisor, b / divisor
+    c, d = _pair(divisor)
+    real, imaginary = _product(a, b, c, -d)
+    return real / (c * c + d * d), imaginary / (c * c + d * d)
+
+
+def _angle(real: Any, imaginary: Any) -> Any:
+    """At 0 it has no gradient."""
+    is_zero = (real == 0) & (imaginary == 0)
+    return torch.atan2(*(torch.where(is_zero, part.detach(), part) for part in (imaginary, real)))
 
 
 class _Complex(Cell):
@@ -76,16 +96,33 @@ def _real_form(argument: Any) -> Any:
     return argument.parts if isinstance(argument, _Complex) else argument
 
 
+def _transformed(translator: Translator, operator: Any, named: Mapping[str, Any], result: Any) -> Cell:
+    given, *options = named.values()
+    parts = given.parts if isinstance(given, _Complex) else [given]
+    dtype = result.dtype.to_real()
+    x = translator.record(lambda *parts: torch.stack(parts, -1).to(dtype), parts, {}).read()
+    y = TRANSFORMS[operator.overloadpacket](x, *pytree.tree_map_only(Cell, Cell.read, options))
+    if not result.is_complex():
+        whole: Cell = translator.cells(result, [net.reshape(y, list(result.shape))])
+        return whole
+    with translator.faking():
+        likes = [torch.empty(result.shape, dtype=dtype) for _ in range(2)]
+    reason = f"{operator.overloadpacket}: mpc has no {result.dtype}"
+    return _Complex(result, translator.cells(likes, [y[..., 0], y[..., 1]]), reason)
+
+
 def translate(
     translator: Translator, operator: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], result: Any
 ) -> Cell | None:
     """None for an operator that is not one of these, or that has nothing to do with complex numbers."""
     packet = getattr(operator, "overloadpacket", None)
-    if (packet not in _FORMULAS and packet not in _MOVES) or "out" in keywords:
+    if not any(packet in table for table in (_FORMULAS, _MOVES, TRANSFORMS)) or "out" in keywords:
         return None
     given = [each for each in cells_in((arguments, keywords)) if each.value.dtype.is_complex]
     if not all(isinstance(each, _Complex) for each in given):
         return None
+    if packet in TRANSFORMS:
+        return _transformed(translator, operator, _schemas.by_name(operator, arguments, keywords), result)
     if not given and packet not in (aten.view_as_complex, aten.complex, aten.polar):
         return None
     if packet in _MOVES and (

@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from . import _complex, _schemas
+from . import _complex, _counts, _schemas
 from ._constants import Constants
 from ._memory import Cell
 from ._rules import Unsupported, aten
@@ -64,6 +64,7 @@ class Walker:
     def __init__(self, translator: Translator, path_of: Callable[[Any], str], constants: Constants) -> None:
         self._translator, self._path_of, self._constants = translator, path_of, constants
         self._autocast: dict[str, Any] = {}
+        self._places: dict[Expression, Cell] = {}
 
     def run(self, module: Any, arguments: Sequence[Any]) -> Any:
         placeholders = module.graph.find_nodes(op="placeholder")
@@ -109,7 +110,7 @@ class Walker:
             return self._call(node, arguments, keywords)
         except Exception as error:  # PyTorch's decompositions refuse with exceptions of any kind
             given = cells_in((arguments, keywords))
-            follows = any(free_unbacked_symbols(cell.value.meta) for cell in given)
+            follows = any(free_unbacked_symbols(cell.value.meta) for cell in given)  # from an earlier refusal
             reason = "" if follows else _describe(node.target, error)
             missing = Expression("missing", reason, [cell.read() for cell in given])
             missing.path = self._translator.path
@@ -139,6 +140,10 @@ class Walker:
             return self._compute_number(target, arguments, result)
         if not isinstance(target, torch._ops.OpOverload):
             raise Unsupported
+        traced = torch.fx.map_arg((node.args, node.kwargs), _example)
+        counting = _counts.Counting(self._translator, target, traced, result, self._places)
+        if counting.applies((arguments, keywords)):
+            return counting.translate(arguments, keywords)
         if any(
             type(_example(each)) in _SYMBOLS and free_unbacked_symbols(_example(each))
             for each in node.all_input_nodes
@@ -180,6 +185,8 @@ class Walker:
         """One that follows from the shapes is known already, and an assertion gives none."""
         if type(result) not in _SYMBOLS or not free_unbacked_symbols(result):
             return result
+        if size := _counts.number(target, arguments, result):
+            return size
         values = [each.read() if isinstance(each, Cell) else each for each in arguments]
         if target in (aten.item.default, aten._local_scalar_dense.default):
             return _number(net.cast(net.reshape(values[0], []), _SYMBOLS[type(result)]), result)

@@ -33,9 +33,10 @@ class Unsupported(Error):  # noqa: N818
 
 
 def _overloads(operators: Sequence[Any]) -> Iterator[Any]:
-    """A packet stands for its overloads but the out= forms, which the translator derives from the others."""
+    """A packet stands for its overloads but the out= forms, which the translator derives from the others.
+    Another library's operator is given by name, since it exists only once that library is imported."""
     for operator in operators:
-        if isinstance(operator, torch._ops.OpOverload):
+        if isinstance(operator, str | torch._ops.OpOverload):
             yield operator
         else:
             overloads = (getattr(operator, name) for name in operator.overloads())

@@ -240,7 +240,7 @@ class Translator:
     def _by_rule(
         self, operator: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], result: Any
     ) -> Any:
-        if operator not in RULES:
+        if not (translate := RULES.get(operator) or RULES.get(str(operator))):
             return NotImplemented
         named = _read(_schemas.by_name(operator, arguments, keywords))
         if self.taken is not None:
@@ -249,7 +249,7 @@ class Translator:
             Call(operator, result, self.training, self.weights),
             _schemas.for_rule(operator, named),
         )
-        given = RULES[operator](call, *operands, **options)
+        given = translate(call, *operands, **options)
         if given is NotImplemented:
             return given
         expressions = list(given) if isinstance(given, list | tuple) else [given]

@@ -127,7 +127,8 @@ static void movement_rules(void **state)
                "r = reshape(x) f64[14, 1, 3]\ny = broadcast(r) f64[14, 2, 3]",
                "y = pad(x) before=[1, 0, 2] after=[0, 1, 1] value=3",
                "e = exp(x)\ny = concat(x, e, x) axis=1", "y = gather(x, i) axis=1",
-               "j = constant i64[7] value=[1, 3, 1, 0, 0, 1, 3]\ny = scatter_add(x, j) f64[2, 4, 3] axis=1");
+               "j = constant i64[7] value=[1, 3, 1, 0, 0, 1, 3]\ny = scatter_add(x, j) f64[2, 4, 3] axis=1",
+               "j = constant i64[1, 7, 1] value=[1, 3, 1, -1, 0, 4, 3]\ny = scatter_reduce(x, j) rows=4");
     /* Slices that leave a gap, overlap and cross. */
     check_differences("x = input f64[2, 7, 3]\n"
                       "a = slice(x) f64[2, 2, 3] start=[0, 1, 0]\nb = slice(x) f64[2, 2, 3] start=[0, 4, 0]\n"
@@ -189,8 +190,9 @@ static void contraction_rules(void **state)
 static void every_operation_is_checked(void **state)
 {
     (void)state;
-    const enum op without[] = {OP_DETACH,        OP_GELU_SLOPE, OP_GELU_TANH_SLOPE,    OP_RANDOM, OP_IOTA,
-                               OP_WINDOW_ARGMAX, OP_GRADIENT,   OP_ATTENTION_BACKWARD, OP_RESULT, OP_ARGSORT};
+    const enum op without[] = {OP_DETACH, OP_GELU_SLOPE,    OP_GELU_TANH_SLOPE, OP_RANDOM,
+                               OP_IOTA,   OP_WINDOW_ARGMAX, OP_GRADIENT,        OP_ATTENTION_BACKWARD,
+                               OP_RESULT, OP_ARGSORT,       OP_SUPPRESS,        OP_SEGMENT_REDUCE};
     for (size_t i = 0; i < COUNT_OF(without); i++)
         is_covered[without[i]] = true;
     for (int op = 0; op < OP_COUNT; op++) {

@@ -36,10 +36,8 @@ def _index(call: Call, x: Value, indices: list[Value | None]) -> Expression:
 def _index_put(call: Call, x: Value, indices: list[Value | None], values: Value, accumulate: bool) -> Any:
     if any(map(_is_mask, indices)):
         return NotImplemented
-    given = {axis: each for axis, each in enumerate(indices) if each is not None}
-    places = torch.broadcast_shapes(*(each.shape for each in given.values()))
-    rows = math.prod(x.shape[axis] for axis in given)
-    check_pairs(math.prod(places) * (math.prod(x.shape) if accumulate else rows))
+    given = [each for each in indices if each is not None]
+    places = torch.broadcast_shapes(*(each.shape for each in given))
     surplus = max(values.ndim - (x.ndim - len(given) + len(places)), 0)
     return net.index_put(
         x, indices, net.reshape(values, values.shape[surplus:]) if surplus else values, accumulate
@@ -81,7 +79,6 @@ def _gather(call: Call, x: Value, dim: int, index: Value, **_: Any) -> Expressio
 def _scattered(call: Call, x: Value, dim: int, index: Value, source: Any, *reduction: Any) -> Expression:
     if not math.prod(index.shape):
         return x
-    check_pairs(math.prod(x.shape) * (index.shape[dim] if index.ndim else 1))
     source = (
         at_least_1d(source) if isinstance(source, Value) else net.full(index.shape or [1], source, x.dtype)
     )
@@ -117,6 +114,16 @@ def _index_reduce(
     if source.dim():
         index = index.reshape(-1, *[1] * (source.dim() - 1 - dim % source.dim())).expand(source.shape)
     return x.scatter_reduce(dim, index.long(), source, reduce, include_self=include_self)
+
+
+@rule(aten.nonzero_static.default)
+def _nonzero_static(call: Call, x: Value, *, size: int, fill_value: int) -> Expression:
+    places = net.uncounted(net.nonzero(x), fill_value)
+    return (
+        net.pad(places, [0, 0, 0, size - torch.sym_max(math.prod(x.shape), 2)], value=fill_value)
+        if math.prod(x.shape)
+        else net.full(call.shape, fill_value)
+    )
 
 
 @decomposition(aten.take)

@@ -1,0 +1,40 @@
+/* The type rules of scatter_reduce, and of segment_reduce, which it is lowered to. */
+#include "ir/infer_rule.h"
+
+#include <inttypes.h>
+
+#define NAME(type) type_name(type).text
+
+static bool scatter_shape(const struct rule *rule)
+{
+    const struct type *updates = rule_operand(rule, 0), *indices = rule_operand(rule, 1);
+    bool fits = updates->rank == 3 && indices->rank == 3 && indices->dims[1] == updates->dims[1];
+    for (int axis = 0; fits && axis < 3; axis++)
+        fits = indices->dims[axis] == 1 || indices->dims[axis] == updates->dims[axis];
+    rule->result->dims[1] = rule->node->attributes.scatter.rows;
+    return fits ||
+           rule_refuse(rule, "the indices %s do not fit the updates %s", NAME(indices), NAME(updates));
+}
+
+static bool segment_shape(const struct rule *rule)
+{
+    const struct type *x = rule_operand(rule, 0), *begin = rule_operand(rule, 1),
+                      *end = rule_operand(rule, 2);
+    struct type bounds = {DTYPE_I32, 1, {rule->node->attributes.scatter.rows}};
+    if (x->rank != 2 || begin->dtype != DTYPE_I32 || end->dtype != DTYPE_I32 ||
+        !type_same_shape(begin, &bounds) || !type_same_shape(end, &bounds))
+        return rule_refuse(rule, "takes a matrix and two %s, not %s, %s and %s", NAME(&bounds), NAME(x),
+                           NAME(begin), NAME(end));
+    rule->result->dims[0] = bounds.dims[0];
+    return true;
+}
+
+bool rule_scatter_shape(const struct rule *rule)
+{
+    int64_t reduction = rule->node->attributes.scatter.reduction;
+    if (reduction < REDUCTION_SUM || reduction > REDUCTION_MIN)
+        return rule_refuse(rule, "there is no reduction %" PRId64, reduction);
+    if (!dtype_is_float(rule->result->dtype) && dtype_size(rule->result->dtype) < 4)
+        return rule_refuse(rule, "takes integers of at least 32 bits, not %s", NAME(rule_operand(rule, 0)));
+    return rule->node->op == OP_SCATTER_REDUCE ? scatter_shape(rule) : segment_shape(rule);
+}

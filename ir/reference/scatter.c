@@ -1,0 +1,74 @@
+/* scatter_reduce and segment_reduce. */
+#include "ir/reference/evaluation.h"
+
+#include <stdlib.h>
+
+static void fill_with_identity(const struct evaluation *evaluation)
+{
+    const struct node *node = evaluation->node;
+    enum scatter_reduction reduction = (enum scatter_reduction)node->attributes.scatter.reduction;
+    int64_t most = node->type.dtype == DTYPE_I64 ? INT64_MAX : INT32_MAX;
+    for (int64_t i = 0, count = type_count(&node->type); i < count; i++)
+        if (dtype_is_float(node->type.dtype))
+            ((double *)evaluation->result->data)[i] = (const double[]){0, 1, -INFINITY, INFINITY}[reduction];
+        else
+            ((int64_t *)evaluation->result->data)[i] = (const int64_t[]){0, 1, -most - 1, most}[reduction];
+}
+
+static void combine(const struct evaluation *evaluation, int64_t to, const struct tensor *terms, int64_t from)
+{
+    enum scatter_reduction reduction = (enum scatter_reduction)evaluation->node->attributes.scatter.reduction;
+    if (terms->type.dtype == DTYPE_F64) {
+        double *total = (double *)evaluation->result->data + to, term = ((const double *)terms->data)[from];
+        *total = reduction == REDUCTION_SUM       ? *total + term
+                 : reduction == REDUCTION_PRODUCT ? *total * term
+                 : reduction == REDUCTION_MAX     ? float_maximum(*total, term)
+                                                  : float_minimum(*total, term);
+        return;
+    }
+    int64_t *total = (int64_t *)evaluation->result->data + to, term = ((const int64_t *)terms->data)[from];
+    *total = reduction == REDUCTION_SUM       ? wrapping_add(*total, term)
+             : reduction == REDUCTION_PRODUCT ? wrapping_multiply(*total, term)
+             : reduction == REDUCTION_MAX     ? MAX(*total, term)
+                                              : MIN(*total, term);
+}
+
+static void scatter(const struct evaluation *evaluation, const struct tensor *updates,
+                    const struct tensor *indices)
+{
+    const int64_t *dims = updates->type.dims, *own = indices->type.dims;
+    int64_t rows = evaluation->node->attributes.scatter.rows;
+    for (int64_t i = 0, count = type_count(&updates->type); i < count; i++) {
+        int64_t inner = i % dims[2], along = i / dims[2] % dims[1], outer = i / dims[2] / dims[1];
+        int64_t row =
+            ((const int64_t *)indices->data)[(outer % own[0] * own[1] + along) * own[2] + inner % own[2]];
+        if (row >= 0 && row < rows)
+            combine(evaluation, (outer * rows + row) * dims[2] + inner, updates, i);
+    }
+}
+
+static void reduce_segments(const struct evaluation *evaluation, const struct tensor *x, const int64_t *begin,
+                            const int64_t *end)
+{
+    int64_t width = x->type.dims[1];
+    for (int64_t row = 0; row < evaluation->node->attributes.scatter.rows; row++)
+        for (int64_t i = MAX(begin[row], 0); i < MIN(end[row], x->type.dims[0]); i++)
+            for (int64_t column = 0; column < width; column++)
+                combine(evaluation, row * width + column, x, i * width + column);
+}
+
+bool evaluate_scatter(const struct evaluation *evaluation)
+{
+    struct widened operands[3] = {0};
+    bool ok = true;
+    for (int i = 0; ok && i < evaluation->node->n_inputs; i++)
+        ok = evaluation_widen(&evaluation->operands[i], &operands[i], evaluation->diag);
+    fill_with_identity(evaluation);
+    if (ok && evaluation->node->op == OP_SCATTER_REDUCE)
+        scatter(evaluation, &operands[0].tensor, &operands[1].tensor);
+    else if (ok)
+        reduce_segments(evaluation, &operands[0].tensor, operands[1].tensor.data, operands[2].tensor.data);
+    for (size_t i = 0; i < COUNT_OF(operands); i++)
+        free(operands[i].owned);
+    return ok;
+}

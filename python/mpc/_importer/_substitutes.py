@@ -1,0 +1,63 @@
+"""Library code that branches on the data, and what stands in for it while a model is traced."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+
+@functools.cache
+def _define_nms() -> Any:
+    """A library's operators last as long as the object."""
+    library = torch.library.Library("mpc_importer", "DEF")
+    library.define("nms(Tensor boxes, Tensor scores, float threshold, Tensor groups) -> Tensor")
+    by_group = sys.modules["torchvision.ops.boxes"]._batched_nms_vanilla
+    library.impl(
+        "nms",
+        lambda boxes, scores, threshold, groups: by_group(boxes, scores, groups, threshold),
+        "CompositeExplicitAutograd",
+    )
+
+    def shape(boxes: Any, *_: Any) -> Any:
+        return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+    torch.library.register_fake("mpc_importer::nms", shape, lib=library)
+    return library
+
+
+def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
+    return torch.ops.mpc_importer.nms(boxes, scores, iou_threshold, idxs)
+
+
+@contextlib.contextmanager
+def _code_of(function: Any, other: Any) -> Iterator[None]:
+    """This reaches a model that has imported the function by name."""
+    own, function.__code__ = function.__code__, other.__code__
+    try:
+        yield
+    finally:
+        function.__code__ = own
+
+
+@contextlib.contextmanager
+def substituted() -> Iterator[None]:
+    """torchvision's batched_nms chooses a method by the number of boxes. transformers has several ways to run
+    experts, of which one loops over those that have tokens and another copies a weight for each token."""
+    with contextlib.ExitStack() as stack:
+        if boxes := sys.modules.get("torchvision.ops.boxes"):
+            _define_nms()
+            stack.enter_context(_code_of(boxes.batched_nms, _batched_nms))
+        experts = sys.modules.get("transformers.integrations.moe")
+        if grouped := getattr(experts, "grouped_mm_experts_forward", None):
+            interface = vars(experts)["ALL_EXPERTS_FUNCTIONS"]
+            choose = interface.get_interface
+
+            def chosen(name: str | None, default: Any) -> Any:
+                return grouped if name in (None, "eager", "auto", "batched_mm") else choose(name, default)
+
+            stack.enter_context(mock.patch.object(interface, "get_interface", chosen))
+        yield
