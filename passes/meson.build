@@ -3,6 +3,7 @@ passes_sources = files(
   'fusion/epilogue.c',
   'fusion/fusion.c',
   'fusion/halves.c',
+  'fusion/interleave.c',
   'fusion/merge.c',
   'fusion/multi_tensor.c',
   'fusion/prologue.c',

@@ -58,6 +58,7 @@ static const struct pass passes[] = {
     PASS("epilogue", OPTIONAL, absorb_epilogues, "fuse bias, residual and activation into contractions"),
     PASS("merge", COMPILED_ONLY, merge_matmuls, "join matmuls that read the same tensor"),
     PASS("groups", COMPILED_ONLY, join_groups, "join narrow or odd groups to reach the tensor cores"),
+    PASS("interleave", COMPILED_ONLY, interleave_gates, "put a gated MLP's gates beside their values"),
     PASS("pad", COMPILED_ONLY, pad_channels, "pad odd channel counts to reach the tensor cores"),
     PASS("prologue", COMPILED_ONLY, absorb_prologues,
          "fuse a batch norm and ReLU into the convolution after them"),

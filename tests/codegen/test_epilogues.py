@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import harness
+from guarded import compile_with, run_plan
 from harness import assert_close
 from random_checks import seeds
 from steps import KEEP_GRADIENTS, run_training
@@ -24,13 +25,14 @@ def fusing(mpc, target, monkeypatch):
         if family == "wgmma" and target not in ("host", "sm_90"):
             pytest.skip("only sm_90 has wgmma")
         mpc.environment |= {"MPC_FAMILIES": family, "MPC_VARIANT": str(variant)}
-        return {"target": target, "precision": precision}
+        return {"target": target, "precision": precision, "tune": "off"}
 
     return options
 
 
 def notes_of(mpc, model, **options):
-    return ["\n".join(step["notes"]) for step in mpc.explain(model, **options)["steps"]]
+    report = mpc.explain(model, no_variants=True, seconds=0.001, **options)
+    return ["\n".join(step["notes"]) for step in report["steps"]]
 
 
 def count_fused(mpc, model, **options):
@@ -74,11 +76,16 @@ def random_expression(choose, depth):
     return choose.choice(BINARY).format(*choose.sample([inner, choose.choice(OPERANDS)], 2))
 
 
+RESIDUAL = "relu((half |> a: linear({})) + half)"
+
+
 def random_contraction(choose):
     """The input's shape, the result's with its channels last, and the text that computes `h` from `x`."""
     inputs, outputs = 8 * choose.randint(1, 10), 8 * choose.randint(1, 20)
     bias = choose.choice(["true", "false"])
-    if choose.random() < 0.5:
+    if choose.random() < 0.2:
+        return [*(rows := [choose.randint(2, 150)]), outputs], [*rows, outputs], RESIDUAL.format(outputs)
+    if choose.random() < 0.4:
         rows = [choose.randint(1, 3), choose.randint(2, 110)]
         return [*rows, inputs], [*rows, outputs], f"x |> a: linear({outputs}, bias = {bias})"
     images, height, width = choose.randint(1, 2), choose.randint(3, 17), choose.randint(3, 19)
@@ -102,11 +109,30 @@ def test_random_epilogues(mpc, fusing, family, seed):
         "rows": rng.standard_normal([*result[:-1], 1], np.float32),
         "scalar": rng.standard_normal([1], np.float32),
     }
-    model = f"{declare(inputs)}h = {contraction}\nfirst = silu({random_expression(choose, 3)})\n"
+    model = (
+        f"{declare(inputs)}half = x * 0.5\nh = {contraction}\nfirst = silu({random_expression(choose, 3)})\n"
+    )
     model += f"output y = first\noutput z = first * {random_expression(choose, 2)}\n"
     if choose.random() < 0.4:
         model += "output peaks = amax(h[..., :4], -1)\n"
-    options = fusing(family, choose.randrange(48), choose.choice(["fp16", "fp16", "bf16"]))
+    options = fusing(
+        family, choose.randrange(48), choose.choice(["fp16", "bf16", "tf32" if family == "mma" else "fp16"])
+    )
+    assert_right(mpc, model, inputs, 1, options)
+
+
+@pytest.mark.parametrize(
+    ("gated", "variant"),
+    [
+        ("silu(x |> gate: linear(104, bias = false)) * (x |> up: linear(104, bias = false))", 0),
+        ("x |> both: linear(48) |> glu", 1),
+    ],
+    ids=["swiglu", "glu"],
+)
+def test_a_gated_mlp_stores_only_its_product(mpc, fusing, rng, gated, variant):
+    inputs = {"x": rng.standard_normal([3, 67, 40], np.float32)}
+    model, options = f"{declare(inputs)}output y = {gated}", fusing("wgmma", variant)
+    assert notes_of(mpc, model, **options)[-1].count("writes") == 1
     assert_right(mpc, model, inputs, 1, options)
 
 
@@ -164,6 +190,30 @@ def test_a_saved_operand_dropout_and_a_bias_gradient(mpc, fusing, rng):
     """
     inputs = {"x": rng.standard_normal([3, 75, 40], np.float32)}
     assert_same_gradients(mpc, model, inputs, 2, fusing("wgmma", 1))
+
+
+@pytest.mark.parametrize("family", ["wgmma", pytest.param("mma", marks=pytest.mark.slow_on_host)])
+def test_the_guard_sees_an_overflow_in_an_epilogue(mpc, fusing, rng, family):
+    """The tanh would hide it from every later step."""
+    model = """
+    input x: f32[96, 64]
+    h = x |> layer_norm |> a: linear(64)
+    input gain: f32[96, 64]
+    output y = h * (gain * gain * gain * gain * gain) |> b: linear(16) |> tanh
+    """
+    sample = {
+        "x": rng.standard_normal([96, 64], np.float32),
+        "gain": rng.standard_normal([96, 64], np.float32),
+    }
+    plan = compile_with(mpc, model, sample, **fusing(family, precision="auto"))
+    notes = "\n".join(notes_of(mpc, plan))
+    assert notes.count(FUSED) == 2, notes
+    assert float(re.search(r"input 'gain' .* to (\S+)", notes)[1]) > 12  # so the input alone raises no flag
+    assert not run_plan(mpc, plan, sample)[1]
+    sample["gain"][95] = 12
+    found, fell_back = run_plan(mpc, plan, sample)
+    assert fell_back
+    assert_close(found["y"], mpc.reference(model, sample)["y"], "auto")
 
 
 def test_statistics_far_from_zero_do_not_cancel(mpc, fusing, rng):

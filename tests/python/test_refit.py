@@ -33,6 +33,10 @@ x = ids |> table: embedding(50, 64) |> norm: layer_norm
 q, k, v = [split_heads(x |> {name}: linear(64), 2) for name in ["q", "k", "v"]]
 output y = attention(q, k, v) |> merge_heads |> head: linear(50)
 """
+GATED = """
+input x: f32[8, 64]
+output y = silu(x |> gate: linear(48)) * (x |> up: linear(48)) |> down: linear(8)
+"""
 # What a compiler would simplify if it trusted the first values, which are all ones or all zeros.
 SPECIAL = """
 input x: f32[4, 8]
@@ -93,7 +97,9 @@ def bench(mpc, target, rng):
 
 @pytest.mark.filterwarnings("ignore:.*weights are random")
 @pytest.mark.parametrize(
-    ("model", "precision"), [(CNN, "fp16"), (CNN, "fp32"), (ENCODER, "bf16")], ids=["cnn", "exact", "encoder"]
+    ("model", "precision"),
+    [(CNN, "fp16"), (CNN, "fp32"), (ENCODER, "bf16"), (GATED, "fp16")],
+    ids=["cnn", "exact", "encoder", "gated"],
 )
 def test_new_weights_are_folded_cast_and_laid_out(bench, model, precision):
     plan = bench.compile(model, precision=precision)
