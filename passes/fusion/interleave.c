@@ -1,5 +1,6 @@
-/* The interleave pass: alternates the columns of a gated MLP's two halves, 8 at a time. A thread of the matmul
- * then holds a gate beside its value, and an epilogue can join them. Requires folded constants, after `merge`.
+/* The interleave pass: alternates the columns of a gated MLP's two halves, 8 at a time. A thread of the
+ * matmul then holds a gate beside its value, and an epilogue can join them. Requires folded constants, after
+ * `merge`.
  *
  *     h = matmul(x, w), y = silu(h[:, :n]) * h[:, n:]   ->   the same, on every other 8 columns of h
  */
@@ -13,9 +14,9 @@ enum { RUN = 8, BOTH_HALVES = 3 };
 
 /* By node id. */
 struct gating {
-    int matmul; /* the id of the one whose halves the node is a pointwise function of; 0 for none */
-    int halves;                /* a bit for each */
-    bool halves_meet;          /* of a matmul: some node is a function of both */
+    int matmul;       /* the id of the one whose halves the node is a pointwise function of; 0 for none */
+    int halves;       /* a bit for each */
+    bool halves_meet; /* of a matmul: some node is a function of both */
     bool is_read_otherwise;
     struct node *interleaved;
 };
@@ -29,7 +30,8 @@ static bool can_interleave(const struct node *node)
 {
     if (node->op != OP_MATMUL || node->in_loop_kernel || node->n_users != 2 ||
         node->attributes.matmul.epilogue.has_residual || !dtype_is_half(node->type.dtype) ||
-        node->inputs[1]->type.rank != 2 || node->type.rank + 2 > MAX_RANK || width_of(node) % (2 * (int64_t)RUN))
+        node->inputs[1]->type.rank != 2 || node->type.rank + 2 > MAX_RANK ||
+        width_of(node) % (2 * (int64_t)RUN))
         return false;
     for (int i = 1; i < node->n_inputs; i++)
         if (node->inputs[i]->op != OP_CONSTANT)
@@ -47,7 +49,8 @@ static int half_of(const struct node *node)
     for (int axis = 0; axis <= last; axis++)
         if (node->attributes.slice.step[axis] != 1)
             return 0;
-    bool is_half = width_of(node) == half && 2 * type_count(&node->type) == type_count(&node->inputs[0]->type);
+    bool is_half =
+        width_of(node) == half && 2 * type_count(&node->type) == type_count(&node->inputs[0]->type);
     return is_half && start % half == 0 ? 1 << (start / half) : 0;
 }
 
@@ -98,7 +101,8 @@ static struct node *interleave_node(struct graph *graph, struct node *node, void
             operands[i] = interleave_columns(graph, node->inputs[i]);
         own->interleaved = rebuild(graph, node, operands, node->n_inputs, NULL, NULL);
         if (own->interleaved)
-            node_explain(graph, own->interleaved, "the columns of its two halves alternate, %d at a time", RUN);
+            node_explain(graph, own->interleaved, "the columns of its two halves alternate, %d at a time",
+                         RUN);
         return NULL;
     }
     struct node *whole = node->op == OP_SLICE && own->matmul ? all[own->matmul].interleaved : NULL;
