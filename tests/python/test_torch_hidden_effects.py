@@ -186,3 +186,19 @@ def test_an_encoder_leaves_at_its_padding_what_pytorchs_does(mask_check, dtype):
     with torch.no_grad():
         for mask in masks if dtype == torch.bool else masks[:2]:
             assert_same(plan(x, mask), model(x, src_key_padding_mask=mask))
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: random.uniform(0, 1), lambda: np.random.rand(), lambda: random.gauss(0, 1)]
+)
+def test_a_python_draw_that_acts_at_inference_is_refused(draw):
+    with pytest.raises(mpc.Error, match="drew numbers"):
+        mpc.compile(Counting(lambda _: draw() > 100), torch.ones(2))
+
+
+def test_a_python_draw_that_only_training_looks_at_compiles():
+    def layer_drop(self):
+        chance = random.uniform(0, 1)
+        return self.training and chance < 0.5
+
+    assert mpc.compile(Counting(layer_drop), torch.ones(2), tune="off")(torch.ones(2)).tolist() == [2, 2]

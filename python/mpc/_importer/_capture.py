@@ -247,10 +247,12 @@ class _Flat(torch.nn.Module):
         try:
             for index, tensors in enumerate(calls):
                 arguments, keywords = self._rebuild(tensors)
-                hiding = _counters.hiding(self.module, self.found.hidden if index else ())
+                states = _untraced.generator_states()
+                hiding = self.found.hiding() if index else contextlib.nullcontext()
                 with hiding, _DataAsDetach(), packing_encoders(), _untraced.refusing(self.module):
                     result = self._run(*arguments, **keywords)
                 self.found.counted = counts.note_call()
+                self.found.drew = _untraced.generator_states() != states
             leaves, self.found.spec = pytree.tree_flatten(result)
             self.found.names = _name_outputs(result)
             results = [leaf for leaf in leaves if leaf is not None]
@@ -270,7 +272,8 @@ class _Findings:
     assigned: list[str]
     numbers: dict[str, float]
     counted: list[str]  # the counts that the last call changed
-    hidden: Sequence[str] = ()  # from the second call
+    drew: bool  # whether the last call used Python's or NumPy's random numbers
+    hiding: Callable[[], Any] = contextlib.nullcontext  # around the second call
 
 
 def _blank(example: Any, rows: int | None) -> Any:
@@ -303,6 +306,28 @@ def batch_of(model: Any, inputs: Any, call: Callable[..., Any] | None) -> int | 
     return first_axis(_bind(model, inputs, call)[1])
 
 
+def _refuse_state(
+    flat: _Flat, once: Any, export: Callable[[int], Any], n_inputs: int, training: bool
+) -> None:
+    """Traces again only a model whose call left a mark outside of its graph."""
+    found = flat.found
+    assigned, numbers = found.assigned or found.counted, found.numbers
+    if not assigned and not found.drew:
+        return
+    twice = export(2)
+    counted, drew = found.counted, found.drew
+    if assigned:
+        _attributes.refuse_memory(assigned, once, twice, n_inputs)
+    if training:
+        _attributes.refuse_counters(numbers, found.numbers)
+    if counted:
+        found.hiding = lambda: _counters.hiding(flat.module, counted)
+        export(2)
+    if drew:
+        found.hiding = _untraced.hiding_draws
+        export(2)
+
+
 def capture(
     model: Any, inputs: Any, training: bool, call: Callable[..., Any] | None = None, batch: int | None = None
 ) -> Capture:
@@ -328,14 +353,7 @@ def capture(
     try:
         with _lock, _quietly(), _in_mode(flat, training), _substitutes.substituted():
             program = export(1)
-            if assigned := flat.found.assigned or flat.found.counted:
-                numbers = flat.found.numbers
-                _attributes.refuse_memory(assigned, program, export(2), len(named))
-                if training:
-                    _attributes.refuse_counters(numbers, flat.found.numbers)
-                if flat.found.counted:
-                    flat.found.hidden = flat.found.counted
-                    export(2)
+            _refuse_state(flat, program, export, len(named), training)
             copies = _copy_tensors(program) if may_rewrite else {}
     except Error:
         raise

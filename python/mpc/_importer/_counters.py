@@ -140,14 +140,14 @@ class Counts:
                     place.set(value)
 
 
-class _WriteOnly:
+class Unreadable:
     """Any other use than counting on raises, as it does for most operators by default."""
 
-    def _count_on(self, *_: Any) -> "_WriteOnly":
+    def _count_on(self, *_: Any) -> "Unreadable":
         return self
 
     def _refuse(self, *_: Any) -> Any:
-        raise TypeError("a counter was read")
+        raise TypeError("the value was read")
 
     __add__ = __radd__ = __sub__ = __next__ = __setitem__ = append = appendleft = extend = add = _count_on
     __bool__ = __eq__ = __hash__ = __repr__ = _refuse
@@ -156,14 +156,11 @@ class _WriteOnly:
 @contextlib.contextmanager
 def hiding(model: Any, names: Sequence[str]) -> Iterator[None]:
     """Around a call of the model, after which these counters exist."""
-    if not names:
-        yield
-        return
     counts = read_counts(model)
     with contextlib.ExitStack() as stack:
         for place in (counts[name][0] for name in names if name in counts):
             stack.callback(place.set, place.get())
-            place.set(_WriteOnly())
+            place.set(Unreadable())
         try:
             yield
         except Exception as error:

@@ -1,17 +1,29 @@
-"""Refuses a training step whose Python does something at each step that a graph does not show."""
+"""Refuses a model whose Python does something at each call that a graph does not show."""
 
 import contextlib
 import pickle
 import random
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 
 from .._native import Error
+from ._counters import Unreadable
 
 _REMEDY = 'or use torch.compile(model, backend="mpc")'
+_DREW = (
+    "random or numpy.random drew numbers while the model was traced, and every run would repeat them: pass "
+    f"them in, draw them with PyTorch if it trains, {_REMEDY}"
+)
+_DRAWS = (
+    (random, "random"),
+    (random, "uniform"),
+    *((np.random, name) for name in ("random", "rand", "uniform")),
+)
 
 
 def refuse_hooks(model: Any) -> None:
@@ -36,7 +48,7 @@ class _NoTensorHooks(torch.overrides.TorchFunctionMode):
         return function(*arguments, **keywords or {})
 
 
-def _generator_states() -> bytes:
+def generator_states() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
@@ -46,11 +58,29 @@ def refusing(model: Any) -> Iterator[None]:
     if not (torch.is_grad_enabled() and isinstance(model, torch.nn.Module) and list(model.parameters())):
         yield
         return
-    states = _generator_states()
+    states = generator_states()
     with _NoTensorHooks():
         yield
-    if _generator_states() != states:
-        raise Error(
-            "random or numpy.random drew numbers while the model was traced, and every step would repeat "
-            f"them: draw them with PyTorch, pass them in, {_REMEDY}"
+    if generator_states() != states:
+        raise Error(_DREW)
+
+
+@contextlib.contextmanager
+def hiding_draws() -> Iterator[None]:
+    """Around a call at inference. LayerDrop, for one, draws in either mode but looks only in training."""
+    thread, states = threading.get_ident(), generator_states()
+
+    def hidden(draw: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *given, **named: (
+            Unreadable() if threading.get_ident() == thread else draw(*given, **named)
         )
+
+    with contextlib.ExitStack() as stack:
+        for module, name in _DRAWS:
+            stack.enter_context(mock.patch.object(module, name, hidden(getattr(module, name))))
+        try:
+            yield
+        except Exception as error:
+            raise Error(_DREW) from error
+    if generator_states() != states:
+        raise Error(_DREW)
