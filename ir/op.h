@@ -42,6 +42,7 @@ enum attribute_kind {
     ATTRIBUTES_ATTENTION,
     ATTRIBUTES_SCATTER,
     ATTRIBUTES_SUPPRESS,
+    ATTRIBUTES_RECURRENT,
     ATTRIBUTES_SORT
 };
 
@@ -66,6 +67,27 @@ enum op reduction_step(enum scatter_reduction reduction);
 
 /* Only a state is internal, and no state is a literal. */
 enum constant_role { ROLE_LITERAL, ROLE_PARAMETER, ROLE_BUFFER, ROLE_INTERNAL };
+
+/* Kernels know these numbers too: compiler/codegen/dedicated/recurrence.cuh. The functions are ONNX's. */
+enum cell { CELL_RNN, CELL_LSTM, CELL_GRU, CELL_GRU_RESET_FIRST };
+enum cell_function {
+    FUNCTION_SIGMOID,
+    FUNCTION_TANH,
+    FUNCTION_RELU,
+    FUNCTION_AFFINE,
+    FUNCTION_LEAKY_RELU,
+    FUNCTION_THRESHOLDED_RELU,
+    FUNCTION_SCALED_TANH,
+    FUNCTION_HARD_SIGMOID,
+    FUNCTION_ELU,
+    FUNCTION_SOFTSIGN,
+    FUNCTION_SOFTPLUS
+};
+
+struct cell_activation {
+    int64_t function;
+    double alpha, beta;
+};
 
 /* Every field is eight bytes wide and unused entries are zero, so equal attributes are equal bytes.
  * Start from `union attributes attributes = {0}`, which clears the widest member. */
@@ -122,6 +144,11 @@ union attributes {
     struct {
         int64_t most;
     } suppress;
+    struct recurrent_attributes {
+        int64_t cell, backward, reverse, coupled, has_start, has_vectors, has_mask;
+        double clip; /* 0 for none */
+        struct cell_activation gate, candidate, output;
+    } recurrent;
 };
 
 #endif

@@ -61,6 +61,7 @@ passes_sources = files(
   'training/autodiff/elementwise.c',
   'training/autodiff/movement.c',
   'training/autodiff/normalize.c',
+  'training/autodiff/recurrent.c',
   'training/autodiff/reduction.c',
   'training/commit.c',
   'training/nonfinite.c',

@@ -148,6 +148,11 @@ bool runs_alone(const struct node *node)
     return is_library_call(node) || node_class(node) == CLASS_DEDICATED;
 }
 
+bool node_multiplies(const struct node *node)
+{
+    return node_class(node) == CLASS_CONTRACTION || node->op == OP_RECURRENT;
+}
+
 static double conv_flops(const struct type *y, const struct type *w)
 {
     return 2.0 * (double)type_count(y) * (double)(w->dims[1] * w->dims[2] * w->dims[3]);
@@ -155,10 +160,11 @@ static double conv_flops(const struct type *y, const struct type *w)
 
 double node_flops(const struct node *node)
 {
-    if (node_class(node) != CLASS_CONTRACTION)
+    if (!node_multiplies(node))
         return 0;
     const struct type *a = &node->inputs[0]->type, *b = &node->inputs[1]->type;
     switch (node->op) {
+    case OP_RECURRENT: return 2.0 * (double)(a->dims[0] * a->dims[1]) * (double)type_count(b);
     case OP_CONV: return conv_flops(&node->type, b);
     case OP_CONV_DATA: return conv_flops(a, b);
     case OP_CONV_FILTER: return conv_flops(b, &node->type);

@@ -40,7 +40,9 @@ bool is_library_call(const struct node *node);
 bool runs_alone(const struct node *node);
 /* By id, whether some contraction depends on the node. The caller frees. */
 bool *find_contraction_feeders(const struct graph *graph);
-/* A contraction's FLOPs; 0 for other nodes. */
+/* A contraction or a recurrence: what has a `math`. */
+bool node_multiplies(const struct node *node);
+/* The FLOPs of such a node; 0 for others. */
 double node_flops(const struct node *node);
 
 #endif

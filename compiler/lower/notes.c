@@ -1,5 +1,6 @@
 /* What a step says about itself: the layers in it, where they were written, and what was decided for them. */
 #include "compiler/lower/lowering.h"
+#include "ir/recurrence.h"
 #include "passes/rewrite.h"
 
 #include <stdlib.h>
@@ -45,7 +46,7 @@ static void add_node(struct account *account, const struct node *node)
         add_layer(account, node->layer);
     add_absorbed(account, node->absorbed);
     account->flops += node_flops(node);
-    account->multiplies |= node_class(node) == CLASS_CONTRACTION;
+    account->multiplies |= node_multiplies(node);
     text_format(&account->reasons, "%s", node->reasons ? node->reasons : "");
 }
 
@@ -188,6 +189,8 @@ void explain_step(struct lowering *lowering, const struct launch *launch, const 
     step->flops = (uint64_t)account.flops;
     step->purpose = find_purpose(&account, last);
     step->cores = account.multiplies && schedule ? CORES_PLAIN : CORES_UNKNOWN;
+    if (recurrence_uses_tensor_cores(last))
+        step->cores = CORES_TENSOR;
     text_release(&label);
     text_release(&notes);
     text_release(&account.reasons);

@@ -14,6 +14,7 @@
 #include "norms.net.h"
 #include "optimizers.net.h"
 #include "pooling.net.h"
+#include "recurrent.net.h"
 #include "resampling.net.h"
 #include "sampling.net.h"
 #include "scatter.net.h"
@@ -27,14 +28,23 @@
 #include <sys/stat.h>
 
 static const struct source_file prelude[] = {
-    {"prelude/core.net", core_net},         {"prelude/tensors.net", tensors_net},
-    {"prelude/indexing.net", indexing_net}, {"prelude/activations.net", activations_net},
-    {"prelude/layers.net", layers_net},     {"prelude/norms.net", norms_net},
-    {"prelude/pooling.net", pooling_net},   {"prelude/resampling.net", resampling_net},
-    {"prelude/scatter.net", scatter_net},   {"prelude/selection.net", selection_net},
-    {"prelude/sampling.net", sampling_net}, {"prelude/signals.net", signals_net},
-    {"prelude/experts.net", experts_net},   {"prelude/attention.net", attention_net},
-    {"prelude/losses.net", losses_net},     {"prelude/optimizers.net", optimizers_net},
+    {"prelude/core.net", core_net},
+    {"prelude/tensors.net", tensors_net},
+    {"prelude/indexing.net", indexing_net},
+    {"prelude/activations.net", activations_net},
+    {"prelude/layers.net", layers_net},
+    {"prelude/norms.net", norms_net},
+    {"prelude/pooling.net", pooling_net},
+    {"prelude/resampling.net", resampling_net},
+    {"prelude/scatter.net", scatter_net},
+    {"prelude/selection.net", selection_net},
+    {"prelude/sampling.net", sampling_net},
+    {"prelude/signals.net", signals_net},
+    {"prelude/experts.net", experts_net},
+    {"prelude/attention.net", attention_net},
+    {"prelude/recurrent.net", recurrent_net},
+    {"prelude/losses.net", losses_net},
+    {"prelude/optimizers.net", optimizers_net},
 };
 
 /* Blocks come first, so that one may be used above its definition. */

@@ -6,6 +6,7 @@
 #include "microsoft.net.h"
 #include "ml.net.h"
 #include "old_opsets.net.h"
+#include "ordering.net.h"
 
 #include <string.h>
 
@@ -13,6 +14,7 @@ static const struct source_file standard_files[] = {
     {"operators/microsoft.net", microsoft_net},
     {"operators/ml.net", ml_net},
     {"operators/old_opsets.net", old_opsets_net},
+    {"operators/ordering.net", ordering_net},
 };
 
 struct operator_blocks {

@@ -98,6 +98,7 @@ static bool compute(const struct evaluation *evaluation)
     case OP_SEGMENT_REDUCE: return evaluate_scatter(evaluation);
     case OP_SUPPRESS: return evaluate_suppress(evaluation);
     case OP_CHECK: return evaluate_elementwise(evaluation) && passes_check(evaluation);
+    case OP_RECURRENT: return evaluate_recurrent(evaluation);
     case OP_ARGSORT: return evaluate_argsort(evaluation);
     case OP_WINDOW_ARGMAX:
     case OP_WINDOW_SPREAD: return evaluate_taps(evaluation);

@@ -25,6 +25,7 @@ bool evaluate_taps(const struct evaluation *evaluation);
 /* scatter_reduce and segment_reduce. */
 bool evaluate_scatter(const struct evaluation *evaluation);
 bool evaluate_suppress(const struct evaluation *evaluation);
+bool evaluate_recurrent(const struct evaluation *evaluation);
 bool evaluate_argsort(const struct evaluation *evaluation);
 bool evaluate_conv(const struct evaluation *evaluation);
 bool evaluate_matmul(const struct evaluation *evaluation);

@@ -5,6 +5,10 @@
 static const char *const roles[] = {"literal", "parameter", "buffer", "internal", NULL};
 static const char *const reductions[] = {"sum", "product", "max", "min", NULL};
 static const char *const activations[] = {"none", "relu", "gelu_tanh", NULL};
+static const char *const cells[] = {"rnn", "lstm", "gru", "gru_reset_first", NULL};
+static const char *const functions[] = {
+    "sigmoid",     "tanh",         "relu", "affine",   "leaky_relu", "thresholded_relu",
+    "scaled_tanh", "hard_sigmoid", "elu",  "softsign", "softplus",   NULL};
 
 #define FIELD(kind, name, member, ...)                                                                       \
     {                                                                                                        \
@@ -47,6 +51,23 @@ static const struct field fields[] = {
     FIELD(SCATTER, "rows", scatter.rows, FIELD_INTEGER, .required = true),
     FIELD(SCATTER, "reduction", scatter.reduction, FIELD_CHOICE, .choices = reductions),
     FIELD(SUPPRESS, "most", suppress.most, FIELD_INTEGER, .required = true),
+    FIELD(RECURRENT, "cell", recurrent.cell, FIELD_CHOICE, .choices = cells, .required = true),
+    FIELD(RECURRENT, "backward", recurrent.backward, FIELD_FLAG),
+    FIELD(RECURRENT, "reverse", recurrent.reverse, FIELD_FLAG),
+    FIELD(RECURRENT, "coupled", recurrent.coupled, FIELD_FLAG),
+    FIELD(RECURRENT, "start", recurrent.has_start, FIELD_FLAG),
+    FIELD(RECURRENT, "vectors", recurrent.has_vectors, FIELD_FLAG),
+    FIELD(RECURRENT, "mask", recurrent.has_mask, FIELD_FLAG),
+    FIELD(RECURRENT, "clip", recurrent.clip, FIELD_FLOAT),
+    FIELD(RECURRENT, "gate", recurrent.gate.function, FIELD_CHOICE, FUNCTION_SIGMOID, functions),
+    FIELD(RECURRENT, "gate_alpha", recurrent.gate.alpha, FIELD_FLOAT),
+    FIELD(RECURRENT, "gate_beta", recurrent.gate.beta, FIELD_FLOAT),
+    FIELD(RECURRENT, "candidate", recurrent.candidate.function, FIELD_CHOICE, FUNCTION_TANH, functions),
+    FIELD(RECURRENT, "candidate_alpha", recurrent.candidate.alpha, FIELD_FLOAT),
+    FIELD(RECURRENT, "candidate_beta", recurrent.candidate.beta, FIELD_FLOAT),
+    FIELD(RECURRENT, "output", recurrent.output.function, FIELD_CHOICE, FUNCTION_TANH, functions),
+    FIELD(RECURRENT, "output_alpha", recurrent.output.alpha, FIELD_FLOAT),
+    FIELD(RECURRENT, "output_beta", recurrent.output.beta, FIELD_FLOAT),
     FIELD(SORT, "count", sort.count, FIELD_INTEGER, .required = true),
     FIELD(SORT, "descending", sort.descending, FIELD_FLAG),
 };

@@ -26,7 +26,7 @@ static void mark_uses(struct survey *survey)
 {
     FOR_NODES (node, survey->graph) {
         survey->meets_fp16[node->id] |= node->type.dtype == DTYPE_F16;
-        int n_factors = node_class(node) == CLASS_CONTRACTION ? factor_count(node) : node->op == OP_GATHER;
+        int n_factors = node_multiplies(node) ? factor_count(node) : node->op == OP_GATHER;
         for (int i = 0; i < node->n_inputs; i++) {
             int id = node_under_views(node->inputs[i])->id;
             survey->meets_fp16[id] |= node->type.dtype == DTYPE_F16;
@@ -114,6 +114,7 @@ static struct amount estimate(const struct survey *survey, const struct node *no
     case OP_MAXIMUM:
     case OP_WHERE:
     case OP_CONCAT: return largest_operand(survey, node, 0, node->n_inputs, exactly(0));
+    case OP_RECURRENT:
     case OP_TANH:
     case OP_SIN: return amount_minimum(survey->graph, first, exactly(1));
     case OP_COPY:

@@ -18,6 +18,8 @@ static const double small_flops = 70e12, most_small_seconds = 2e-6;
 static const double conv_efficiency = 0.35, loop_efficiency = 0.2;
 /* The shortest call of a library, and one step along K in a loop kernel. */
 static const double library_seconds = 3e-6, loop_step_seconds = 15e-9;
+/* One step of a recurrence, which is mostly latency. */
+static const double recurrent_step_seconds = 1e-6;
 
 static struct gpu_rates rates_of(const struct pass_context *context)
 {
@@ -67,6 +69,8 @@ bool half_pays(const struct graph *graph, const struct pass_context *context)
     FOR_NODES (node, graph) {
         if (node_class(node) == CLASS_CONTRACTION)
             gain += saved_by_half(node, rates_of(context));
+        if (node->op == OP_RECURRENT)
+            gain += node_flops(node) / (loop_efficiency * rates_of(context).fp32_flops);
         for (int i = 0; node->op == OP_MATMUL && i < node->n_inputs; i++) {
             const struct node *base = node_under_views(node->inputs[i]);
             if (base->op == OP_INPUT && !is_weight(base) && !dtype_is_half(base->type.dtype) &&
@@ -95,6 +99,8 @@ double graph_seconds(const struct graph *graph, const struct pass_context *conte
     FOR_NODES (node, graph)
         if (node_class(node) == CLASS_CONTRACTION)
             seconds += half_seconds(node, context);
+        else if (node->op == OP_RECURRENT)
+            seconds += (double)node->type.dims[1] * recurrent_step_seconds;
     return seconds;
 }
 

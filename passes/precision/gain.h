@@ -9,6 +9,7 @@ static inline int factor_count(const struct node *contraction)
 {
     return contraction->op == OP_ATTENTION            ? 3
            : contraction->op == OP_ATTENTION_BACKWARD ? 5
+           : contraction->op == OP_RECURRENT          ? 2
                                                       : contraction->n_inputs;
 }
 

@@ -9,10 +9,9 @@ enum { FEWEST_FOR_REPLACEABLE_SIGNS = 32 };
 
 static bool is_narrow(const struct node *node)
 {
-    return node_class(node) == CLASS_CONTRACTION
-               ? node->math != PRECISION_FP32
-               : node_class(node) != CLASS_LEAF && node->op != OP_CAST && node_class(node) != CLASS_VIEW &&
-                     node->type.dtype == DTYPE_F16;
+    return node_multiplies(node) ? node->math != PRECISION_FP32
+                                 : node_class(node) != CLASS_LEAF && node->op != OP_CAST &&
+                                       node_class(node) != CLASS_VIEW && node->type.dtype == DTYPE_F16;
 }
 
 static bool is_softmax_exponential(const struct node *node)
@@ -36,7 +35,7 @@ static void watch_inputs(const struct graph *graph, const struct input_range *ra
     bool *reaches = allocate(graph->nodes.count, sizeof *reaches); /* a narrow contraction */
     for (size_t id = graph->nodes.count; id-- > 0;) {
         const struct node *node = graph->nodes.items[id];
-        reaches[id] |= node_class(node) == CLASS_CONTRACTION && is_narrow(node);
+        reaches[id] |= node_multiplies(node) && is_narrow(node);
         for (int i = 0; i < node->n_inputs; i++)
             reaches[node->inputs[i]->id] |= reaches[id] && passes_magnitude(node, i);
     }
@@ -107,8 +106,8 @@ static bool has_mixed_signs(const struct graph *graph, const struct node *contra
 static bool may_hide_overflow(const struct graph *graph, const struct node *node, int operand,
                               bool is_read_whole)
 {
-    if (node_class(node) == CLASS_DEDICATED)
-        return true;
+    if (node_class(node) == CLASS_DEDICATED) /* a recurrence turns an infinite input into NaN */
+        return node->op != OP_RECURRENT || operand > 0 || node->inputs[0]->type.dtype != DTYPE_F16;
     if (node->op == OP_ATTENTION) /* a score of -inf gives a weight of zero */
         return operand != 2;
     if (node->op == OP_CONV && node->attributes.conv.has_prologue)
@@ -161,6 +160,7 @@ static void watch_overflows(const struct graph *graph, const struct placement *h
             watch->stores = may_overflow;
             continue;
         }
+        may_overflow |= node->op == OP_RECURRENT && node->math == PRECISION_FP16; /* in its vector */
         watch->loads = may_overflow && !node->in_place;
         for (int i = 0; i < node->n_inputs; i++) {
             if (!watches[node_under_views(node->inputs[i])->id].loads)

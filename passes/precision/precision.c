@@ -205,12 +205,28 @@ static bool is_narrow_table(const struct node *table, enum dtype half)
     return range.largest < 256 && range.rms > 1e-4;
 }
 
+/* The states stay FP32, since they add up over the steps. */
+static struct decision decide_recurrence(const struct assignment *assignment, struct graph *graph,
+                                         struct node *node)
+{
+    enum precision math =
+        node->type.dtype == DTYPE_F64 ? PRECISION_FP32 : choose_math(assignment, graph, node);
+    /* The instruction that its kernels use came with BF16. */
+    node->in_loop_kernel = !gpu_has(assignment->context->architecture, GPU_BF16);
+    if (math == PRECISION_TF32)
+        node_explain(graph, node, "fp32: a recurrence has no kernel for TF32");
+    return (struct decision){math == PRECISION_TF32 ? PRECISION_FP32 : math,
+                             dtype_promote(node->type.dtype, DTYPE_F32)};
+}
+
 static struct decision decide(const struct assignment *assignment, struct graph *graph, struct node *node)
 {
     enum dtype dtype = node->type.dtype, half = storage_type(layer_precision(assignment, node));
     if (node_class(node) == CLASS_VIEW ||
         (node->op == OP_RESULT && node->inputs[0]->op == OP_ATTENTION_BACKWARD))
         return (struct decision){.dtype = stored(assignment, node->inputs[0])};
+    if (node->op == OP_RECURRENT)
+        return decide_recurrence(assignment, graph, node);
     if (!dtype_is_float(dtype) || dtype == DTYPE_F64 || node_class(node) == CLASS_LEAF || node->op == OP_CAST)
         return (struct decision){
             .math = node_class(node) == CLASS_CONTRACTION ? PRECISION_FP32 : PRECISION_AUTO, .dtype = dtype};
@@ -266,6 +282,11 @@ static struct node *apply_decision(struct graph *graph, struct node *node, void 
     struct decision decision = assignment->decisions[node->id];
     node->type.dtype = decision.dtype;
     node->math = decision.math;
+    if (node->op == OP_RECURRENT && dtype_is_half(storage_type(node->math)) &&
+        node->inputs[1]->type.dtype != storage_type(node->math)) {
+        struct node *matrix = convert_operand(assignment, graph, node->inputs[1], storage_type(node->math));
+        node->inputs[1] = matrix ? matrix : node->inputs[1];
+    }
     int n_converted = node_class(node) == CLASS_CONTRACTION ? factor_count(node) : decision.narrow_table;
     int keep = op_table[node->op].attributes == ATTRIBUTES_ATTENTION ? attention_keep_index(node) : 0;
     for (int i = 0; i < node->n_inputs; i++) {

@@ -50,6 +50,7 @@ static bool is_activation(const struct node *node)
     case OP_EXPM1:
     case OP_SOFTMAX:
     case OP_LOG_SOFTMAX:
+    case OP_RECURRENT:
     case OP_ATTENTION: return true;
     default: return is_magnifier(node);
     }
@@ -117,8 +118,7 @@ static void mark_feeders(const struct graph *graph, struct exactness *exact)
 {
     for (size_t id = graph->nodes.count; id-- > 0;) {
         const struct node *node = graph->nodes.items[id];
-        bool passes_on =
-            exact[id].feeds_exact && node_class(node) != CLASS_CONTRACTION && node->op != OP_NORMALIZE;
+        bool passes_on = exact[id].feeds_exact && !node_multiplies(node) && node->op != OP_NORMALIZE;
         for (int i = 0; i < node->n_inputs; i++)
             exact[node->inputs[i]->id].feeds_exact |= exact[id].reason || passes_on;
     }

@@ -79,7 +79,7 @@ struct graph *widen_graph(const struct graph *graph, bool exact_weights)
             node->type.dtype = node->inputs[0]->type.dtype;
         else if (node_class(node) != CLASS_LEAF && node->op != OP_CAST && !is_output[node->id])
             widen(node);
-        if (node_class(node) == CLASS_CONTRACTION)
+        if (node_multiplies(node))
             node->math = PRECISION_FP32;
         node->in_loop_kernel |= node->op == OP_CONV_FILTER;
         for (int i = 0; i < node->n_inputs; i++)

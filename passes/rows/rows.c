@@ -6,6 +6,7 @@
  */
 #include "passes/rows/rows.h"
 
+#include "ir/recurrence.h"
 #include "passes/rows/pattern.h"
 
 #include <stdlib.h>
@@ -177,6 +178,7 @@ static int result_axis(const struct node *node, int index, int axis)
 {
     switch (node->op) {
     case OP_TRANSPOSE: return through_transpose(node, axis);
+    case OP_RECURRENT: return axis == 1 && recurrence_has_rows(node, index) ? 2 : NO_AXIS;
     case OP_GATHER: return through_gather(node, index, axis);
     case OP_MATMUL: return through_matmul(node, index, axis);
     case OP_CONV:

@@ -8,6 +8,7 @@
  * So the launch that the backward pass waits for also sums the bias's gradient, and the loss is summed on
  * another stream. Where there is no such gradient, the loss still joins the first launch. */
 #include "passes/pass.h"
+#include "passes/rewrite.h"
 
 #include <stdlib.h>
 
@@ -45,8 +46,7 @@ bool postpone_totals(struct graph *graph, const struct pass_context *context)
         return false;
     struct listing listing = {.is_held = allocate(graph->nodes.count, sizeof(bool))};
     FOR_NODES (node, graph) {
-        if (node_class(node) == CLASS_CONTRACTION ||
-            (reads_any(node, listing.is_held) && type_count(&node->type) != 1))
+        if (node_multiplies(node) || (reads_any(node, listing.is_held) && type_count(&node->type) != 1))
             release_held(&listing);
         listing.is_held[node->id] = is_total(node) || reads_any(node, listing.is_held);
         if (listing.is_held[node->id])

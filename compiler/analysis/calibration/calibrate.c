@@ -57,7 +57,7 @@ static void expose_deciding_values(struct graph *graph)
     enum { COMPUTED = 1, DECIDES = 2, EXPOSED = 4 };
     unsigned char *marks = allocate(graph->nodes.count, 1);
     FOR_NODES (node, graph) {
-        marks[node->id] = node_class(node) == CLASS_CONTRACTION;
+        marks[node->id] = node_multiplies(node);
         for (int i = 0; i < node->n_inputs; i++)
             marks[node->id] |= marks[node->inputs[i]->id];
     }
@@ -222,7 +222,7 @@ static bool check_or_recall(struct check *check)
 static bool has_contraction(const struct graph *graph)
 {
     FOR_NODES (node, graph)
-        if (node_class(node) == CLASS_CONTRACTION)
+        if (node_multiplies(node))
             return true;
     return false;
 }

@@ -28,7 +28,7 @@ static bool makes_narrow_values(const struct node *node)
 {
     bool is_table = node->op == OP_GATHER && is_weight(node->inputs[0]);
     return dtype_is_float(node->type.dtype) &&
-           (node_class(node) == CLASS_CONTRACTION || node->op == OP_NORMALIZE || is_table);
+           (node_multiplies(node) || node->op == OP_NORMALIZE || is_table);
 }
 
 static int latest_owner(const int *owners, const struct node *node)
@@ -100,8 +100,7 @@ static double local_error(const struct ranking *ranking, const struct node *node
     for (int i = 0; i < node->n_inputs; i++) {
         const struct node *operand = node->inputs[i];
         operands[i] = ranking->rounded[operand->id];
-        if (node_class(node) != CLASS_CONTRACTION && node_class(operand) == CLASS_LEAF &&
-            operand->op != OP_INPUT)
+        if (!node_multiplies(node) && node_class(operand) == CLASS_LEAF && operand->op != OP_INPUT)
             operands[i] = operand->attributes.constant.value;
     }
     struct diag ignored = {0};

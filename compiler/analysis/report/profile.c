@@ -3,10 +3,13 @@
 #include <math.h>
 #include <string.h>
 
+/* Of the kernels, only a recurrence uses tensor cores, and only its notes say in which type. */
 static enum precision step_precision(const struct plan_step *step)
 {
     if (step->kind == STEP_KERNEL)
-        return PRECISION_FP32;
+        return step->cores != CORES_TENSOR                      ? PRECISION_FP32
+               : step->notes && strstr(step->notes, "\nbf16: ") ? PRECISION_BF16
+                                                                : PRECISION_FP16;
     const struct contraction_math *math = step_math(step);
     return math->dtype == DTYPE_F16    ? PRECISION_FP16
            : math->dtype == DTYPE_BF16 ? PRECISION_BF16
@@ -27,7 +30,7 @@ static bool has_odd_width(const struct plan_step *step, enum precision math)
 static const char *reason_for_plain_cores(const struct plan_step *step, enum precision math,
                                           uint32_t architecture)
 {
-    if (step->kind == STEP_KERNEL)
+    if (step->kind == STEP_KERNEL && step->cores != CORES_TENSOR)
         return step->purpose == STEP_MULTIPLIES ? "a loop kernel computes this contraction"
                                                 : "it holds no matrix product";
     if (math == PRECISION_FP32)

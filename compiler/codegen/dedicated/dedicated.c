@@ -44,6 +44,7 @@ void generate_dedicated(const struct group *group, const struct kernel_context *
 {
     const struct node *node = group->members.items[0].node;
     switch (node->op) {
+    case OP_RECURRENT: generate_recurrent(node, context, launches); break;
     case OP_ARGSORT: generate_argsort(node, context, launches); break;
     case OP_SUPPRESS: generate_suppress(node, context, launches); break;
     default: assert(!"a dedicated operation without a generator");

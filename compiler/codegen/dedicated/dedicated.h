@@ -27,6 +27,8 @@ void add_dedicated_launch(struct dedicated_launches *launches, const struct kern
                           struct kernel kernel, const char *statements);
 struct kernel_operand tensor_operand(const struct node *node, bool written);
 
+void generate_recurrent(const struct node *node, const struct kernel_context *context,
+                        struct dedicated_launches *launches);
 void generate_argsort(const struct node *node, const struct kernel_context *context,
                       struct dedicated_launches *launches);
 void generate_suppress(const struct node *node, const struct kernel_context *context,

@@ -39,6 +39,8 @@ static bool any_operand_wants(const struct backward *backward, const struct node
 
 static bool apply_rule(struct backward *backward, struct node *node, struct node *dy)
 {
+    if (node->op == OP_RECURRENT)
+        return recurrent_backward(backward, node, dy);
     switch (node_class(node)) {
     case CLASS_ELEMENTWISE: return elementwise_backward(backward, node, dy);
     case CLASS_VIEW:

@@ -71,6 +71,7 @@ bool elementwise_backward(struct backward *backward, struct node *node, struct n
 bool movement_backward(struct backward *backward, struct node *node, struct node *dy);
 bool reduction_backward(struct backward *backward, struct node *node, struct node *dy);
 bool contraction_backward(struct backward *backward, struct node *node, struct node *dy);
+bool recurrent_backward(struct backward *backward, struct node *node, struct node *dy);
 
 /* normalize.c */
 

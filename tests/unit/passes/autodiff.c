@@ -187,6 +187,28 @@ static void contraction_rules(void **state)
         "m = input f64[2, 2, 3, 4]\ny = attention(q, k, v, m) keep");
 }
 
+static void recurrence_rules(void **state)
+{
+    (void)state;
+#define MASK "m = constant f64[3, 2] value=[1, 1, 1, 0, 0, 1]\n"
+    CHECK_EACH(MASK "x = input f64[3, 2, 2, 1, 2]\nw = input f64[2, 2, 2]\ns = input f64[1, 2, 2, 2]\ny = ",
+               "recurrent(x, w) cell=rnn", "recurrent(x, w, s, m) cell=rnn start mask candidate=relu",
+               "recurrent(x, w) cell=rnn candidate=leaky_relu candidate_alpha=0.3",
+               "recurrent(x, w) cell=rnn candidate=thresholded_relu candidate_alpha=0.2",
+               "recurrent(x, w) cell=rnn candidate=affine candidate_alpha=0.5 candidate_beta=1");
+    CHECK_EACH(MASK "x = input f64[3, 2, 1, 4, 2]\nw = input f64[1, 8, 2]\ns = input f64[2, 2, 1, 2]\n"
+                    "p = input f64[1, 3, 2]\ny = ",
+               "recurrent(x, w, s, p, m) cell=lstm start vectors mask reverse",
+               "recurrent(x, w, s, p) cell=lstm start vectors coupled clip=0.7",
+               "recurrent(x, w) cell=lstm gate=hard_sigmoid gate_alpha=0.4 gate_beta=0.5 candidate=elu "
+               "candidate_alpha=0.8 output=scaled_tanh output_alpha=2 output_beta=0.6");
+    CHECK_EACH(MASK "x = input f64[3, 2, 2, 3, 2]\nw = input f64[2, 6, 2]\ns = input f64[1, 2, 2, 2]\n"
+                    "b = input f64[2, 1, 2]\ny = ",
+               "recurrent(x, w, s, b, m) cell=gru start vectors mask",
+               "recurrent(x, w) cell=gru candidate=softsign",
+               "recurrent(x, w, s, m) cell=gru_reset_first start mask candidate=softplus");
+}
+
 static void every_operation_is_checked(void **state)
 {
     (void)state;
@@ -304,6 +326,7 @@ int main(void)
         cmocka_unit_test(reduction_rules),
         cmocka_unit_test(norms_with_gains),
         cmocka_unit_test(contraction_rules),
+        cmocka_unit_test(recurrence_rules),
         cmocka_unit_test(every_operation_is_checked),
         cmocka_unit_test(ties_and_kinks_follow_pytorch),
         cmocka_unit_test(tied_weights_add_up),

@@ -1,37 +1,56 @@
-"""The LSTM, unrolled. PyTorch unrolls its other recurrent layers, but leaves this one to a library."""
+"""Recurrent layers."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch.nn import functional
+from .._recurrences import recurrent
+from .._rules import Call, aten, rule
+from .._syntax import Expression, Value, net
+from .layers import settings
 
-from .._rules import aten, decomposition
-
-
-def _sweep(x: Any, hidden: Any, cell: Any, weights: Sequence[Any], biased: bool, backwards: bool) -> Any:
-    """One layer in one direction. The weights: the input's, the state's, their biases and a projection."""
-    biases, projection = (weights[2:4], weights[4:]) if biased else ([None, None], weights[2:])
-    order, outputs = slice(None, None, -1 if backwards else 1), []
-    for gates in functional.linear(x, weights[0], biases[0]).unbind()[order]:
-        write, forget, new, read = (gates + functional.linear(hidden, weights[1], biases[1])).chunk(4, -1)
-        cell = forget.sigmoid() * cell + write.sigmoid() * new.tanh()
-        hidden = read.sigmoid() * cell.tanh()
-        hidden = functional.linear(hidden, *projection) if projection else hidden
-        outputs.append(hidden)
-    return torch.stack(outputs[order]), hidden, cell
+_KINDS = {
+    aten.lstm.input: "lstm",
+    aten.gru.input: "gru",
+    aten.rnn_tanh.input: "tanh",
+    aten.rnn_relu.input: "relu",
+}
 
 
-@decomposition(aten.lstm.input)
-def _lstm(x: Any, start: Sequence[Any], weights: Sequence[Any], *settings: Any) -> Any:
-    biased, n_layers, dropout, training, bidirectional, batch_first = settings
-    x, ways, sweeps = x.transpose(0, 1) if batch_first else x, 1 + bidirectional, []
-    count = len(weights) // (n_layers * ways)
-    for layer in range(n_layers):
-        x = torch.dropout(x, dropout, training) if layer else x
-        for way, i in enumerate(range(layer * ways, (layer + 1) * ways)):
-            own = weights[i * count : (i + 1) * count]
-            sweeps.append(_sweep(x, start[0][i], start[1][i], own, biased, way > 0))
-        x = torch.cat([outputs for outputs, _, _ in sweeps[-ways:]], -1)
-    _, hiddens, cells = zip(*sweeps, strict=True)
-    return x.transpose(0, 1) if batch_first else x, torch.stack(hiddens), torch.stack(cells)
+@rule(recurrent)
+def _recurrent(
+    call: Call,
+    kind: str,
+    x: Value,
+    lengths: Value | None,
+    starts: Sequence[Value],
+    weights: Sequence[Value],
+    *options: Any,
+) -> list[Expression]:
+    biased, n_layers, dropout, training, bidirectional, *batch_first = options
+    dropout = dropout if training and n_layers > 1 else 0
+    if dropout:
+        call.require_training()
+    is_projected = len(weights) // (n_layers * (1 + bidirectional)) % 2
+    keywords = settings(
+        num_layers=(n_layers, 1),
+        nonlinearity=(kind == "relu" and kind, False),
+        bias=(biased, True),
+        batch_first=(any(batch_first), False),
+        dropout=(dropout, 0),
+        bidirectional=(bidirectional, False),
+        proj_size=(starts[0].shape[2] if is_projected else 0, 0),
+    )
+    keywords |= dict(zip(("h0", "c0"), starts, strict=False)) | (
+        {} if lengths is None else {"lengths": lengths}
+    )
+    block = getattr(net, kind if kind in ("lstm", "gru") else "rnn")
+    results = block(x, starts[-1].shape[2], **keywords, weights=weights)
+    return [results[i] for i in range(1 + len(starts))]
+
+
+@rule(*_KINDS)
+def _layer(call: Call, x: Value, starts: Any, *rest: Any) -> list[Expression]:
+    """As a program that was exported already has them."""
+    return _recurrent(
+        call, _KINDS[call.operator], x, None, [starts] if isinstance(starts, Value) else starts, *rest
+    )
