@@ -31,11 +31,28 @@ static void *start_gpu(void *ordinal)
     return NULL;
 }
 
+/* A model that draws random numbers is checked without counting its runs, so that every trial draws the same.
+ * Such a trial's plan is not the one to keep. */
+static struct calibration *calibrate_on_first_draws(struct graph *graph,
+                                                    const struct compile_options *options,
+                                                    const struct calibration_request *request,
+                                                    struct diag *diag)
+{
+    struct graph_output count = graph->outputs.items[--graph->outputs.count];
+    struct compilation *trial = NULL;
+    struct calibration *calibration = calibrate(graph, options, request, &trial, diag);
+    compilation_destroy(trial);
+    LIST_PUSH(graph->outputs, count);
+    return calibration;
+}
+
 static struct compilation *calibrate_and_compile(struct graph *graph, struct compile_options options,
                                                  const struct calibration_request *request, struct diag *diag)
 {
     struct compilation *compilation = NULL;
-    struct calibration *calibration = calibrate(graph, &options, request, &compilation, diag);
+    bool draws = graph->mode == GRAPH_INFERENCE && graph_count_results(graph) < graph->outputs.count;
+    struct calibration *calibration = draws ? calibrate_on_first_draws(graph, &options, request, diag)
+                                            : calibrate(graph, &options, request, &compilation, diag);
     if (calibration && !compilation) {
         options.ranges = calibration->ranges;
         options.input_ranges = calibration->input_ranges;

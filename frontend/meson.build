@@ -1,4 +1,6 @@
 frontend_sources = files(
+  'compose.c',
+  'einsum.c',
   'files/npy.c',
   'files/npz.c',
   'files/safetensors.c',
@@ -44,7 +46,6 @@ frontend_sources = files(
   'onnx/operators/compose.c',
   'onnx/operators/constants.c',
   'onnx/operators/control.c',
-  'onnx/operators/einsum.c',
   'onnx/operators/forest.c',
   'onnx/operators/indexing.c',
   'onnx/operators/loops.c',
@@ -74,9 +75,11 @@ frontend_sources += custom_target('scanner', input: 'language/scanner.l', output
 frontend_sources += custom_target('onnx', input: 'onnx/onnx.proto', output: ['onnx.pb-c.c', 'onnx.pb-c.h'],
   command: [find_program('protoc-c'), '--proto_path', meson.current_source_dir() / 'onnx', '--c_out=@OUTDIR@', '@PLAINNAME@'])
 frontend_sources += embed.process(
+  'onnx/operators/loss_operators.net',
   'onnx/operators/microsoft.net',
   'onnx/operators/ml.net',
   'onnx/operators/old_opsets.net',
+  'onnx/operators/random_draws.net',
   'onnx/operators/ordering.net',
   'prelude/activations.net',
   'prelude/attention.net',
@@ -88,6 +91,7 @@ frontend_sources += embed.process(
   'prelude/norms.net',
   'prelude/optimizers.net',
   'prelude/pooling.net',
+  'prelude/random.net',
   'prelude/recurrent.net',
   'prelude/resampling.net',
   'prelude/sampling.net',

@@ -9,6 +9,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { LEAST_SEEDS = 2, MOST_RUNS = 512 };
 /* In floating-point operations of the reference. Past the second, only one further run is made in all. */
@@ -108,9 +109,23 @@ static bool vary_input(struct checker *checker, const struct variation *variatio
     return true;
 }
 
+/* A model that draws random numbers is compared on those of its first run. */
+static bool rewind_draws(const struct session *session)
+{
+    const struct graph *graph = session->graph;
+    for (uint32_t i = 0; i < session->plan->n_states; i++)
+        for (size_t k = 0; k < graph->states.count; k++)
+            if (!strcmp(graph->states.items[k].name, session->plan->states[i].tensor.name) &&
+                !executor_set_state(session->executor, &session->plan->states[i],
+                                    &graph->states.items[k].node->attributes.constant.value, session->diag))
+                return false;
+    return true;
+}
+
 static bool run_plan(struct session *session)
 {
-    bool ok = session_set_inputs(session) && executor_run(session->executor, 1, session->diag);
+    bool ok = rewind_draws(session) && session_set_inputs(session) &&
+              executor_run(session->executor, 1, session->diag);
     for (uint32_t i = 0; ok && i < session->outputs.count; i++)
         ok = executor_get_output(session->executor, i, &session->outputs.values[i], session->diag);
     return ok;
@@ -196,7 +211,7 @@ static bool try_run(struct checker *checker, const struct variation *variation, 
     if (variation->kind == SCALED && outcome->off < session->outputs.count &&
         defeats_fp32(checker, outcome->off))
         outcome->excuse = "FP32 is outside the tolerance too";
-    for (size_t i = 0; i < session->outputs.count; i++)
+    for (size_t i = 0; i < session->graph->outputs.count; i++)
         free(checker->expected[i].data);
     return ran;
 }
@@ -268,7 +283,7 @@ bool check_other_inputs(struct session *session, const char **failed)
 {
     struct arena *arena = &session->arena;
     struct checker checker = {session, session->inputs,
-                              arena_allocate(arena, session->outputs.count, sizeof(struct tensor)),
+                              arena_allocate(arena, session->graph->outputs.count, sizeof(struct tensor)),
                               arena_allocate(arena, session->outputs.count, sizeof(struct tally))};
     *failed = NULL;
     session->inputs = ports_like(&checker.sample, arena);

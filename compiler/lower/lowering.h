@@ -85,6 +85,8 @@ bool write_constants(struct lowering *lowering, struct diag *diag);
 
 /* states.c */
 void place_states(struct lowering *lowering);
+/* In its place, for a graph that lists the same states as the lender's. */
+void borrow_states(struct lowering *lowering, const struct lowering *lender);
 bool write_states(struct lowering *lowering, struct diag *diag);
 
 /* steps.c: one step and one task for each group, then what scheduling and memory planning add to them. */

@@ -50,6 +50,15 @@ void place_states(struct lowering *lowering)
     }
 }
 
+void borrow_states(struct lowering *lowering, const struct lowering *lender)
+{
+    for (size_t i = 0; i < lowering->graph->states.count; i++) {
+        size_t lent = lender->buffer_of[lender->graph->states.items[i].node->id] - 1;
+        LIST_PUSH(lowering->tasks.buffers, lender->tasks.buffers.items[lent]);
+        lowering->buffer_of[lowering->graph->states.items[i].node->id] = lowering->tasks.buffers.count;
+    }
+}
+
 static struct plan_place place_of(const struct lowering *lowering, const struct node *state)
 {
     struct plan_place place = {state->type.dtype,

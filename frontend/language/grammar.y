@@ -31,6 +31,7 @@ int net_lex(NET_STYPE *value, struct location *location, struct parser *parser);
 %token <int64_t> INTEGER "integer"
 %token <double> REAL "number"
 %token <const char *> STRING "string" LABEL_TEXT "label text"
+%token <enum operator_kind> UPDATE "'+=' or the like"
 %token LABEL "label"
 %token BLOCK "'block'" PARAM "'param'" INPUT "'input'" OUTPUT "'output'" INCLUDE "'include'" TRAIN "'train'"
 %token FOR "'for'" IN "'in'" IF "'if'" ELSE "'else'" RETURN "'return'"
@@ -73,6 +74,7 @@ statement
     : expression
     | choice
     | names '=' values             { $$ = MAKE(SYNTAX_ASSIGN, @1, .items = $1, .value = syntax_values(parser, $3)); }
+    | name UPDATE expression       { $$ = syntax_update(parser, $1, $2, @2, $3); }
     | RETURN values                { $$ = MAKE(SYNTAX_RETURN, @1, .value = syntax_values(parser, $2)); }
     | FOR names IN expression body { $$ = MAKE(SYNTAX_FOR, @1, .items = $2, .source = $4, .body = $5); }
     | label body                   { $$ = MAKE(SYNTAX_SCOPE, @1, .label = $1, .body = $2); }

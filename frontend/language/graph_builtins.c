@@ -1,4 +1,5 @@
 /* The builtins that expose the other ops of ir/ops.def. The prelude gives them PyTorch's signatures. */
+#include "frontend/einsum.h"
 #include "frontend/language/builtins.h"
 #include "ir/build.h"
 
@@ -130,14 +131,29 @@ static struct value builtin_pad(struct interpreter *in, const struct value *argu
                                arguments[3].integer, value_number(arguments[4])));
 }
 
+/* The caller frees. */
+static struct node **nodes_of(struct value tensors)
+{
+    struct node **nodes = (struct node **)allocate((size_t)tensors.count, sizeof(struct node *));
+    for (int i = 0; i < tensors.count; i++)
+        nodes[i] = list_item(tensors, i).node;
+    return nodes;
+}
+
+static struct value builtin_einsum(struct interpreter *in, const struct value *arguments)
+{
+    struct node **operands = nodes_of(arguments[1]);
+    struct node *node = compose_einsum(in->graph, arguments[0].string, operands, arguments[1].count);
+    free((void *)operands);
+    return built(in, node);
+}
+
 static struct value builtin_concat(struct interpreter *in, const struct value *arguments)
 {
     int count = arguments[0].count;
     if (!count)
         return fail(in, "the list of tensors is empty");
-    struct node **parts = (struct node **)allocate((size_t)count, sizeof(struct node *));
-    for (int i = 0; i < count; i++)
-        parts[i] = list_item(arguments[0], i).node;
+    struct node **parts = nodes_of(arguments[0]);
     struct node *node = build_concat(in->graph, parts, count, arguments[1].integer);
     free((void *)parts);
     return built(in, node);
@@ -244,6 +260,7 @@ const struct builtin graph_builtins[] = {
     {"_attention", builtin_attention},
     {"_axis", builtin_axis},
     {"_conv", builtin_conv},
+    {"_einsum", builtin_einsum},
     {"_normalize", builtin_normalize},
     {"_pad", builtin_pad},
     {"_reduce", builtin_reduce},

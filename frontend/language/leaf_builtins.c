@@ -58,6 +58,15 @@ static struct value builtin_weight(struct interpreter *in, const struct value *a
     return declare_weight(in, arguments, ROLE_PARAMETER);
 }
 
+/* As `weight`, with a distribution that the user chose, and that the model's depth does not change. */
+static struct value builtin_chosen_weight(struct interpreter *in, const struct value *arguments)
+{
+    struct value weight = declare_weight(in, arguments, ROLE_PARAMETER);
+    if (weight.kind)
+        weights_entry(in->weights, weight.node->name)->owner->initialiser.adjustable = false;
+    return weight;
+}
+
 static struct value builtin_buffer(struct interpreter *in, const struct value *arguments)
 {
     /* One that is not persistent is saved with the optimizer's states, and not in the state_dict. */
@@ -223,6 +232,7 @@ static struct value builtin_target_of(struct interpreter *in, const struct value
 
 const struct builtin leaf_builtins[] = {
     {"target_input", builtin_target_input},
+    {"_chosen_weight", builtin_chosen_weight},
     {"_iota", builtin_iota},
     {"_nearest_places", builtin_nearest_places},
     {"_places", builtin_places},

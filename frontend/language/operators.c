@@ -3,6 +3,7 @@
 #include "ir/build.h"
 
 #include <math.h>
+#include <string.h>
 
 static const char *const spellings[] = {"+", "-",  "*", "/",  "//", "%",   "**", "@", "==", "!=",
                                         "<", "<=", ">", ">=", "in", "and", "or", "-", "not"};
@@ -109,6 +110,9 @@ static bool is_tensor_operand(struct value value)
 struct value apply_binary(struct interpreter *in, enum operator_kind operation, struct value a,
                           struct value b)
 {
+    if (operation == OPERATOR_IN && a.kind == VALUE_STRING && b.kind == VALUE_STRING)
+        return spend_steps(in, (int64_t)strlen(b.string) / 8) ? value_bool(strstr(b.string, a.string))
+                                                              : ABSENT;
     if (operation == OPERATOR_IN)
         return b.kind == VALUE_LIST ? contains(in, b, a) : fail_operands(in, operation, a, b);
     if ((a.kind == VALUE_TENSOR || b.kind == VALUE_TENSOR) && is_tensor_operand(a) && is_tensor_operand(b))

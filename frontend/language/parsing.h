@@ -45,6 +45,9 @@ struct sequence sequence_append(struct sequence sequence, struct syntax *item);
 struct syntax *syntax_chain(struct parser *parser, struct syntax *left, struct syntax *link);
 struct syntax *syntax_binary(struct parser *parser, struct syntax *left, enum operator_kind operation,
                              struct location location, struct syntax *right);
+/* `name += value` as `name = name + (value)`. */
+struct syntax *syntax_update(struct parser *parser, struct syntax *name, enum operator_kind operation,
+                             struct location location, struct syntax *value);
 struct syntax *syntax_slice(struct parser *parser, struct location location, struct syntax *start,
                             struct syntax *stop, struct syntax *step);
 /* `a, b` is a list, and `a` is itself. */

@@ -14,6 +14,7 @@
 #include "norms.net.h"
 #include "optimizers.net.h"
 #include "pooling.net.h"
+#include "random.net.h"
 #include "recurrent.net.h"
 #include "resampling.net.h"
 #include "sampling.net.h"
@@ -45,6 +46,7 @@ static const struct source_file prelude[] = {
     {"prelude/recurrent.net", recurrent_net},
     {"prelude/losses.net", losses_net},
     {"prelude/optimizers.net", optimizers_net},
+    {"prelude/random.net", random_net},
 };
 
 /* Blocks come first, so that one may be used above its definition. */
@@ -122,7 +124,7 @@ static bool run_program(struct interpreter *in, const char *path)
     if (!in->graph->outputs.count)
         return diag_error_at(in->diag, (struct location){&file},
                              "the model has no output; declare one with 'output NAME = ...'");
-    return !in->options->train || build_training_step(in, path);
+    return in->options->train ? build_training_step(in, path) : count_runs(in);
 }
 
 static bool train_imported(struct interpreter *in, const char *path)

@@ -218,6 +218,10 @@ LABEL_PART [A-Za-z0-9_]|\{[^{}\n]*\}
 "!="  return TOKEN_NOT_EQUAL;
 "<="  return TOKEN_LESS_EQUAL;
 ">="  return TOKEN_GREATER_EQUAL;
+"+="  value->TOKEN_UPDATE = OPERATOR_ADD; return TOKEN_UPDATE;
+"-="  value->TOKEN_UPDATE = OPERATOR_SUBTRACT; return TOKEN_UPDATE;
+"*="  value->TOKEN_UPDATE = OPERATOR_MULTIPLY; return TOKEN_UPDATE;
+"/="  value->TOKEN_UPDATE = OPERATOR_DIVIDE; return TOKEN_UPDATE;
 "("   return open_bracket(parser, location, BRACKET_ROUND, '(');
 "["   return open_bracket(parser, location, ends_value(parser->previous) ? BRACKET_INDEX : BRACKET_LIST, '[');
 "{"   parser->in_header = false; return open_bracket(parser, location, BRACKET_BODY, '{');

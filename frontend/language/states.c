@@ -1,5 +1,6 @@
 /* The builtins of training: states and their next values, freezing, gradients and random numbers.
  * Only the last next value that a state is given counts. */
+#include "base/random.h"
 #include "frontend/language/builtins.h"
 #include "ir/build.h"
 
@@ -200,8 +201,13 @@ static struct value builtin_update(struct interpreter *in, const struct value *a
 
 static struct value builtin_update_only_if(struct interpreter *in, const struct value *arguments)
 {
-    in->training.may_update = arguments[0].node;
-    return NONE;
+    struct node *condition = arguments[0].node, *earlier = in->training.may_update;
+    if (!check_training(in))
+        return ABSENT;
+    if (condition->type.dtype != DTYPE_BOOL || condition->type.rank)
+        return fail(in, "expected a scalar bool, not %s", type_name(&condition->type).text);
+    in->training.may_update = earlier ? build_binary(in->graph, OP_AND, earlier, condition) : condition;
+    return built(in, in->training.may_update).kind ? NONE : ABSENT;
 }
 
 /* By id, the nodes that the objective's gradient reaches. The caller frees. */
@@ -263,16 +269,19 @@ static struct node *build_random_key(struct interpreter *in)
     return build_binary(in->graph, OP_ADD, step, build_binary(in->graph, OP_MUL, seed, spacing));
 }
 
+/* (shape, salt). Each call has a stream of its own, which a salt other than 0 moves elsewhere. */
 static struct value builtin_rand(struct interpreter *in, const struct value *arguments)
 {
     struct training *training = &in->training;
     struct type type;
-    if (!(has_gradients(in) || check_training(in)) ||
-        !value_to_type(in, value_string("f32"), arguments[0], &type))
+    if (!value_to_type(in, value_string("f32"), arguments[0], &type))
         return ABSENT;
     if (!training->random_key)
         training->random_key = build_random_key(in);
-    return built(in, build_random(in->graph, training->random_key, training->n_random_streams++, &type));
+    int64_t offset =
+        arguments[1].integer ? (int64_t)(random_bits((uint64_t)arguments[1].integer, 0) >> 34) : 0;
+    return built(in,
+                 build_random(in->graph, training->random_key, offset + training->n_random_streams++, &type));
 }
 
 static struct value builtin_detach(struct interpreter *in, const struct value *arguments)
@@ -288,14 +297,29 @@ static void list_state(struct interpreter *in, const char *name, struct node *no
               (struct graph_state){name, node, (enum constant_role)node->attributes.constant.role});
 }
 
+bool count_steps(struct interpreter *in)
+{
+    begin_layer(in, "step");
+    struct node *step = internal_state(in, "step", &counter, 0);
+    struct node *next = build_with_scalar(in->graph, OP_ADD, step, 1);
+    if (next)
+        set_next_value(in, step, next);
+    return built(in, next).kind;
+}
+
+bool count_runs(struct interpreter *in)
+{
+    return !in->training.internal.count || (count_steps(in) && list_states(in));
+}
+
 bool list_states(struct interpreter *in)
 {
-    for (size_t i = 0; i < in->weights->all.count; i++)
+    for (size_t i = 0; in->options->train && i < in->weights->all.count; i++)
         list_state(in, in->weights->all.items[i]->name, in->weights->all.items[i]->owner->node);
     for (size_t i = 0; i < in->training.internal.count; i++) {
         struct node *node = in->training.internal.items[i];
         const struct weight *namesake = map_get(&in->weights->by_name, node->name, strlen(node->name));
-        if (namesake)
+        if (namesake && in->options->train)
             return diag_error_at(in->diag, namesake->location,
                                  "a weight cannot be named '%s', since training keeps a state of that name",
                                  node->name);
@@ -319,14 +343,14 @@ const struct builtin state_builtins[] = {
     {"_gradients", builtin_gradients},
     {"_has_gradients", builtin_has_gradients},
     {"_is_frozen", builtin_is_frozen},
-    {"_update_only_if", builtin_update_only_if},
+    {"_rand", builtin_rand},
     {"detach", builtin_detach},
     {"freeze", builtin_freeze},
     {"is_training", builtin_is_training},
     {"latest", builtin_latest},
     {"learning_rate", builtin_learning_rate},
-    {"rand", builtin_rand},
     {"state", builtin_state},
     {"update", builtin_update},
+    {"update_only_if", builtin_update_only_if},
     {0},
 };

@@ -56,6 +56,13 @@ struct syntax *syntax_binary(struct parser *parser, struct syntax *left, enum op
     return syntax_chain(parser, left, MAKE(SYNTAX_BINARY, location, .operation = operation, .value = right));
 }
 
+struct syntax *syntax_update(struct parser *parser, struct syntax *name, enum operator_kind operation,
+                             struct location location, struct syntax *value)
+{
+    struct syntax *result = syntax_binary(parser, syntax_make(parser, name), operation, location, value);
+    return MAKE(SYNTAX_ASSIGN, name->location, .items = sequence_of(name), .value = result);
+}
+
 struct syntax *syntax_slice(struct parser *parser, struct location location, struct syntax *start,
                             struct syntax *stop, struct syntax *step)
 {

@@ -174,16 +174,6 @@ static bool run_optimizer(struct interpreter *in, const struct recipe *recipe, s
     return result.kind;
 }
 
-static bool count_steps(struct interpreter *in)
-{
-    begin_layer(in, "step");
-    struct node *step = internal_state(in, "step", &(struct type){DTYPE_I64}, 0);
-    struct node *next = build_with_scalar(in->graph, OP_ADD, step, 1);
-    if (next)
-        set_next_value(in, step, next);
-    return built(in, next).kind;
-}
-
 static const struct graph_output *find_output(const struct graph_output *outputs, size_t count,
                                               const char *name)
 {

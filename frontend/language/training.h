@@ -38,6 +38,10 @@ void set_next_value(struct interpreter *in, const struct node *state, struct nod
 void adopt_next_values(struct interpreter *in);
 /* Marks the weights that are frozen, and fails on a pattern that matches none. */
 bool apply_freezings(struct interpreter *in);
+/* Gives the state `step` its next value. */
+bool count_steps(struct interpreter *in);
+/* After a model has run for inference: if it draws random numbers, `step` counts its runs. */
+bool count_runs(struct interpreter *in);
 /* Lists every state in the graph, and their next values after its outputs. */
 bool list_states(struct interpreter *in);
 void training_release(struct training *training);

@@ -3,19 +3,25 @@
 #include "frontend/onnx/call.h"
 #include "frontend/onnx/inner_operator.h"
 
+#include "loss_operators.net.h"
 #include "microsoft.net.h"
 #include "ml.net.h"
 #include "old_opsets.net.h"
 #include "ordering.net.h"
+#include "random_draws.net.h"
 
 #include <string.h>
 
 static const struct source_file standard_files[] = {
+    {"operators/loss_operators.net", loss_operators_net},
     {"operators/microsoft.net", microsoft_net},
     {"operators/ml.net", ml_net},
     {"operators/old_opsets.net", old_opsets_net},
+    {"operators/random_draws.net", random_draws_net},
     {"operators/ordering.net", ordering_net},
 };
+
+enum { N_RANDOM_STATES = 2 }; /* `step` and `seed` */
 
 struct operator_blocks {
     struct interpreter in;
@@ -225,7 +231,8 @@ static struct node *import_block(struct call *call)
     in->host = outer.host;
     if (!result.kind)
         return graph_fail(call->graph, "its block failed");
-    if (blocks->weights.all.count || in->training.internal.count)
+    if (blocks->weights.all.count ||
+        in->training.internal.count > (in->training.random_key ? N_RANDOM_STATES : 0))
         return graph_fail(call->graph, "its block cannot declare weights or states; pass them as inputs");
     take_outputs(in, call, result);
     return NULL;
@@ -288,6 +295,24 @@ bool open_blocks(struct importer *importer)
     in->context.realm = REALM_USER;
     return opened &&
            (!blocks->options.operators_path || run_users_file(blocks, blocks->options.operators_path));
+}
+
+bool finish_draws(struct importer *importer)
+{
+    struct interpreter *in = &importer->blocks->in;
+    if (!importer->options->train)
+        return count_runs(in);
+    /* The loss and the optimizer have states of those names, so the model's own get others. */
+    for (size_t i = 0; i < in->training.internal.count; i++) {
+        struct node *state = in->training.internal.items[i];
+        bool counts = !strcmp(state->name, "step");
+        state->name = arena_format(&in->graph->arena, "random.%s", state->name);
+        struct weight *weight = weights_entry(importer->states, state->name);
+        weight->node = state;
+        weight->declared = true;
+        weight->next = counts ? build_with_scalar(in->graph, OP_ADD, state, 1) : NULL;
+    }
+    return true;
 }
 
 void close_blocks(struct importer *importer)

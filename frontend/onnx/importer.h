@@ -79,6 +79,8 @@ extern const struct onnx_operator onnx_masked_fill;
 
 /* blocks.c. The caller closes them, also after a failure. */
 bool open_blocks(struct importer *importer);
+/* After the import: if a block drew random numbers, each run or step is to draw others. */
+bool finish_draws(struct importer *importer);
 void close_blocks(struct importer *importer);
 /* By the name of the block, which may be any text. */
 const struct onnx_operator *find_block_operator(struct importer *importer, const char *name);

@@ -96,7 +96,23 @@ static struct value builtin_leaf_values(struct interpreter *in, const struct val
     return list_append(in, list, value_bool(result.has_negative));
 }
 
+static struct value builtin_element_type(struct interpreter *in, const struct value *arguments)
+{
+    enum dtype dtype;
+    return read_dtype(in->graph, arguments[0].integer, &dtype) ? value_string(dtype_name(dtype))
+                                                               : built(in, NULL);
+}
+
+/* Whether the options are those of a training step, or of its evaluation. */
+static struct value builtin_is_trained(struct interpreter *in, const struct value *arguments)
+{
+    (void)arguments;
+    return value_bool(in->options->train);
+}
+
 const struct builtin operator_builtins[] = {
+    {"_element_type", builtin_element_type},
+    {"_is_trained", builtin_is_trained},
     {"_leaf_values", builtin_leaf_values},
     {"_operator", builtin_operator},
     {0},

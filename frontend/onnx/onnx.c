@@ -121,7 +121,8 @@ static bool import_model(struct importer *importer, struct scope *scope, const s
            import_nodes(importer, scope, source->nodes, source->n_nodes) &&
            import_outputs(importer, scope, source) &&
            (!options->train || options->evaluate || trains_all_initialisers(options) ||
-            check_doubts(importer));
+            check_doubts(importer)) &&
+           finish_draws(importer);
 }
 
 struct graph *onnx_import(const char *path, const struct model_options *options, struct weights *states,

@@ -241,8 +241,9 @@ static void list_doubt(const struct importer *importer, const bool *read, enum d
 {
     size_t count = 0;
     FOR_NODES (node, importer->graph)
-        if (node->op == OP_STATE && read[node->id] && importer->evidence[node->id].doubt == doubt &&
-            !is_frozen(importer, node) && !is_trainable(importer, node) && ++count <= MOST_LISTED)
+        if (node->op == OP_STATE && node->attributes.constant.role != ROLE_INTERNAL && read[node->id] &&
+            importer->evidence[node->id].doubt == doubt && !is_frozen(importer, node) &&
+            !is_trainable(importer, node) && ++count <= MOST_LISTED)
             text_format(list, "%s%s", count > 1 ? ", " : "\n  ", node->layer->name);
     if (count > MOST_LISTED)
         text_format(list, " and %zu more", count - MOST_LISTED);

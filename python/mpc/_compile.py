@@ -171,14 +171,21 @@ def translate_module(
 ) -> tuple["Translation", dict[str, Any], "Optimizer | None"]:
     """Also returns the options that are left for the compiler, and the optimizer if it is PyTorch's."""
     check_module(model, example_inputs)
-    from ._importer import translate
+    from ._importer import drawing_at_inference, translate
     from ._training import translate_step
 
+    if "operators" in options:
+        raise TypeError("operators= is for ONNX files; for a module, call mpc.define_operators first")
     batch = "batch" in (options.get("set") or ())
     if options.get("train") or any(options.get(name) is not None for name in ("optimizer", "loss", "freeze")):
         translation, options, optimizer = translate_step(model, example_inputs, options, batch)
     else:
-        translation, options, optimizer = translate(model, example_inputs, batch=batch), dict(options), None
+        with drawing_at_inference():
+            translation, options, optimizer = (
+                translate(model, example_inputs, batch=batch),
+                dict(options),
+                None,
+            )
     if batch and not translation.batch:
         raise Error(
             "set= cannot change the batch, since the model fixes its inputs' first axis. An ExportedProgram "
@@ -189,6 +196,13 @@ def translate_module(
         given = [options["fixed"]] if options.get("fixed") else []
         options["fixed"] = [*given, *(name for name in translation.weights if name not in state)]
     return translation, options, optimizer
+
+
+def define_operators(path: FilePath) -> None:
+    """From now on, the blocks of this .net file that are named as PyTorch operators translate them."""
+    from ._importer import define
+
+    define(path)
 
 
 def compile(

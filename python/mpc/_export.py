@@ -68,7 +68,10 @@ def export(model: Any, example_inputs: Any, path: FilePath) -> None:
     check_module(model, example_inputs)
     weights = text.with_suffix(".safetensors")
     _check_replaceable(text, weights)
-    translation = _translate(model, example_inputs)
+    from ._importer import drawing_at_inference
+
+    with drawing_at_inference():
+        translation = _translate(model, example_inputs)
     # Neither file is replaced until both are whole.
     with tempfile.TemporaryDirectory(prefix=".mpc-", dir=text.parent) as folder:
         new_text, new_weights = Path(folder, text.name), Path(folder, weights.name)

@@ -173,6 +173,7 @@ def in_groups(cases):
 def test_node_cases(mpc, which):
     """Most of the time goes to the cases that repeat another with its operator expanded into others."""
     tests = [test for test in generated_cases() if which == "all" or "_expanded" not in test.name]
+    tests = [test for test in tests if "bernoulli" not in test.name]  # they expect NumPy's random numbers
     cases = [prepare(test) for test in tests if is_supported(test.model)]
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda group: run(mpc, group), in_groups(cases)))

@@ -89,7 +89,7 @@ def test_a_returned_cache_is_refused_with_the_remedy():
 class Lacking(nn.Module):
     def forward(self, x):
         torch.linalg.det(x)  # not used, and so no obstacle
-        return torch.special.zeta(x, 2) + x.unique().sum() + torch.rand_like(x)
+        return torch.special.zeta(x, 2) + x.unique().sum() + nn.functional.dropout(x)
 
 
 def test_unsupported_operators_are_refused_together():
@@ -99,8 +99,10 @@ def test_unsupported_operators_are_refused_together():
         "  aten.special_zeta (in '0' and 1 more)",
         "  aten._unique2 (in '0' and 1 more): the shape of its result depends on the data; "
         "give it a fixed size first, by padding it or with torch.where",
-        "  aten.rand_like (in '0' and 1 more): it draws random numbers, which only a training step can",
+        "  aten.dropout (in '0' and 1 more): it draws random numbers, which only a training step can",
         'Replace them, or use torch.compile(model, backend="mpc"), which leaves them to PyTorch.',
+        "Or write block `aten.special_zeta`(...) { return ... } in a .net file, and pass that to "
+        "mpc.define_operators.",
     ]
 
 

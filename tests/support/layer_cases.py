@@ -94,7 +94,31 @@ FAMILIES = {
         ("b |> linear(3, bias = false)", nn.Linear(6, 3, bias=False)),
         ("ids |> embedding(4, 3, padding_idx = 1)", nn.Embedding(4, 3, padding_idx=1)),
         ("b |> linear(4, false, weight = a)", "linear(b, a)"),
+        *same(
+            "outer(b, a[0])",
+            "one_hot(ids, 5)",
+            "einsum('bhqd,bhkd->bqkh', q, k)",
+            "einsum('ij,j,kj', a, b, a)",
+        ),
+        *same("einsum('...ii->...i', x[..., :9])"),
         *same("a @ b", "q @ transpose(k, -1, -2)", "matmul(q[0, 0], transpose(k, 2, 3))"),
+    ],
+    "losses": [
+        ("huber(a, a * b, 'none', 1.5)", "huber_loss(a, a * b, 'none', 1.5)"),
+        ("smooth_l1(a, a * b, beta = 2)", "smooth_l1_loss(a, a * b, beta=2)"),
+        *same("kl_div(a, softmax(a * b, 1), reduction = 'batchmean')"),
+        *same("kl_div(a, a * b / 9, reduction = 'none', log_target = true)"),
+        ("kl_div(a, cast(n > 0, f32), 'sum')", "kl_div(a, (n > 0) * 1.0, reduction='sum')"),
+        ("nll(q[..., 0], ids, dim = 1, ignore_index = 2)", "nll_loss(q[..., 0], ids, ignore_index=2)"),
+        (
+            "nll(tokens, ids, range(16), reduction = 'none')",
+            "nll_loss(tokens.mT, ids, arange(16.0), reduction='none')",
+        ),
+        (
+            "cross_entropy(q[..., 0], ids, [1, 2, 3, 4], label_smoothing = 0.1, dim = 1)",
+            "cross_entropy(q[..., 0], ids, arange(1.0, 5), label_smoothing=0.1)",
+        ),
+        ("cross_entropy(x, softmax(x * x, 1), dim = 1)", "cross_entropy(x, softmax(x * x, 1))"),
     ],
     "norms": [
         ("x |> batch_norm", nn.BatchNorm2d(6)),

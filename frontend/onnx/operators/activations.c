@@ -181,24 +181,8 @@ static struct node *over_rows(struct call *call)
     return compose_reshape_like(graph, build_cast(graph, hit, type->dtype), type);
 }
 
-static struct node *dropout(struct call *call)
-{
-    call_ignore(call, "ratio");
-    call_ignore(call, "seed");
-    struct tensor ratio;
-    bool drops_nothing =
-        input_values(call, 1, &ratio) && type_count(&ratio.type) && tensor_float_at(&ratio, 0) == 0;
-    if (input_integer(call, 2, 0) && !drops_nothing)
-        return graph_fail(call->graph, "training mode is not supported; export the model after .eval()");
-    struct type mask = call->x->type;
-    mask.dtype = DTYPE_BOOL;
-    call_output(call, 1, compose_filled(call->graph, &mask, 1));
-    return call->x;
-}
-
 const struct onnx_operator onnx_activations[] = {
     {"Celu", 12, 1, 1, celu},
-    {"Dropout", 10, 1, 3, dropout, .known = INPUT(1) | INPUT(2)},
     {"Elu", 6, 1, 1, elu},
     {"GeGLU", 29, 2, 2, gelu},
     {"Gelu", 20, 1, 1, gelu},

@@ -1,4 +1,5 @@
 /* Matrix products. */
+#include "frontend/einsum.h"
 #include "frontend/onnx/operators/compose.h"
 
 static struct node *matmul(struct call *call)
@@ -33,8 +34,17 @@ static struct node *gemm(struct call *call)
     return build_cast(graph, product, call->x->type.dtype);
 }
 
+static struct node *einsum(struct call *call)
+{
+    const Onnx__Attribute *equation = call_required(call, "equation", FORM_TEXT);
+    struct node **operands = (struct node **)call_scratch(call, call->n_inputs, sizeof(struct node *));
+    for (int i = 0; i < call->n_inputs; i++)
+        operands[i] = call_input(call, i);
+    return equation ? compose_einsum(call->graph, equation->text, operands, call->n_inputs) : NULL;
+}
+
 const struct onnx_operator onnx_products[] = {
-    {"Einsum", 12, 1, MANY, import_einsum},
+    {"Einsum", 12, 1, MANY, einsum},
     {"Gemm", 7, 2, 3, gemm, .weights = INPUT(1) | INPUT(2)},
     {"MatMul", 1, 2, 2, matmul, .weights = INPUT(1)},
     {0},

@@ -23,6 +23,11 @@ def unique(name: str, taken: Collection[str]) -> str:
     return name
 
 
+def _how_to_define(name: str) -> str:
+    block = f"block `{name}`(...) {{ return ... }}"
+    return f"\nOr write {block} in a .net file, and pass that to mpc.define_operators."
+
+
 def _refuse(places: Mapping[str, Sequence[str]]) -> Unsupported:
     def listed(reason: str, paths: Sequence[str]) -> str:
         name, colon, why = reason.partition(":")
@@ -30,9 +35,11 @@ def _refuse(places: Mapping[str, Sequence[str]]) -> Unsupported:
         others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         return f"\n  {name}{f' (in {paths[0]!r}{others})' if paths else ''}{colon}{why}"
 
+    lacking = [reason for reason in places if ":" not in reason]
     return Unsupported(
         f"the model uses operators that mpc cannot compile:{''.join(map(listed, places, places.values()))}\n"
-        'Replace them, or use torch.compile(model, backend="mpc"), which leaves them to PyTorch.',
+        'Replace them, or use torch.compile(model, backend="mpc"), which leaves them to PyTorch.'
+        + (_how_to_define(lacking[0]) if lacking else ""),
         list(places),
     )
 

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from .._native import Error
 from ._batch import Batch, is_symbolic
 from ._capture import adopt, batch_of, capture, without_autocast
+from ._defined import with_includes
 from ._syntax import string
 from ._trace import Trace, unique
 from ._writer import Body, Writer, declare_inputs, indented
@@ -217,7 +218,7 @@ def translate(
         trace, param, text = written or _for_the_examples(jobs)
     return Translation(
         name=re.sub(r"\W", "", type(model).__name__, flags=re.ASCII) or "model",
-        text="\n".join(text.lines) + "\n",
+        text="\n".join(with_includes(text.lines)) + "\n",
         weights=text.tensors,
         ties={other: weight.name for weight in trace.body.weights for other in weight.other_names},
         inputs=trace.examples,

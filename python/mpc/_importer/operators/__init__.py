@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     attention,
     bags,
     creation,
+    draws,
     elementwise,
     experts,
     indexing,

@@ -1,12 +1,11 @@
-"""Tensors that are made from numbers, and random ones."""
+"""Tensors that are made from numbers."""
 
-import math
 from typing import Any
 
 import torch
 
-from .._rules import Call, aten, decomposition, rule
-from .._syntax import Expression, Value, net
+from .._rules import Call, aten, rule
+from .._syntax import Expression, net
 from .views import broadcast
 
 
@@ -54,36 +53,3 @@ def _arange(call: Call, *bounds: Any, **_: Any) -> Expression:
 @rule(torch.ops.prims.iota)
 def _iota(call: Call, length: Any, *, start: Any, step: Any, **_: Any) -> Expression:
     return _arange(call, start, None, step)
-
-
-def _random(call: Call, expression: Expression) -> Any:
-    call.require_training()
-    return expression if call.dtype == torch.float32 else net.cast(expression, call.dtype)
-
-
-@rule(aten.rand.default, aten.rand_like.default)
-def _rand(call: Call, *_: Any, **__: Any) -> Any:
-    return _random(call, net.rand(call.shape))
-
-
-@rule(aten.randn.default, aten.randn_like.default)
-def _randn(call: Call, *_: Any, **__: Any) -> Any:
-    """By Box and Muller's transform."""
-    radius = net.sqrt(-2 * net.log1p(-net.rand(call.shape)))
-    return _random(call, radius * net.cos(2 * math.pi * net.rand(call.shape)))
-
-
-@rule(aten.bernoulli)
-def _bernoulli(call: Call, x: Value, chance: Any = None, *, generator: Any) -> Expression:
-    call.require_training()
-    return net.cast(net.rand(call.shape) < (x if chance is None else chance), call.dtype)
-
-
-@decomposition(aten.uniform)
-def _uniform(x: Any, low: float = 0, high: float = 1, **_: Any) -> Any:
-    return torch.rand_like(x) * (high - low) + low
-
-
-@decomposition(aten.normal_)
-def _normal(x: Any, mean: float = 0, std: float = 1, **_: Any) -> Any:
-    return x.copy_(torch.randn_like(x) * std + mean)

@@ -1,7 +1,10 @@
 /* Einsum, as batched matrix products of its operands from left to right. */
-#include "frontend/onnx/operators/compose.h"
+#include "frontend/einsum.h"
+
+#include "frontend/compose.h"
 
 #include <ctype.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* A label is a letter. The axes under an ellipsis have the labels from 1, counted from the last of them. */
@@ -187,28 +190,33 @@ static struct term contract(const struct equation *equation, struct term a, stru
     return product;
 }
 
-struct node *import_einsum(struct call *call)
+static struct node *evaluate_terms(struct graph *graph, const char *written, struct term *terms, int count)
 {
-    const Onnx__Attribute *written = call_required(call, "equation", FORM_TEXT);
-    if (!written)
-        return NULL;
-    struct equation equation = {call->graph};
-    struct term *terms = call_scratch(call, call->n_inputs, sizeof *terms);
-    const char *text = written->text;
+    struct equation equation = {graph};
+    const char *text = written;
     char result[MAX_RANK + 1];
-    bool fits = true;
-    for (int i = 0; i < call->n_inputs && fits; i++) {
-        terms[i].tensor = call_input(call, i);
+    bool fits = count > 0;
+    for (int i = 0; i < count && fits; i++)
         fits = (!i || *text++ == ',') && parse_operand(&equation, &text, &terms[i]);
-    }
     if (!fits || !parse_result(&equation, text, result))
-        return graph_fail(call->graph, "the equation \"%s\" does not fit the inputs", written->text);
-    for (int i = 0; i < call->n_inputs; i++) {
+        return graph_fail(graph, "the equation \"%s\" does not fit the inputs", written);
+    for (int i = 0; i < count; i++) {
         take_in(&equation, &terms[i]);
         if (i)
             terms[0] = contract(&equation, terms[0], terms[i]);
     }
     sum_private(&equation, &terms[0], "");
     struct type shape = shape_of(&equation, result);
-    return compose_reshape_like(call->graph, arranged(call->graph, &terms[0], result), &shape);
+    return compose_reshape_like(graph, arranged(graph, &terms[0], result), &shape);
+}
+
+struct node *compose_einsum(struct graph *graph, const char *equation, struct node *const *operands,
+                            int count)
+{
+    struct term *terms = allocate((size_t)count, sizeof *terms);
+    for (int i = 0; i < count; i++)
+        terms[i].tensor = operands[i];
+    struct node *result = evaluate_terms(graph, equation, terms, count);
+    free(terms);
+    return result;
 }
