@@ -2,6 +2,7 @@ passes_sources = files(
   'fusion/depthwise.c',
   'fusion/epilogue.c',
   'fusion/fusion.c',
+  'fusion/gate.c',
   'fusion/halves.c',
   'fusion/interleave.c',
   'fusion/merge.c',

@@ -4,6 +4,7 @@
  *
  *     conv(relu(x * scale + shift), w)   ->   conv(x, w, scale, shift) with a prologue
  */
+#include "passes/fusion/gate.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
 
@@ -36,6 +37,9 @@ static struct node *as_vector(struct graph *graph, struct node *constant, int64_
 
 static struct node *absorb_node(struct graph *graph, struct node *conv, void *context)
 {
+    struct node *gated = move_gate(graph, conv, context);
+    if (gated)
+        return gated;
     if (conv->op != OP_CONV || conv->in_loop_kernel || conv->inputs[0]->op != OP_RELU ||
         conv->inputs[0]->n_users > 1)
         return NULL;

@@ -136,6 +136,19 @@ def test_a_gated_mlp_stores_only_its_product(mpc, fusing, rng, gated, variant):
     assert_right(mpc, model, inputs, 1, options)
 
 
+def test_a_gate_for_each_image_moves_into_the_weights(mpc, target, rng):
+    inputs = {"x": rng.standard_normal([3, 16, 47, 53], np.float32)}
+    model = f"""{declare(inputs)}
+    skip = x |> a: conv2d(24, 1)
+    h = skip |> b: conv2d(88, 1) |> silu
+    gated = h * sigmoid(h |> mean([2, 3], keepdim = true) |> c: conv2d(88, 1))
+    output y = relu((gated |> d: conv2d(24, 1)) + skip)
+    """
+    plan = mpc.compile(model, target=target, precision="fp16")
+    assert "each image has its own weights" in "".join(notes_of(mpc, plan))
+    assert_close(mpc.run(plan, inputs)["y"], mpc.reference(model, inputs)["y"], "fp16")
+
+
 POOLED = """
 h = x |> a: conv2d({channels}, {size}, padding = {size} // 2) |> silu
 gate = h |> mean([2, 3], keepdim = true) |> sigmoid
