@@ -91,13 +91,14 @@ static int64_t *count_lookups(const struct graph *graph)
 }
 
 /* An upsampling fetches each element for several taps of several results, so work on its operand is done
- * before it. Its own first axis is the exception: that result is large, and quick to compute. */
+ * before it. Two taps along its own first axis are the exception: that result is large, and quick to compute.
+ */
 static bool precedes_upsampling(const struct node *node, const struct expression *expression,
                                 int64_t n_lookups)
 {
     bool changes_layout = node->op == OP_COPY && innermost_axis(node) != innermost_axis(node->inputs[0]);
     return n_lookups >= MAX(3 * type_count(&node->type), FEWEST_LOOKUPS) &&
-           (changes_layout || (expression->n_operations > 2 && !expression->looks_up));
+           (changes_layout || expression->n_operations > (expression->looks_up ? 8 : 2));
 }
 
 bool choose_recomputed(struct grouping *grouping)

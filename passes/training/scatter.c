@@ -113,6 +113,21 @@ static int32_t *invert(struct graph *graph, const struct tensor *indices, int64_
     return positions;
 }
 
+/* A linear resize weighs one gradient for each of its taps. The weights are looked up apart, so that only
+ * that gradient is stored. */
+static struct node *look_up(struct graph *graph, struct node *updates, struct node *positions, int64_t axis)
+{
+    for (int side = 0; updates && updates->op == OP_MUL && side < 2; side++) {
+        struct node *values = updates->inputs[side], *weights = updates->inputs[!side];
+        if (is_fixed_constant(weights) && weights->type.rank && varies_only_along(weights, (int)axis) &&
+            type_count(&weights->type) == updates->type.dims[axis] &&
+            type_same_shape(&values->type, &updates->type))
+            return build_binary(graph, OP_MUL, build_gather(graph, values, positions, axis),
+                                build_gather(graph, weights, positions, axis));
+    }
+    return build_gather(graph, updates, positions, axis);
+}
+
 /* NULL unless the indices can be inverted. The rows are along the result's `axis`. */
 static struct node *gather_updates(struct graph *graph, const struct node *node,
                                    const struct scatter *scatter, int64_t axis)
@@ -131,9 +146,8 @@ static struct node *gather_updates(struct graph *graph, const struct node *node,
     for (int level = 0; positions && level < depth; level++) {
         struct tensor value = tensor_wrap(&(struct type){DTYPE_I32, 1, {rows}}, positions + level * rows);
         struct node *position = build_constant(graph, &value);
-        struct node *term =
-            build_gather(graph, build_reshape(graph, node->inputs[0], listed.rank, listed.dims),
-                         build_with_scalar(graph, OP_MAXIMUM, position, 0), axis);
+        struct node *term = look_up(graph, build_reshape(graph, node->inputs[0], listed.rank, listed.dims),
+                                    build_with_scalar(graph, OP_MAXIMUM, position, 0), axis);
         struct node *absent =
             build_with_scalar(graph, OP_LESS, build_reshape(graph, position, along.rank, along.dims), 0);
         term = build_where(graph, absent, scatter_identity(graph, scatter), term);

@@ -94,13 +94,15 @@ static struct value fetch(struct emitter *emitter, const struct node *node, cons
     return element;
 }
 
-/* A vector of 16-bit values that may be skipped is held as words, or NVRTC would split and rejoin them. */
+/* A vector of 16-bit values is held as words where NVRTC would spend instructions on splitting it: if it may
+ * be skipped, or is BF16. */
 static struct value load_pairs(struct writer *writer, const struct place *place, enum dtype dtype,
                                struct value condition)
 {
     struct value needs = both(index_value(writer, place->address), condition);
     const char *array = fresh_name(writer, 'm');
-    statement(writer, needs, "ALIGNED unsigned %s[%d] = {0};", array, writer->vector_width / 2);
+    statement(writer, needs, "ALIGNED unsigned %s[%d]%s;", array, writer->vector_width / 2,
+              condition.text ? " = {0}" : "");
     move_runs(writer, place, dtype, array, needs, condition, false);
     needs.per_element = true;
     return define(writer, "float", needs, "from_%s_pair(%s[l / 2], l %% 2)", dtype_name(dtype), array);
@@ -112,7 +114,7 @@ struct value load(struct emitter *emitter, const struct node *node, const struct
     enum dtype dtype = node->type.dtype;
     struct place place = locate(emitter, node, position, false);
     struct value condition = emitter->guard && !place.inside ? emitter->guard->holds : (struct value){0};
-    if (!emitter->fetch && condition.text && dtype_is_half(dtype) && place.run > 1 &&
+    if (!emitter->fetch && (dtype == DTYPE_BF16 || (dtype == DTYPE_F16 && condition.text)) && place.run > 1 &&
         place.run == writer->vector_width) {
         struct value value = load_pairs(writer, &place, dtype, condition);
         watch_load(emitter, node, value);
