@@ -41,10 +41,12 @@ static int64_t weight_box_rows(const struct wgmma_problem *problem, const struct
     return rows;
 }
 
-/* Its axes are a channel, the tap and the other channel. Thin filters have their taps in the first. */
+/* Its axes are a channel, the tap or the image, and the other channel. Thin filters have their taps in the
+ * first. */
 static struct tensor_map weight_map(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
 {
-    int64_t taps = wgmma_taps(problem), inputs = problem->in.channels, outputs = problem->out.channels;
+    int64_t taps = problem->weights_per_image ? problem->images : wgmma_taps(problem),
+            inputs = problem->in.channels, outputs = problem->out.channels;
     bool transposed = problem->weights_transposed;
     struct tensor_map map = {
         .operand = 1,
@@ -115,6 +117,7 @@ static void define_problem(struct text *text, const struct wgmma_problem *proble
         {"CONSTANT_WEIGHTS", problem->constant_weights},
         {"PREFETCHED_BYTES", prefetched_bytes(problem)},
         {"WEIGHTS_TRANSPOSED", problem->weights_transposed},
+        {"WEIGHTS_PER_IMAGE", problem->weights_per_image},
         {"FLIPPED", problem->flipped},
     };
     define_operands(text, operands, COUNT_OF(operands));

@@ -42,6 +42,7 @@
  *     CONSTANT_WEIGHTS      no kernel writes them, so they can be loaded before the previous kernel ends
  *     PREFETCHED_BYTES      of such weights, which the blocks bring into L2 at the start
  *     WEIGHTS_TRANSPOSED    their innermost axis is the output channel
+ *     WEIGHTS_PER_IMAGE     a batch of GEMMs, each an image of one row, which is loaded as patches
  *     FLIPPED               the taps are taken backwards, for a data gradient
  *     MULTIPLY              the wgmma instruction, of 64 x MMA_N x 16
  *     CHANNELS_ON_M         channels take its M axis and pixels its N axis, else the reverse

@@ -44,6 +44,17 @@ static bool is_addressable(const struct wgmma_image *image)
            is_stride(image->image_stride) && image->size[0] > 0 && image->size[1] > 0;
 }
 
+static bool take_batch(const struct gemm *gemm, struct wgmma_problem *problem)
+{
+    problem->plain = false;
+    problem->weights_per_image = true;
+    problem->images = gemm->batch;
+    problem->in.image_stride = gemm->a.batch_stride;
+    problem->out.image_stride = gemm->d.batch_stride;
+    problem->tap_stride = gemm->b.batch_stride;
+    return !problem->filter_gradient;
+}
+
 static bool take_product(const struct plan_step *step, struct wgmma_problem *problem)
 {
     struct plan_step bare = *step;
@@ -53,7 +64,8 @@ static bool take_product(const struct plan_step *step, struct wgmma_problem *pro
     } else
         bare.matmul.epilogue = (struct contraction_epilogue){0};
     struct gemm gemm;
-    if (!gemm_of_step(&bare, &gemm) || gemm.batch != 1 || (gemm.swapped && !gemm.a.transposed))
+    if (!gemm_of_step(&bare, &gemm) || (gemm.batch != 1 && step->kind == STEP_CONV) ||
+        (gemm.swapped && !gemm.a.transposed))
         return false;
     bool backward = gemm.a.transposed;
     if (backward && (gemm.b.transposed || (step->kind == STEP_CONV && !gemm.swapped)))
@@ -68,7 +80,7 @@ static bool take_product(const struct plan_step *step, struct wgmma_problem *pro
     problem->tap_stride = problem->outer_stride = backward ? gemm.d.leading : gemm.b.leading;
     for (int i = 0; i < 2; i++)
         problem->filter[i] = problem->stride[i] = problem->dilation[i] = 1;
-    return true;
+    return gemm.batch == 1 || take_batch(&gemm, problem);
 }
 
 static bool take_filter(const struct contraction_tensor *w, struct wgmma_problem *problem)
@@ -160,5 +172,5 @@ bool wgmma_has_runs(const struct wgmma_problem *problem)
         if (problem->stride[i] > 8 || problem->before[i] > 127 || problem->after[i] > 127 ||
             wgmma_reach(problem, i) > 127)
             return false;
-    return is_even(&problem->out);
+    return is_even(&problem->out) && !problem->weights_per_image;
 }

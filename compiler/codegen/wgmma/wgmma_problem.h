@@ -29,6 +29,8 @@ struct wgmma_problem {
     /* The weights are the result, from the input and the gradient of the output. */
     bool filter_gradient, gradient_first, f32_result;
     bool flipped;
+    bool weights_per_image;  /* a batch of matmuls. Each is an image of one row, and tap_stride parts their
+                                weights. */
     bool weights_transposed; /* their innermost axis is the output channel */
     int64_t images, groups;
     struct wgmma_image in, out;

@@ -22,13 +22,14 @@ DEVICE void prefetch_weights(const void *weights)
 /* K steps take all taps of 64 input channels, then those of the next 64. With groups, a stage is filled in
  * boxes whose rows belong to one group. Each is placed so that the other groups' channels lie outside the
  * tensor, where TMA gives zeros: the stage is a block-diagonal matrix that is never stored. */
-DEVICE void load_weights(map_handle map, pipeline to, int channel, unsigned step)
+DEVICE void load_weights(map_handle map, pipeline to, tile at, unsigned step)
 {
+    const int channel = at.channel;
     const short multicast = MULTICASTS_WEIGHTS ? WHOLE_CLUSTER : 0;
     const int share = TILE_CHANNELS / (multicast ? CLUSTER : 1);
     const int first = multicast ? (unsigned)BLOCK % CLUSTER * share : 0;
     int k = window_start(channel) + (THIN_INPUT ? step : step / TAPS) * 64;
-    int tap = THIN_INPUT ? 0 : FLIPPED ? TAPS - 1 - step % TAPS : step % TAPS;
+    int tap = WEIGHTS_PER_IMAGE ? at.image : THIN_INPUT ? 0 : FLIPPED ? TAPS - 1 - step % TAPS : step % TAPS;
     mbarrier_arrive_expecting(stage_full(to), WEIGHT_BYTES);
     if (!WEIGHTS_TRANSPOSED) {
         FOR_UNROLLED (box, share / WEIGHT_BOX_ROWS) {
@@ -55,13 +56,13 @@ DEVICE void produce_weights(map_handle map)
         wait_for_producers();
     pipeline weights = weight_pipeline(0, 0);
     for (int wave = 0; wave < (WEIGHTS_RESIDENT ? 1 : count_waves()); wave++) {
-        int channel = tile_at(wave).channel;
+        tile at = tile_at(wave);
 #pragma unroll 1
         for (int step = 0; step < K_STEPS; step++, ADVANCE(weights, WEIGHT_STAGES)) {
             if (wave == 0 && step >= ahead && step < WEIGHT_STAGES)
                 mbarrier_wait(mbarrier_at(WEIGHT_BARRIERS + 2 * (step - ahead)), 0);
             wait_until_empty(weights);
-            load_weights(map, weights, channel, step);
+            load_weights(map, weights, at, step);
         }
     }
     if (MULTICASTS_WEIGHTS && !WEIGHTS_RESIDENT)

@@ -37,7 +37,7 @@ static bool is_thin(const struct wgmma_problem *problem)
 {
     int64_t channels = problem->in.channels;
     return (channels == 8 || channels == 16 || channels == 32) && !problem->weights_transposed &&
-           problem->tap_stride == channels && problem->groups == 1;
+           problem->tap_stride == channels && !problem->weights_per_image && problem->groups == 1;
 }
 
 static void size_tile(struct wgmma_tiling *tiling)
@@ -87,13 +87,14 @@ static bool size_grid(const struct search *search, struct wgmma_tiling *tiling)
     int64_t aligned = tiling->grid - tiling->grid % (together * tiling->channel_tiles);
     if (aligned && divide_up(tiling->tiles, aligned) == count_waves(tiling))
         tiling->grid = aligned;
-    tiling->weights_resident = tiling->grid == aligned;
+    tiling->weights_resident = tiling->grid == aligned && !problem->weights_per_image;
     /* Each block of a cluster loads half, in whole swizzle patterns. */
     if (tiling->multicast == MULTICAST_INPUT)
         return tiling->input != INPUT_PATCH && problem->groups == 1 && tiling->channel_tiles % 2 == 0 &&
                tiling->tile_pixels % 16 == 0;
     return tiling->multicast == MULTICAST_NOTHING ||
-           (runs > 1 && (!problem->weights_transposed || tiling->tile_channels >= 128));
+           (runs > 1 && !problem->weights_per_image &&
+            (!problem->weights_transposed || tiling->tile_channels >= 128));
 }
 
 /* False unless both pipelines are deep enough to hide the latency of a load. */
@@ -299,7 +300,8 @@ static void try_patches(struct search *search, struct wgmma_tiling tiling)
 {
     int64_t all = search->problem->out.size[1];
     tiling.input = INPUT_PATCH;
-    for (int64_t width = MIN(all, 14); width <= MIN(all, 128); width++)
+    int64_t widest = search->problem->weights_per_image ? MOST_BOX : 128;
+    for (int64_t width = MIN(all, 14); width <= MIN(all, widest); width++)
         if (divide_up(all, divide_up(all, width)) == width)
             try_patch_heights(search, tiling, width);
 }

@@ -90,7 +90,7 @@ static void refuses_what_it_cannot_run(void **state)
         conv_step((struct conv_shape){2, 64, 64, 8, 3, 1, 1, .channels_first = true}, CONV_FORWARD, MATH_FP16,
                   BARE),
         conv_step((struct conv_shape){2, 64, 64, 9, 3, 2, 1}, CONV_DATA, MATH_FP16, BARE),
-        matmul_step((struct matmul_shape){3, 64, 64, 64}, MATH_FP16, BARE),
+        matmul_step((struct matmul_shape){3, 64, 64, 64, true}, MATH_FP16, BARE),
         matmul_step((struct matmul_shape){1, 64, 64, 64, true, true}, MATH_FP16, BARE),
         matmul_step((struct matmul_shape){1, 64, 64, 64, true}, MATH_FP16, BIAS),
     };

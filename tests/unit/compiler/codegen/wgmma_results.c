@@ -36,6 +36,11 @@ static const struct variant_case forward_cases[] = {
       {2, 40, 72, 9, 3, 1, 1, .extra_after = 1},
       .direction = CONV_DATA,
       .multiprocessors = 1}},
+    /* Batches of matmuls, with either layout of the second operands. */
+    {"*p x 32c, *",
+     {WITH_BIAS | WITH_RESIDUAL | WITH_CHANGING_WEIGHTS, .matmul = {3, 301, 24, 32, false, true},
+      .multiprocessors = 2}},
+    {"wgmma 64c *", {WITH_BF16, .matmul = {3, 77, 72, 136, .gap = 8}, .multiprocessors = 2}},
     /* Groups: several in a tile, ones that lie across tiles, wide ones, and their data gradients. */
     {"wgmma 64c *, patch *", {WITH_BIAS | WITH_RELU, {2, 136, 136, 9, 3, 1, 1, 17}, .multiprocessors = 3}},
     {"*, gathered*", {WITH_RESIDUAL | WITH_BIAS, {2, 120, 200, 9, 3, 2, 1, 5}, .multiprocessors = 2}},
