@@ -6,7 +6,8 @@
 
 #include <math.h>
 
-enum { WARP = 32, SCHEDULERS = 4, CACHE_LINE = 128, MOST_ACCUMULATORS = 64, LONGEST_TAP_ROW = 9 };
+enum { WARP = 32, SCHEDULERS = 4, CACHE_LINE = 128 };
+enum { MOST_ACCUMULATORS = 64, LONGEST_TAP_ROW = 9, LONGEST_TILE = 16, TALLEST_TILE = 8 };
 
 /* In cycles: a round trip to the L2 cache, and the instructions that find a thread's place. */
 static const double load_latency = 700, thread_overhead = 50;
@@ -95,33 +96,55 @@ static double estimate(const struct node *conv, const struct depthwise_tiling *t
     return (registers > (tiling->sums ? 128 : 168) ? 4 : 1) * (ceil(warps) * work + rounds * load_latency);
 }
 
-static void choose_tile(const struct node *conv, int64_t channels, int multiprocessors,
-                        struct depthwise_tiling *best)
+struct search {
+    const struct node *conv;
+    int multiprocessors, most_pixels;
+    struct depthwise_tiling best;
+    double least;
+};
+
+/* Tries the tiles of pixels for a tiling that has its vector width. */
+static void try_tiles(struct search *search, struct depthwise_tiling tiling)
 {
-    struct depthwise_tiling tiling = *best;
-    const struct type *image = conv->op == OP_CONV_FILTER ? &conv->inputs[1]->type : &conv->type;
-    int widest = tiling.channels_last ? 16 / (int)dtype_size(conv->inputs[0]->type.dtype) : 1;
-    double least = INFINITY;
-    for (int width = widest; width; width /= 2) {
-        for (int64_t rows = 1; channels % width == 0 && rows <= MIN(image->dims[2], 8); rows++) {
-            /* Without channels innermost, a warp's lanes run along the rows. */
-            int64_t longest = MIN(image->dims[3], tiling.channels_last ? 16 : 2);
-            for (int64_t columns = 1; columns <= longest && rows * columns <= MOST_TILE_PIXELS; columns++) {
-                int64_t sums =
-                    conv->op == OP_CONV_FILTER ? tiling.taps[0].size * tiling.taps[1].size : rows * columns;
-                tiling.vector_width = width;
-                tiling.vectors = channels / width;
-                tiling.pixels[0] = tile_axis(image->dims[2], rows, pixel_spacing(conv, 0));
-                tiling.pixels[1] = tile_axis(image->dims[3], columns, pixel_spacing(conv, 1));
-                double time =
-                    sums * width > MOST_ACCUMULATORS ? INFINITY : estimate(conv, &tiling, multiprocessors);
-                if (time < least) {
-                    least = time;
-                    *best = tiling;
-                }
+    const struct node *conv = search->conv;
+    bool filter = conv->op == OP_CONV_FILTER;
+    const int64_t *image = (filter ? conv->inputs[1] : conv)->type.dims + 2;
+    /* Without channels innermost, a warp's lanes run along the rows. */
+    int64_t longest = MIN(image[1], tiling.channels_last ? LONGEST_TILE : 2);
+    for (int64_t rows = 1; rows <= MIN(image[0], TALLEST_TILE); rows++) {
+        for (int64_t columns = 1; columns <= MIN(longest, search->most_pixels / rows); columns++) {
+            int64_t sums = filter ? (int64_t)tiling.taps[0].size * tiling.taps[1].size : rows * columns;
+            tiling.pixels[0] = tile_axis(image[0], rows, pixel_spacing(conv, 0));
+            tiling.pixels[1] = tile_axis(image[1], columns, pixel_spacing(conv, 1));
+            double cycles = estimate(conv, &tiling, search->multiprocessors);
+            if (sums * tiling.vector_width <= MOST_ACCUMULATORS && cycles < search->least) {
+                search->least = cycles;
+                search->best = tiling;
             }
         }
     }
+}
+
+/* A launch shape whose width does not fit leaves the choice to the estimate. */
+static void choose_tile(const struct node *conv, const struct kernel_context *context,
+                        struct depthwise_tiling *tiling)
+{
+    int64_t channels = conv->type.dims[conv->op == OP_CONV_FILTER ? 0 : 1];
+    int widest = tiling->channels_last ? 16 / (int)dtype_size(conv->inputs[0]->type.dtype) : 1;
+    struct search estimated = {conv, context->multiprocessors, MOST_TILE_PIXELS, .least = INFINITY};
+    struct search asked = estimated;
+    for (int width = widest; width; width /= 2) {
+        if (channels % width)
+            continue;
+        tiling->vector_width = width;
+        tiling->vectors = channels / width;
+        try_tiles(&estimated, *tiling);
+        if (context->shape && context->shape->channels == width) {
+            asked.most_pixels = context->shape->pixels;
+            try_tiles(&asked, *tiling);
+        }
+    }
+    *tiling = asked.least < INFINITY ? asked.best : estimated.best;
 }
 
 /* Lanes cover whole cache lines where the channels allow it, and the rest of a block takes neighbouring
@@ -171,7 +194,7 @@ struct depthwise_tiling choose_depthwise_tiling(const struct group *group,
                                       .sums = filter || group->reduced};
     tiling.sums_batch = filter || (group->reduced & 1 && tiling.batch > 1);
     tile_taps(conv, &tiling);
-    choose_tile(conv, conv->type.dims[filter ? 0 : 1], context->multiprocessors, &tiling);
+    choose_tile(conv, context, &tiling);
     tiling.lanes = choose_lanes(&tiling, dtype_size(conv->inputs[0]->type.dtype));
     if (tiling.sums) {
         share_sums(conv, &tiling, context->multiprocessors);

@@ -21,6 +21,11 @@ static const struct launch_shape shapes[] = {
     {"width 8, 2 blocks an SM", SCHEDULE_COLUMNS, .width = 8, .blocks = 2},
     {"width 16, 4 blocks an SM, unroll 2", SCHEDULE_COLUMNS, .unroll = 2, .width = 16, .blocks = 4},
     {"width 4, 2 blocks an SM", SCHEDULE_COLUMNS, .width = 4, .blocks = 2},
+    {"4 channels by 8 pixels", SCHEDULE_DEPTHWISE, .channels = 4, .pixels = 8},
+    {"2 channels by 16 pixels", SCHEDULE_DEPTHWISE, .channels = 2, .pixels = 16},
+    {"4 channels by 16 pixels", SCHEDULE_DEPTHWISE, .channels = 4, .pixels = 16},
+    {"8 channels by 8 pixels", SCHEDULE_DEPTHWISE, .channels = 8, .pixels = 8},
+    {"2 channels by 32 pixels", SCHEDULE_DEPTHWISE, .channels = 2, .pixels = 32},
 };
 
 const struct launch_shape *launch_shape_at(size_t index)

@@ -5,7 +5,7 @@
 
 #include <stddef.h>
 
-enum schedule_kind { SCHEDULE_POINTWISE, SCHEDULE_ROWS, SCHEDULE_COLUMNS };
+enum schedule_kind { SCHEDULE_POINTWISE, SCHEDULE_ROWS, SCHEDULE_COLUMNS, SCHEDULE_DEPTHWISE };
 
 /* A zero leaves the estimate alone, and so does a shape for another kind of schedule. */
 struct launch_shape {
@@ -15,6 +15,7 @@ struct launch_shape {
     int thread_halves; /* how often the threads of a block, or of a row, are halved; negative doubles them */
     int width;         /* vectors across a block's columns */
     int blocks;        /* for each SM, over which the columns' rows are split */
+    int channels, pixels; /* a depthwise tile's vector of channels, and the most pixels that it has */
 };
 
 /* Those of one kind come in the order of their promise. NULL past the last. */
