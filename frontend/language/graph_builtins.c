@@ -1,6 +1,7 @@
 /* The builtins that expose the other ops of ir/ops.def. The prelude gives them PyTorch's signatures. */
 #include "frontend/einsum.h"
 #include "frontend/language/builtins.h"
+#include "frontend/volume.h"
 #include "ir/build.h"
 
 #include <inttypes.h>
@@ -221,9 +222,25 @@ static struct value builtin_window(struct interpreter *in, const struct value *a
     return built(in, graph_add(in->graph, op_named(arguments[1]), &arguments[0].node, 1, &attributes, NULL));
 }
 
+static struct value conv_of_volume(struct interpreter *in, const struct value *arguments)
+{
+    struct volume_conv conv = {.groups = arguments[6].integer};
+    int64_t *fields[] = {conv.stride, conv.dilation, conv.before, conv.after};
+    struct type type;
+    if (!read_fields(in, arguments + 2, fields, COUNT_OF(fields), 3))
+        return ABSENT;
+    if (arguments[7].kind == VALUE_NONE)
+        return built(in, convolve_volume(in->graph, arguments[0].node, arguments[1].node, &conv));
+    if (!value_to_type(in, value_string(dtype_name(DTYPE_F32)), arguments[7], &type))
+        return ABSENT;
+    return built(in, spread_volume(in->graph, arguments[0].node, arguments[1].node, &conv, type.dims + 2));
+}
+
 /* (x, filters, stride, dilation, before, after, groups, the result's shape if it is transposed) */
 static struct value builtin_conv(struct interpreter *in, const struct value *arguments)
 {
+    if (arguments[2].count == 3)
+        return conv_of_volume(in, arguments);
     union attributes attributes = {0};
     struct conv_attributes *conv = &attributes.conv;
     int64_t *fields[] = {conv->stride, conv->dilation, conv->before, conv->after};
