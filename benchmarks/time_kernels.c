@@ -54,7 +54,8 @@ static void load_candidate(struct candidate *candidate)
     struct plan_step step = *candidate->step;
     struct arena scratch = {0};
     struct diag diag = {0};
-    if (!candidate->details && candidate->option.rank < LIBRARY_RANKS && !candidate->option.compiles)
+    if (!candidate->details && candidate->option.rank < LIBRARY_RANKS &&
+        (!candidate->option.compiles || step_is_attention(&step)))
         candidate->source->load(bench.libraries, candidate);
     else if (candidate->details &&
              generated_choice(&step, candidate->details, &options, &scratch, &step.choice, &diag))

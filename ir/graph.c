@@ -230,9 +230,28 @@ int attention_bias_index(const struct node *node)
     return node->n_inputs - node->attributes.attention.has_keep > index ? index : 0;
 }
 
+int attention_offset_index(const struct node *node)
+{
+    return node->attributes.attention.has_offset ? attention_bias_index(node) + 1 : 0;
+}
+
 int attention_keep_index(const struct node *node)
 {
     return node->attributes.attention.has_keep ? node->n_inputs - 1 : 0;
+}
+
+int attention_gradient_count(const struct node *node)
+{
+    return 3 + (node->attributes.attention.has_bias_gradient != 0);
+}
+
+struct type attention_gradient_type(const struct node *node, int number)
+{
+    struct type type = node->inputs[number < 3 ? number : 0]->type;
+    type.dtype = node->type.dtype;
+    if (number == 3)
+        type.dims[3] = node->inputs[1]->type.dims[2];
+    return type;
 }
 
 void node_explain(struct graph *graph, struct node *node, const char *format, ...)

@@ -182,7 +182,12 @@ bool node_passes_gradients(const struct node *node);
 struct contraction_epilogue *node_epilogue(const struct node *node);
 /* The positions of the optional operands of an attention or attention_backward; 0 for one that is absent. */
 int attention_bias_index(const struct node *node);
+int attention_offset_index(const struct node *node);
 int attention_keep_index(const struct node *node);
+/* Of an attention_backward: the gradients of q, k, v and perhaps the bias. */
+int attention_gradient_count(const struct node *node);
+/* The type of one of them. The bias's has the scores' shape. */
+struct type attention_gradient_type(const struct node *node, int number);
 /* Adds a line to node->reasons. */
 void node_explain(struct graph *graph, struct node *node, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

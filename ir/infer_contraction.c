@@ -105,20 +105,33 @@ static bool check_operand_shape(const struct rule *rule, int index, const char *
                        NAME(shape));
 }
 
+static bool check_bias(const struct rule *rule, const struct type *scores)
+{
+    const struct type *bias = rule_operand(rule, attention_bias_index(rule->node));
+    struct type period = *scores, rows = *bias;
+    if (bias->rank == 4 && bias->dims[0] > 1 && scores->dims[0] % bias->dims[0] == 0)
+        period.dims[0] = bias->dims[0];
+    struct type both = period;
+    if (!infer_broadcast(&both, bias) || !type_same_shape(&both, &period))
+        return rule_refuse(rule, "the bias %s does not broadcast to the scores %s", NAME(bias), NAME(scores));
+    int offset = attention_offset_index(rule->node);
+    rows.dims[3] = 1;
+    return !offset || (check_rank_four(rule, bias, "bias", "batch, heads, queries, keys") &&
+                       check_operand_shape(rule, offset, "offset", &rows));
+}
+
 static bool check_score_operands(const struct rule *rule, const struct type *scores)
 {
     const struct node *node = rule->node;
-    int64_t has_keep = node->attributes.attention.has_keep;
-    if ((uint64_t)has_keep > 1 || (uint64_t)(node->n_inputs - op_table[node->op].min_inputs - has_keep) > 1)
+    int64_t has_keep = node->attributes.attention.has_keep,
+            has_offset = node->attributes.attention.has_offset;
+    bool are_flags = (uint64_t)(has_keep | has_offset) <= 1;
+    int64_t biases = are_flags ? node->n_inputs - op_table[node->op].min_inputs - has_keep - has_offset : -1;
+    if (biases < has_offset || biases > 1)
         return rule_refuse(rule, "cannot take %d operands %s the flag keep", node->n_inputs,
                            has_keep ? "with" : "without");
-    if (attention_bias_index(node)) {
-        const struct type *bias = rule_operand(rule, attention_bias_index(node));
-        struct type both = *scores;
-        if (!infer_broadcast(&both, bias) || !type_same_shape(&both, scores))
-            return rule_refuse(rule, "the bias %s does not broadcast to the scores %s", NAME(bias),
-                               NAME(scores));
-    }
+    if (biases && !check_bias(rule, scores))
+        return false;
     return !has_keep || check_operand_shape(rule, attention_keep_index(node), "dropout mask", scores);
 }
 
@@ -129,8 +142,11 @@ static bool attention_shape(const struct rule *rule)
         if (!check_rank_four(rule, rule_operand(rule, i), roles[i], "batch, heads, length, width"))
             return false;
     const struct type *q = rule_operand(rule, 0), *k = rule_operand(rule, 1), *v = rule_operand(rule, 2);
-    if (q->dims[0] != k->dims[0] || q->dims[1] != k->dims[1] || q->dims[3] != k->dims[3])
-        return rule_refuse(rule, "the query %s and the key %s may differ only in length", NAME(q), NAME(k));
+    bool heads_fit = q->dims[1] == k->dims[1] || (k->dims[1] && q->dims[1] % k->dims[1] == 0);
+    if (q->dims[0] != k->dims[0] || !heads_fit || q->dims[3] != k->dims[3])
+        return rule_refuse(rule,
+                           "the query %s and the key %s may differ only in length, or by groups of heads",
+                           NAME(q), NAME(k));
     if (k->dims[0] != v->dims[0] || k->dims[1] != v->dims[1] || k->dims[2] != v->dims[2])
         return rule_refuse(rule, "the key %s and the value %s may differ only in width", NAME(k), NAME(v));
     struct type scores = *q, output = *q, sums = *q;

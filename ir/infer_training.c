@@ -53,10 +53,10 @@ static bool result_type(const struct rule *rule)
         rule->result->dims[3] = 1;
         return true;
     }
-    if (contraction->op != OP_ATTENTION_BACKWARD || number < 1 || number > 2)
+    if (contraction->op != OP_ATTENTION_BACKWARD || number < 1 ||
+        number >= attention_gradient_count(contraction))
         return rule_refuse(rule, "%s has no result %" PRId64, op_table[contraction->op].name, number);
-    *rule->result = contraction->inputs[number]->type;
-    rule->result->dtype = contraction->type.dtype;
+    *rule->result = attention_gradient_type(contraction, (int)number);
     return true;
 }
 

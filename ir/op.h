@@ -133,7 +133,7 @@ union attributes {
     } matmul;
     struct {
         double scale;
-        int64_t causal, has_keep;
+        int64_t causal, has_keep, has_offset, has_bias_gradient;
     } attention;
     struct {
         int64_t count, descending;

@@ -34,6 +34,8 @@ static bool run_autodiff(struct graph *graph, const struct pass_context *context
 }
 
 static const struct pass passes[] = {
+    FORWARD_PART("raise-forward", "raise", raise_forward_attention,
+                 "recognise attention in a training step before its gradients are made"),
     FORWARD_PART("trim-forward", "trim", trim_forward_pass,
                  "trim a training step before its gradients are made"),
     FORWARD_PART("merge-forward", "merge", join_projections,

@@ -131,6 +131,14 @@ void preferred_order(const struct node *contraction, int index, bool channels_la
     }
 }
 
+struct placement gradient_placement(const struct node *backward, int number, const int8_t *order)
+{
+    struct placement placement =
+        packed_placement(&(struct node){.type = attention_gradient_type(backward, number)}, order);
+    placement.base = backward;
+    return placement;
+}
+
 void preferred_placements(const struct node *contraction, bool channels_last, struct placement *placements)
 {
     for (int i = 0; i <= contraction->n_inputs; i++) {
@@ -138,8 +146,11 @@ void preferred_placements(const struct node *contraction, bool channels_last, st
         preferred_order(contraction, i, channels_last, order);
         placements[i] =
             packed_placement(i < contraction->n_inputs ? contraction->inputs[i] : contraction, order);
-        for (int further = 1;
-             contraction->op == OP_ATTENTION_BACKWARD && i == contraction->n_inputs && further < 3; further++)
-            placements[i + further] = packed_placement(contraction->inputs[further], order);
+    }
+    for (int i = 1; contraction->op == OP_ATTENTION_BACKWARD && i < attention_gradient_count(contraction);
+         i++) {
+        int8_t order[MAX_RANK];
+        preferred_order(contraction, contraction->n_inputs, channels_last, order);
+        placements[contraction->n_inputs + i] = gradient_placement(contraction, i, order);
     }
 }

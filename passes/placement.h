@@ -5,7 +5,7 @@
 #include "ir/graph.h"
 
 /* The most operands and results of a contraction. */
-enum { MAX_CONTRACTION_TENSORS = 11 };
+enum { MAX_CONTRACTION_TENSORS = 13 };
 
 struct placement {
     const struct node *base; /* the node that owns the buffer */
@@ -31,7 +31,9 @@ int64_t placement_span(const struct type *type, const struct placement *placemen
 
 /* The axis order that libraries prefer for a contraction's operand, or its result at index n_inputs. */
 void preferred_order(const struct node *contraction, int index, bool channels_last, int8_t order[MAX_RANK]);
-/* All of its operands and then its results (dq, dk and dv for an attention_backward), each packed in that
+/* One of an attention_backward's gradients, packed in that order. */
+struct placement gradient_placement(const struct node *backward, int number, const int8_t *order);
+/* All of its operands and then its results (every gradient of an attention_backward), each packed in that
  * order. */
 void preferred_placements(const struct node *contraction, bool channels_last, struct placement *placements);
 

@@ -197,6 +197,8 @@ static struct spread spread_of(const struct test_operands *test, const struct pl
     const struct attention_description *attention = &step->attention;
     if (contraction_views(step).roles[input] == VIEW_LOG_SUM)
         return (struct spread){log((double)attention->k.dims[2]), 0.25};
+    if (contraction_views(step).roles[input] == VIEW_OFFSET)
+        return (struct spread){0, 0}; /* as in all but a few rows */
     if (input != SECOND_FACTOR)
         return (struct spread){0, 1};
     if (step_is_attention(step))

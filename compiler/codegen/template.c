@@ -4,11 +4,16 @@
 #include "attention_backward_kernel.cuh.h"
 #include "attention_backward_loads.cuh.h"
 #include "attention_backward_mma.cuh.h"
-#include "attention_backward_tiles.cuh.h"
 #include "attention_backward_wgmma.cuh.h"
 #include "attention_kernel.cuh.h"
+#include "attention_mma_kernel.cuh.h"
+#include "attention_order.cuh.h"
 #include "attention_producers.cuh.h"
 #include "attention_softmax.cuh.h"
+#include "attention_step.cuh.h"
+#include "attention_tiles.cuh.h"
+#include "attention_two_pass_kernel.cuh.h"
+#include "attention_two_pass_scores.cuh.h"
 #include "cluster.cuh.h"
 #include "column_sums.cuh.h"
 #include "global_memory.cuh.h"
@@ -42,11 +47,16 @@ static const struct {
     {"attention/attention_backward_kernel.cuh", attention_backward_kernel_cuh},
     {"attention/attention_backward_loads.cuh", attention_backward_loads_cuh},
     {"attention/attention_backward_mma.cuh", attention_backward_mma_cuh},
-    {"attention/attention_backward_tiles.cuh", attention_backward_tiles_cuh},
     {"attention/attention_backward_wgmma.cuh", attention_backward_wgmma_cuh},
     {"attention/attention_kernel.cuh", attention_kernel_cuh},
+    {"attention/attention_mma_kernel.cuh", attention_mma_kernel_cuh},
+    {"attention/attention_order.cuh", attention_order_cuh},
     {"attention/attention_producers.cuh", attention_producers_cuh},
     {"attention/attention_softmax.cuh", attention_softmax_cuh},
+    {"attention/attention_step.cuh", attention_step_cuh},
+    {"attention/attention_tiles.cuh", attention_tiles_cuh},
+    {"attention/attention_two_pass_kernel.cuh", attention_two_pass_kernel_cuh},
+    {"attention/attention_two_pass_scores.cuh", attention_two_pass_scores_cuh},
     {"device/async_copy.cuh", async_copy_cuh},
     {"device/cluster.cuh", cluster_cuh},
     {"device/column_sums.cuh", column_sums_cuh},

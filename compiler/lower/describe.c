@@ -154,10 +154,10 @@ static bool describe_matmul(const struct node *node, const struct placement *pla
             describe_matmul_as(node, placements, node->type.rank - 2, matmul));
 }
 
-static bool describe_heads(const struct node *tensor, const struct placement *placement,
+static bool describe_heads(const struct type *type, const struct placement *placement,
                            struct contraction_tensor *heads)
 {
-    *heads = describe_tensor(&tensor->type, placement, (int8_t[]){0, 1, 2, 3});
+    *heads = describe_tensor(type, placement, (int8_t[]){0, 1, 2, 3});
     return heads->strides[3] == 1 && heads->strides[2] > 0 && heads->strides[1] > 0 && heads->strides[0] > 0;
 }
 
@@ -165,27 +165,35 @@ static bool describe_attention(const struct node *node, const struct placement *
                                struct attention_description *attention)
 {
     int bias = attention_bias_index(node), keep = attention_keep_index(node), last = node->n_inputs;
+    int offset = attention_offset_index(node);
     attention->math = describe_math(node, placements);
     attention->has_bias = bias != 0;
+    attention->has_offset = offset != 0;
     attention->has_keep = keep != 0;
+    attention->has_bias_gradient = node->attributes.attention.has_bias_gradient;
     attention->causal = node->attributes.attention.causal;
     attention->scale = node->attributes.attention.scale;
     struct contraction_tensor *inputs[] = {&attention->q, &attention->k, &attention->v, &attention->o,
                                            &attention->d_o};
-    struct contraction_tensor *gradients[] = {&attention->dq, &attention->dk, &attention->dv};
+    struct contraction_tensor *gradients[] = {&attention->dq, &attention->dk, &attention->dv,
+                                              &attention->d_bias};
     bool backward = node->op == OP_ATTENTION_BACKWARD, ok = true;
     for (int i = 0; i < (backward ? 5 : 3); i++)
-        ok = ok && describe_heads(node->inputs[i], &placements[i], inputs[i]);
-    for (int i = 0; backward && i < 3; i++)
-        ok = ok && describe_heads(node->inputs[i], &placements[last + i], gradients[i]);
+        ok = ok && describe_heads(&node->inputs[i]->type, &placements[i], inputs[i]);
+    for (int i = 0; backward && i < attention_gradient_count(node); i++) {
+        struct type type = attention_gradient_type(node, i);
+        ok = ok && describe_heads(&type, &placements[last + i], gradients[i]);
+    }
     if (backward)
         ok = ok && same_strides(&node->inputs[3]->type, placements[3].strides, placements[4].strides) &&
              same_strides(&node->inputs[5]->type, placements[5].strides,
                           packed_placement(node->inputs[5], (int8_t[]){0, 1, 2, 3}).strides);
     else
-        ok = ok && describe_heads(node, &placements[last], &attention->o);
-    return ok && (!bias || describe_heads(node->inputs[bias], &placements[bias], &attention->bias)) &&
-           (!keep || describe_heads(node->inputs[keep], &placements[keep], &attention->keep));
+        ok = ok && describe_heads(&node->type, &placements[last], &attention->o);
+    return ok && (!bias || describe_heads(&node->inputs[bias]->type, &placements[bias], &attention->bias)) &&
+           (!offset ||
+            describe_heads(&node->inputs[offset]->type, &placements[offset], &attention->offset)) &&
+           (!keep || describe_heads(&node->inputs[keep]->type, &placements[keep], &attention->keep));
 }
 
 bool describe_contraction(const struct node *node, const struct placement *placements,

@@ -32,8 +32,9 @@ static struct access result_access(struct lowering *lowering, const struct group
     const struct node *call = group->members.items[0].node;
     uint64_t bytes = 4 * (uint64_t)(type_count(&call->type) / call->type.dims[3]); /* the log-sum-exp */
     if (call->op == OP_ATTENTION_BACKWARD) {
-        *placement = packed_placement(call->inputs[number], call->order);
-        bytes = type_bytes(&call->inputs[number]->type);
+        struct type type = attention_gradient_type(call, number);
+        *placement = gradient_placement(call, number, call->order);
+        bytes = type_bytes(&type);
     }
     return (struct access){add_buffer(lowering, SPACE_ARENA, bytes), 0, bytes, true};
 }
@@ -45,7 +46,7 @@ static bool lower_library_call(struct lowering *lowering, const struct launch *l
     const struct node *node = group->members.items[0].node;
     struct contraction_context context = {graph_has_gradients(lowering->graph),
                                           lowering->options->deterministic};
-    int n_results = node->op == OP_ATTENTION_BACKWARD              ? 3
+    int n_results = node->op == OP_ATTENTION_BACKWARD              ? attention_gradient_count(node)
                     : node->op == OP_ATTENTION && context.training ? 2
                                                                    : 1;
     struct access *accesses =

@@ -159,16 +159,24 @@ static double matmul_element(const struct inputs *inputs, const struct matmul_de
     return finish(inputs, &matmul->epilogue, d, sum);
 }
 
+static int64_t key_head(const struct attention_description *attention, int64_t head)
+{
+    return head / (attention->q.dims[1] / attention->k.dims[1]);
+}
+
 /* `query` holds its batch, head and position. */
 static double score_of(const struct inputs *inputs, const struct attention_description *attention,
                        const int64_t query[3], int64_t key)
 {
     double score = 0;
     for (int64_t d = 0; d < attention->k.dims[3]; d++)
-        score += at(inputs, 0, query[0], query[1], query[2], d) * at(inputs, 1, query[0], query[1], key, d);
+        score += at(inputs, 0, query[0], query[1], query[2], d) *
+                 at(inputs, 1, query[0], key_head(attention, query[1]), key, d);
     int bias = contraction_find(&inputs->views, VIEW_BIAS);
-    return score * attention->scale +
-           (attention->has_bias ? at(inputs, bias, query[0], query[1], query[2], key) : 0);
+    int64_t entry = bias < 0 ? 0 : query[0] % attention->bias.dims[0];
+    score = score * attention->scale + (bias < 0 ? 0 : at(inputs, bias, entry, query[1], query[2], key));
+    double offset = attention->has_offset ? at(inputs, bias + 1, entry, query[1], query[2], 0) : 0;
+    return offset == 0 ? score : (float)(score + offset) - offset;
 }
 
 static double keep_of(const struct inputs *inputs, const struct attention_description *attention,
@@ -189,8 +197,8 @@ static double attention_element(const struct inputs *inputs, const struct attent
             continue;
         double shift = fmax(largest, score), earlier = exp(largest - shift), weight = exp(score - shift);
         total = total * earlier + weight;
-        sum = sum * earlier +
-              weight * keep_of(inputs, attention, o, key) * at(inputs, 2, o[0], o[1], key, o[3]);
+        sum = sum * earlier + weight * keep_of(inputs, attention, o, key) *
+                                  at(inputs, 2, o[0], key_head(attention, o[1]), key, o[3]);
         largest = shift;
     }
     return total == 0 ? 0 : sum / total;
@@ -205,9 +213,11 @@ static double query_gradient_element(const struct inputs *inputs,
         double keep = keep_of(inputs, attention, dq, key), slope = 0;
         for (int64_t e = 0; e < attention->v.dims[3]; e++)
             slope += at(inputs, D_O, dq[0], dq[1], dq[2], e) *
-                     (keep * at(inputs, V, dq[0], dq[1], key, e) - at(inputs, O, dq[0], dq[1], dq[2], e));
+                     (keep * at(inputs, V, dq[0], key_head(attention, dq[1]), key, e) -
+                      at(inputs, O, dq[0], dq[1], dq[2], e));
         double weight = exp(score_of(inputs, attention, dq, key) - at(inputs, LSE, dq[0], dq[1], dq[2], 0));
-        sum += attention->scale * weight * slope * at(inputs, K, dq[0], dq[1], key, dq[3]);
+        sum +=
+            attention->scale * weight * slope * at(inputs, K, dq[0], key_head(attention, dq[1]), key, dq[3]);
     }
     return sum;
 }

@@ -62,7 +62,10 @@ uint64_t selection_attention_workspace(const struct plan_step *step)
      * all GPUs but Hopper keep twice; and a few single values. */
     int64_t row_bytes = attention->math.deterministic ? 2 * round_up(attention->k.dims[2], ATTENTION_TILE)
                                                       : 8 * round_up(q[3], ATTENTION_TILE / 2);
-    return (uint64_t)round_up(ATTENTION_COUNTER_BYTES + rows * (row_bytes + 16), PLAN_ALIGNMENT);
+    /* With grouped heads, also each query head's part of dk and dv. */
+    const int64_t *v = attention->v.dims;
+    int64_t parts = v[1] < q[1] ? 4 * q[0] * q[1] * round_up(v[2], ATTENTION_TILE) * (q[3] + v[3]) : 0;
+    return (uint64_t)round_up(ATTENTION_COUNTER_BYTES + rows * (row_bytes + 16) + parts, PLAN_ALIGNMENT);
 }
 
 uint64_t selection_workspace_limit(const struct plan_step *step)

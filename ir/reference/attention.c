@@ -9,6 +9,7 @@
 
 enum { SCORES_PER_BLOCK = 1 << 16 };
 enum { QUERY, KEY, VALUE, OUTPUT, OUTPUT_GRADIENT, LOG_SUM };
+enum { BIAS_GRADIENT = 3 }; /* the result after those of q, k and v */
 
 /* Past this magnitude, as under a large mask, a stored log-sum-exp has too few digits to be used. */
 static const double largest_log_sum = 1e3;
@@ -17,8 +18,9 @@ struct attention {
     const struct node *node; /* the attention or attention_backward */
     int64_t wanted;          /* the number of its result */
     const struct tensor *operands, *result;
-    struct tensor bias; /* with the scores' shape */
-    int64_t n_queries, n_keys, block_rows, blocks_per_task, tasks_per_head;
+    struct tensor bias, offset; /* with the scores' shape, but for a batch that may repeat */
+    int64_t group;              /* the query heads for each head of keys */
+    int64_t n_queries, n_keys, block_rows, blocks_per_task;
     atomic_bool out_of_memory;
 };
 
@@ -31,8 +33,13 @@ struct block {
 
 static struct tensor queries_of(const struct block *block, const struct tensor *tensor)
 {
-    struct tensor matrix = matrix_at(tensor, block->head);
+    struct tensor matrix = matrix_at(tensor, block->head % (tensor->type.dims[0] * tensor->type.dims[1]));
     return matrix_block(&matrix, 0, block->first, block->rows);
+}
+
+static struct tensor keys_of(const struct block *block, const struct tensor *tensor)
+{
+    return matrix_at(tensor, block->head / block->job->group);
 }
 
 static const double *read_per_score(const struct block *block, const struct tensor *tensor)
@@ -58,6 +65,14 @@ static double normalize_scores(const struct node *node, double *scores, int64_t 
     return largest + log(sum);
 }
 
+static void round_at_offset(const struct block *block, int64_t row, double *scores)
+{
+    struct tensor offsets = queries_of(block, &block->job->offset);
+    double offset = block->job->n_keys ? tensor_float_at(&offsets, row * block->job->n_keys) : 0;
+    for (int64_t key = 0; offset != 0 && key < block->job->n_keys; key++)
+        scores[key] = (float)(scores[key] + offset) - offset;
+}
+
 static void weigh_keys(const struct block *block, int64_t row, const double *bias)
 {
     const struct attention *job = block->job;
@@ -67,6 +82,8 @@ static void weigh_keys(const struct block *block, int64_t row, const double *bia
         scores[key] = job->node->attributes.attention.causal && key > query
                           ? -INFINITY
                           : scores[key] * job->node->attributes.attention.scale + (bias ? bias[key] : 0);
+    if (attention_offset_index(job->node))
+        round_at_offset(block, row, scores);
     bool backward = job->node->op == OP_ATTENTION_BACKWARD;
     double stored = backward ? tensor_float_at(&job->operands[LOG_SUM], position) : NAN;
     if (fabs(stored) < largest_log_sum) {
@@ -82,8 +99,7 @@ static void weigh_keys(const struct block *block, int64_t row, const double *bia
 static void find_probabilities(const struct block *block)
 {
     const struct attention *job = block->job;
-    struct tensor q = queries_of(block, &job->operands[QUERY]),
-                  k = matrix_at(&job->operands[KEY], block->head);
+    struct tensor q = queries_of(block, &job->operands[QUERY]), k = keys_of(block, &job->operands[KEY]);
     k = matrix_transpose(&k);
     matrix_multiply(&block->weights, &q, &k, false);
     const double *bias = attention_bias_index(job->node) ? read_per_score(block, &job->bias) : NULL;
@@ -99,13 +115,13 @@ static void drop_out(const struct block *block, const struct tensor *matrix)
         ((double *)matrix->data)[i] *= keep[i];
 }
 
-/* The gradient of q kᵀ: scale p (keep (do vᵀ) − do · o). */
-static void find_slopes(const struct block *block)
+/* scale p (keep (do vᵀ) − do · o): the gradient of q kᵀ, or with a scale of 1 that of the scores. */
+static void find_slopes(const struct block *block, double scale)
 {
     const struct attention *job = block->job;
     struct tensor output = queries_of(block, &job->operands[OUTPUT]);
     struct tensor gradient = queries_of(block, &job->operands[OUTPUT_GRADIENT]);
-    struct tensor v = matrix_at(&job->operands[VALUE], block->head);
+    struct tensor v = keys_of(block, &job->operands[VALUE]);
     v = matrix_transpose(&v);
     matrix_multiply(&block->slopes, &gradient, &v, false);
     drop_out(block, &block->slopes);
@@ -116,7 +132,7 @@ static void find_slopes(const struct block *block)
         for (int64_t i = row * width; i < (row + 1) * width; i++)
             shared += tensor_float_at(&output, i) * tensor_float_at(&gradient, i);
         for (int64_t i = row * job->n_keys; i < (row + 1) * job->n_keys; i++)
-            slopes[i] = job->node->attributes.attention.scale * weights[i] * (slopes[i] - shared);
+            slopes[i] = scale * weights[i] * (slopes[i] - shared);
     }
 }
 
@@ -124,14 +140,14 @@ static void find_slopes(const struct block *block)
 static void mix_keys(const struct block *block, const struct tensor *scores, int operand)
 {
     struct tensor result = queries_of(block, block->job->result);
-    struct tensor rows = matrix_at(&block->job->operands[operand], block->head);
+    struct tensor rows = keys_of(block, &block->job->operands[operand]);
     matrix_multiply(&result, scores, &rows, false);
 }
 
 /* Adds these queries' contribution to a result that has a row for each key. */
 static void mix_queries(const struct block *block, const struct tensor *scores, int operand)
 {
-    struct tensor result = matrix_at(block->job->result, block->head), by_key = matrix_transpose(scores);
+    struct tensor result = keys_of(block, block->job->result), by_key = matrix_transpose(scores);
     struct tensor rows = queries_of(block, &block->job->operands[operand]);
     matrix_multiply(&result, &by_key, &rows, true);
 }
@@ -148,8 +164,12 @@ static void attend_block(const struct block *block)
     } else if (job->wanted == VALUE) {
         drop_out(block, &block->weights);
         mix_queries(block, &block->weights, OUTPUT_GRADIENT);
+    } else if (job->wanted == BIAS_GRADIENT) {
+        struct tensor result = queries_of(block, job->result);
+        find_slopes(block, 1);
+        tensor_copy(&result, &block->slopes);
     } else {
-        find_slopes(block);
+        find_slopes(block, job->node->attributes.attention.scale);
         if (job->wanted == KEY)
             mix_queries(block, &block->slopes, QUERY);
         else
@@ -164,7 +184,7 @@ static void attend_tasks(void *context, int64_t begin, int64_t end)
     double *scratch = calloc((size_t)(3 * size + 1), sizeof *scratch);
     if (!scratch)
         job->out_of_memory = true;
-    int64_t blocks_per_head = job->tasks_per_head * job->blocks_per_task;
+    int64_t blocks_per_head = divide_up(job->n_queries, job->block_rows);
     for (int64_t i = begin * job->blocks_per_task; scratch && i < end * job->blocks_per_task; i++) {
         int64_t first = i % blocks_per_head * job->block_rows;
         int64_t rows = MIN(job->block_rows, job->n_queries - first);
@@ -174,6 +194,13 @@ static void attend_tasks(void *context, int64_t begin, int64_t end)
                                      matrix_wrap(scratch + 2 * size, rows, n_keys, n_keys)});
     }
     free(scratch);
+}
+
+static struct tensor for_each_score(const struct tensor *operand, struct type scores)
+{
+    if (operand->type.rank == 4)
+        scores.dims[0] = operand->type.dims[0];
+    return tensor_broadcast(operand, &scores);
 }
 
 bool evaluate_attention(const struct evaluation *evaluation)
@@ -188,17 +215,19 @@ bool evaluate_attention(const struct evaluation *evaluation)
                             .n_queries = scores.dims[2],
                             .n_keys = scores.dims[3]};
     if (attention_bias_index(job.node))
-        job.bias = tensor_broadcast(&evaluation->operands[attention_bias_index(job.node)], &scores);
-    bool sums_queries = job.node->op == OP_ATTENTION_BACKWARD && job.wanted;
+        job.bias = for_each_score(&evaluation->operands[attention_bias_index(job.node)], scores);
+    if (attention_offset_index(job.node))
+        job.offset = for_each_score(&evaluation->operands[attention_offset_index(job.node)], scores);
+    bool sums_queries = job.node->op == OP_ATTENTION_BACKWARD && (job.wanted == KEY || job.wanted == VALUE);
     if (sums_queries)
         tensor_fill(job.result, 0);
-    if (!job.n_queries)
+    if (!job.n_queries || !scores.dims[1])
         return true;
+    job.group = scores.dims[1] / evaluation->operands[KEY].type.dims[1];
     job.block_rows = MIN(divide_up(SCORES_PER_BLOCK, MAX(job.n_keys, 1)), job.n_queries);
     int64_t blocks_per_head = divide_up(job.n_queries, job.block_rows);
-    job.blocks_per_task = sums_queries ? blocks_per_head : 1;
-    job.tasks_per_head = blocks_per_head / job.blocks_per_task;
-    parallel_for(scores.dims[0] * scores.dims[1] * job.tasks_per_head,
+    job.blocks_per_task = sums_queries ? job.group * blocks_per_head : 1;
+    parallel_for(scores.dims[0] * scores.dims[1] * blocks_per_head / job.blocks_per_task,
                  grain_for(16 * job.blocks_per_task * job.block_rows * job.n_keys), attend_tasks, &job);
     return !job.out_of_memory ||
            diag_error(evaluation->diag, "out of memory for attention scores %s", type_name(&scores).text);

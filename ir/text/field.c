@@ -48,6 +48,8 @@ static const struct field fields[] = {
     FIELD(ATTENTION, "scale", attention.scale, FIELD_FLOAT, .usual = 1),
     FIELD(ATTENTION, "causal", attention.causal, FIELD_FLAG),
     FIELD(ATTENTION, "keep", attention.has_keep, FIELD_FLAG),
+    FIELD(ATTENTION, "offset", attention.has_offset, FIELD_FLAG),
+    FIELD(ATTENTION, "bias_gradient", attention.has_bias_gradient, FIELD_FLAG),
     FIELD(SCATTER, "rows", scatter.rows, FIELD_INTEGER, .required = true),
     FIELD(SCATTER, "reduction", scatter.reduction, FIELD_CHOICE, .choices = reductions),
     FIELD(SUPPRESS, "most", suppress.most, FIELD_INTEGER, .required = true),

@@ -43,6 +43,8 @@ static bool library_reaches(const struct concats *concats, const struct node *ca
         if (!type_same_shape(&call->inputs[i]->type, &call->type))
             return false;
     }
+    if (call->op == OP_ATTENTION_BACKWARD && call->attributes.attention.has_bias_gradient)
+        placements[call->n_inputs + 3] = gradient_placement(call, 3, call->order);
     int innermost = part->order[part->type.rank - 1];
     int64_t word = 16 / (int64_t)dtype_size(part->type.dtype);
     for (int axis = 0; axis < part->type.rank; axis++)

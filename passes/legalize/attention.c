@@ -2,18 +2,21 @@
 
 #include "ir/reference/evaluate.h"
 #include "passes/pass.h"
+#include "passes/repeat.h"
 #include "passes/rewrite.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* PyTorch adds bias and scores in FP32, which rounds the scores where a huge bias covers their whole row. A
- * fused kernel can keep a row's scores or drop them. From `rounding_bias` on, keeping them is off by 1%, and
- * from `erasing_bias` on, dropping them is right for scores up to 32. A mask that is made with a constant
- * between the two is not fused. For one that is an input, `absorbing_bias` is where dropping comes closer. */
-static const double rounding_bias = 0x1p18, absorbing_bias = 0x1p25, erasing_bias = 0x1p29;
+/* PyTorch adds bias and scores in FP32, which rounds the scores where a huge bias covers their whole row.
+ * From `rounding_bias` on that changes the weights by 1%, so kernels do the same. Up to `erasing_bias` it
+ * also magnifies the error of 16-bit queries and keys, which can round a score the other way. */
+static const double rounding_bias = 0x1p18, erasing_bias = 0x1p29;
+static const double least_offset = 0x1p10; /* a kernel skips the rows whose offset is 0 */
+static const double beyond_fp16 = 0x1p17;
 
+enum { HEAD_MULTIPLE = 8, MOST_DEPTH = 12 };
 enum { QUERY, KEY, VALUE, OUTPUT, OUTPUT_GRADIENT, LOG_SUM };
 
 static struct node *as_type(struct graph *graph, struct node *x, enum dtype dtype)
@@ -23,11 +26,12 @@ static struct node *as_type(struct graph *graph, struct node *x, enum dtype dtyp
 
 /* The node's bias with four axes and a value for each key, and -inf where a causal mask hides one. NULL if it
  * has neither. */
-static struct node *whole_bias(struct graph *graph, const struct node *node)
+static struct node *whole_bias(struct graph *graph, const struct node *node, bool may_be_periodic)
 {
     int64_t queries = node->inputs[QUERY]->type.dims[2], keys = node->inputs[KEY]->type.dims[2],
             dims[4] = {1, 1, 1, keys};
-    struct node *bias = attention_bias_index(node) ? node->inputs[attention_bias_index(node)] : NULL;
+    struct node *bias =
+        may_be_periodic ? node->inputs[attention_bias_index(node)] : build_bias_for_every_entry(graph, node);
     for (int axis = 0; bias && axis < bias->type.rank - 1; axis++)
         dims[axis + 4 - bias->type.rank] = bias->type.dims[axis];
     bias = bias ? build_broadcast(graph, bias, 4, dims) : NULL;
@@ -72,7 +76,7 @@ static struct magnitude magnitude_of(const struct node *node, int depth)
 static struct magnitude magnitude_of_rows(const struct node *bias)
 {
     if (!is_fixed_constant(bias) || !bias->type.rank)
-        return magnitude_of(bias, 12);
+        return magnitude_of(bias, MOST_DEPTH);
     struct tensor maxima = {0};
     struct node maximum = {.op = OP_REDUCE_MAX,
                            .type = bias->type,
@@ -92,7 +96,7 @@ static struct magnitude magnitude_of_rows(const struct node *bias)
 static struct magnitude magnitude_of_bias(const struct node *attention)
 {
     const struct node *bias = attention->inputs[attention_bias_index(attention)];
-    return attention->attributes.attention.causal ? magnitude_of(bias, 12) : magnitude_of_rows(bias);
+    return attention->attributes.attention.causal ? magnitude_of(bias, MOST_DEPTH) : magnitude_of_rows(bias);
 }
 
 static struct node *row_maximum(struct graph *graph, struct node *x)
@@ -100,37 +104,111 @@ static struct node *row_maximum(struct graph *graph, struct node *x)
     return widen(build_reduce(graph, OP_REDUCE_MAX, x, 1 << 3));
 }
 
-/* Gives the attention a bias of its own 16-bit type. Softmax ignores a shift along its row, so subtracting
- * the row's largest bias brings any mask into FP16's range. Where a row's bias is so low throughout that its
- * scores vanish in rounding, the query is zeroed, which gives the same equal weights. A row of -inf stays,
- * and gives zeros. NULL for a mask that would round scores without swallowing them. */
-static struct node *with_narrow_bias(struct graph *graph, const struct node *node)
+static bool reads_input(const struct node *node, int depth)
 {
-    struct magnitude magnitude = magnitude_of_bias(node);
-    if (magnitude.largest >= rounding_bias && magnitude.largest < erasing_bias)
-        return NULL;
-    enum dtype dtype = node->type.dtype;
-    struct node *operands[MAX_CONTRACTION_TENSORS], *bias = whole_bias(graph, node),
-                                                    *highest = row_maximum(graph, bias);
-    struct node *fully_masked = build_with_scalar(graph, OP_EQUAL, highest, -INFINITY);
-    memcpy(operands, node->inputs, (size_t)node->n_inputs * sizeof(struct node *));
-    if (highest && (magnitude.unbounded || magnitude.largest >= erasing_bias)) {
-        struct node *absorbed =
-            build_binary(graph, OP_LESS_EQUAL, build_scalar(graph, DTYPE_F32, absorbing_bias),
-                         build_unary(graph, OP_ABS, highest));
-        operands[QUERY] = as_type(
-            graph, build_where(graph, absorbed, build_scalar(graph, dtype, 0), operands[QUERY]), dtype);
+    bool reads = node->op == OP_INPUT && node->role != INPUT_PARAMETER;
+    for (int i = 0; depth && !reads && i < node->n_inputs; i++)
+        reads = reads_input(node->inputs[i], depth - 1);
+    return reads;
+}
+
+static struct node *is_at_least(struct graph *graph, struct node *x, double size)
+{
+    return build_binary(graph, OP_LESS_EQUAL, build_scalar(graph, DTYPE_F32, size),
+                        build_unary(graph, OP_ABS, x));
+}
+
+/* What to subtract from each row of a bias whose maxima are `highest`. Under the guard, a row that magnifies
+ * errors is left beyond FP16's range, so that its run is repeated in FP32. */
+static struct node *row_shift(struct graph *graph, struct node *highest, bool is_guarded)
+{
+    struct node *zero = build_scalar(graph, DTYPE_F32, 0), *shift = highest;
+    if (is_guarded) {
+        struct node *lowered = build_with_scalar(graph, OP_SUB, highest, beyond_fp16);
+        shift = build_where(graph, is_at_least(graph, highest, erasing_bias), highest,
+                            build_where(graph, is_at_least(graph, highest, rounding_bias), lowered, highest));
     }
-    struct node *shifted =
-        build_with_scalar(graph, OP_MAXIMUM, widen(build_binary(graph, OP_SUB, bias, highest)), LOWEST_BIAS);
-    operands[attention_bias_index(node)] =
-        as_type(graph, build_where(graph, fully_masked, bias, shifted), dtype);
-    if (node->op == OP_ATTENTION_BACKWARD) /* so that such a row's probabilities are 0, not NaN */
-        operands[LOG_SUM] =
-            build_where(graph, fully_masked, build_scalar(graph, DTYPE_F32, 0), operands[LOG_SUM]);
+    return build_where(graph, build_with_scalar(graph, OP_EQUAL, highest, -INFINITY), zero, shift);
+}
+
+/* Gives the attention a bias of its own type. Softmax ignores a shift along its row, so subtracting the row's
+ * largest bias brings any mask into FP16's range. Where that may be huge, it becomes the attention's offset.
+ * A row of -inf stays, and gives zeros. */
+static struct node *with_narrow_bias(struct graph *graph, const struct node *node,
+                                     const struct pass_context *context)
+{
+    int index = attention_bias_index(node), count = node->n_inputs;
+    struct magnitude magnitude = magnitude_of_bias(node);
     union attributes attributes = node->attributes;
-    attributes.attention.causal = false;
-    return rebuild(graph, node, operands, node->n_inputs, &attributes, NULL);
+    attributes.attention.has_offset = magnitude.unbounded || magnitude.largest >= rounding_bias;
+    attributes.attention.causal &= !attributes.attention.has_bias_gradient;
+    bool is_guarded = attributes.attention.has_offset && node->type.dtype == DTYPE_F16 &&
+                      context->precision == PRECISION_AUTO && graph->mode == GRAPH_INFERENCE &&
+                      pass_enabled(context, "guard") && reads_input(node->inputs[index], MOST_DEPTH);
+    struct node *bias = whole_bias(graph, node, true);
+    struct node *operands[MAX_CONTRACTION_TENSORS], *highest = row_maximum(graph, bias);
+    struct node *fully_masked = build_with_scalar(graph, OP_EQUAL, highest, -INFINITY);
+    struct node *shift = row_shift(graph, highest, is_guarded), *zero = build_scalar(graph, DTYPE_F32, 0);
+    struct node *shifted = widen(build_binary(graph, OP_SUB, bias, shift));
+    memcpy(operands, node->inputs, (size_t)count * sizeof(struct node *));
+    if (attributes.attention.has_offset) {
+        /* An offset could absorb any finite bias. */
+        shifted = build_where(graph, build_with_scalar(graph, OP_LESS, shifted, LOWEST_BIAS),
+                              build_scalar(graph, DTYPE_F32, -INFINITY), shifted);
+        operands[count] = operands[count - 1];
+        operands[index + 1] = build_where(graph, is_at_least(graph, shift, least_offset), shift, zero);
+        count++;
+    } else {
+        shifted = build_where(graph, fully_masked, bias,
+                              build_with_scalar(graph, OP_MAXIMUM, shifted, LOWEST_BIAS));
+        /* So that cuDNN gives such a row probabilities of 0, not NaN. */
+        if (node->op == OP_ATTENTION_BACKWARD && !has_periodic_bias(node))
+            operands[LOG_SUM] = build_where(graph, fully_masked, zero, operands[LOG_SUM]);
+    }
+    operands[index] = as_type(graph, shifted, node->type.dtype);
+    return rebuild(graph, node, operands, count, &attributes, NULL);
+}
+
+static bool has_odd_head(const struct node *node, int operand)
+{
+    return node->inputs[operand]->type.dims[3] % HEAD_MULTIPLE != 0;
+}
+
+/* Zeros at the end of each head change no score, and add only columns to the results. */
+static struct node *with_padded_heads(struct graph *graph, struct node *node)
+{
+    struct node *operands[MAX_CONTRACTION_TENSORS];
+    memcpy(operands, node->inputs, (size_t)node->n_inputs * sizeof(struct node *));
+    for (int i = QUERY; i <= (node->op == OP_ATTENTION ? VALUE : OUTPUT_GRADIENT); i++) {
+        int64_t size = operands[i]->type.dims[3], missing = round_up(size, HEAD_MULTIPLE) - size;
+        operands[i] = missing ? build_pad(graph, operands[i], 3, 0, missing, 0) : operands[i];
+    }
+    return rebuild(graph, node, operands, node->n_inputs, NULL, NULL);
+}
+
+static struct node *first_columns(struct graph *graph, struct node *x, int64_t count)
+{
+    return build_slice(graph, x, 3, 0, count, 1);
+}
+
+/* NULL if no kernel takes it. Leaves `further` alone where the node's own results stay as they are. */
+static struct node *fused(struct graph *graph, struct node *node, struct node **further,
+                          const struct pass_context *context)
+{
+    struct node *call = attention_bias_index(node) ? with_narrow_bias(graph, node, context) : node;
+    bool pads = has_odd_head(node, KEY) || has_odd_head(node, VALUE);
+    call = call && pads ? with_padded_heads(graph, call) : call;
+    if (!library_accepts(call, context))
+        return NULL;
+    if (!pads)
+        return call;
+    struct node *result = first_columns(graph, call, node->type.dims[3]);
+    if (node->op == OP_ATTENTION)
+        further[0] = build_result(graph, call, 1);
+    for (int i = 1; node->op == OP_ATTENTION_BACKWARD && i < attention_gradient_count(node); i++)
+        further[i - 1] =
+            first_columns(graph, build_result(graph, call, i), attention_gradient_type(node, i).dims[3]);
+    return result;
 }
 
 static struct node *attention_matmul(struct graph *graph, const struct node *attention, struct node *a,
@@ -154,13 +232,13 @@ static struct node *transposed(struct graph *graph, struct node *x)
 
 static struct node *probabilities(struct graph *graph, const struct node *node)
 {
-    struct node *q = node->inputs[QUERY], *bias = whole_bias(graph, node);
+    struct node *q = node->inputs[QUERY], *bias = whole_bias(graph, node, false);
     double scale = node->attributes.attention.scale;
     /* Unscaled scores could pass FP16's range. */
     bool scale_first = node->type.dtype == DTYPE_F16;
     struct node *scores =
         attention_matmul(graph, node, scale_first ? build_with_scalar(graph, OP_MUL, q, scale) : q,
-                         transposed(graph, node->inputs[KEY]));
+                         transposed(graph, build_for_every_head(graph, node, KEY)));
     if (!scale_first)
         scores = widen(build_with_scalar(graph, OP_MUL, scores, scale));
     if (bias)
@@ -183,18 +261,23 @@ static struct node *unfused_backward(struct graph *graph, const struct node *nod
 {
     struct node *const *in = node->inputs, *weights = probabilities(graph, node);
     struct node *d_weights =
-        kept(graph, node, attention_matmul(graph, node, in[OUTPUT_GRADIENT], transposed(graph, in[VALUE])));
+        kept(graph, node,
+             attention_matmul(graph, node, in[OUTPUT_GRADIENT],
+                              transposed(graph, build_for_every_head(graph, node, VALUE))));
     struct node *mean =
         build_reduce(graph, OP_REDUCE_SUM, build_binary(graph, OP_MUL, d_weights, weights), 1 << 3);
     struct node *d_scores =
         build_binary(graph, OP_MUL, weights, build_binary(graph, OP_SUB, d_weights, mean));
+    further[2] = as_type(graph, d_scores, node->type.dtype);
     d_scores = as_type(graph, build_with_scalar(graph, OP_MUL, d_scores, node->attributes.attention.scale),
                        node->type.dtype);
     further[0] = attention_matmul(graph, node, transposed(graph, d_scores), in[QUERY]);
     further[1] = attention_matmul(
         graph, node, transposed(graph, as_type(graph, kept(graph, node, weights), node->type.dtype)),
         in[OUTPUT_GRADIENT]);
-    return attention_matmul(graph, node, d_scores, in[KEY]);
+    for (int i = 0; i < 2; i++)
+        further[i] = build_sum_of_repeats(graph, further[i], 1, in[KEY]->type.dims[1], REPEAT_EACH);
+    return attention_matmul(graph, node, d_scores, build_for_every_head(graph, node, KEY));
 }
 
 static struct node *unfused_forward(struct graph *graph, const struct node *node, struct node **further)
@@ -203,7 +286,8 @@ static struct node *unfused_forward(struct graph *graph, const struct node *node
     /* Only a fused backward pass reads the log-sums, and it needs a fused forward one. */
     further[0] = build_broadcast(graph, build_scalar(graph, DTYPE_F32, 0), 4,
                                  (int64_t[]){dims[0], dims[1], dims[2], 1});
-    return attention_matmul(graph, node, kept(graph, node, probabilities(graph, node)), node->inputs[VALUE]);
+    return attention_matmul(graph, node, kept(graph, node, probabilities(graph, node)),
+                            build_for_every_head(graph, node, VALUE));
 }
 
 struct node *legalize_attention(struct graph *graph, struct node *node, struct map *spelled,
@@ -211,19 +295,18 @@ struct node *legalize_attention(struct graph *graph, struct node *node, struct m
 {
     if (node->op == OP_RESULT) {
         /* Shifting the bias shifts the log-sums, so a check cannot compare them with the model's. */
-        if (node->inputs[0]->op == OP_ATTENTION && attention_bias_index(node->inputs[0]))
+        const struct node *call = node_under_views(node->inputs[0]);
+        if (call->op == OP_ATTENTION && attention_bias_index(call))
             node->source_id = -1;
         struct node **further = map_get(spelled, node->inputs, sizeof(struct node *));
         return further ? further[node->attributes.axis - 1] : NULL;
     }
     bool backward = node->op == OP_ATTENTION_BACKWARD;
-    if (node->type.dtype != DTYPE_F64 && (!backward || node->inputs[LOG_SUM]->op == OP_RESULT)) {
-        struct node *fused = attention_bias_index(node) ? with_narrow_bias(graph, node) : node;
-        if (library_accepts(fused, context))
-            return fused;
-    }
-    struct node **further = arena_allocate(&graph->arena, 2, sizeof(struct node *));
-    struct node *result = (backward ? unfused_backward : unfused_forward)(graph, node, further);
+    bool may_fuse = node->type.dtype != DTYPE_F64 && (!backward || node->inputs[LOG_SUM]->op == OP_RESULT);
+    struct node **further = arena_allocate(&graph->arena, 3, sizeof(struct node *));
+    struct node *result = may_fuse ? fused(graph, node, further, context) : NULL;
+    if (!result)
+        result = (backward ? unfused_backward : unfused_forward)(graph, node, further);
     *map_slot(spelled, &result, sizeof(struct node *)) = further;
     return result;
 }

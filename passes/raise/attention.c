@@ -216,14 +216,16 @@ static struct node *build_attention(struct graph *graph, const struct node *node
         operands[i] = build_reshape(graph, operands[i], 4,
                                     (int64_t[]){shape.dims[0], shape.dims[1], shape.dims[i ? 3 : 2], -1});
     struct node *bias = build_broadcast(graph, scores.bias, softmax->type.rank, softmax->type.dims);
-    bias = without_repeats(graph, build_reshape(graph, bias, 4, shape.dims));
+    bias = without_repeats(graph, first_period(graph, build_reshape(graph, bias, 4, shape.dims)));
     union attributes attributes = {0};
     attributes.attention.scale = scores.scale;
     enum mask_kind kind = bias ? mask_kind(bias) : MASK_EMPTY;
     attributes.attention.causal = kind == MASK_CAUSAL;
     if (kind == MASK_OTHER)
         operands[3] = with_same_dead_rows(graph, bias, guard);
-    return graph_add(graph, OP_ATTENTION, operands, operands[3] ? 4 : 3, &attributes, NULL);
+    struct node *attention = graph_add(graph, OP_ATTENTION, operands, operands[3] ? 4 : 3, &attributes, NULL);
+    struct node *smaller = attention ? shrink_attention_operands(graph, attention) : NULL;
+    return smaller ? smaller : attention;
 }
 
 struct node *raise_attention(struct graph *graph, struct node *node)

@@ -105,6 +105,72 @@ struct node *without_repeats(struct graph *graph, struct node *bias)
     return bias;
 }
 
+/* How many of an operand's elements go into the first `count` of the node's, which are whole entries of its
+ * first axis. */
+static int64_t operand_period(const struct node *node, const struct node *operand, int64_t count)
+{
+    int64_t all = type_count(&operand->type),
+            entries = count / (type_count(&node->type) / node->type.dims[0]);
+    return node->op == OP_RESHAPE                              ? count
+           : !operand->type.rank || operand->type.dims[0] == 1 ? all
+                                                               : all / operand->type.dims[0] * entries;
+}
+
+/* Whether the elements, in row-major order, repeat after the first `count`. */
+static bool has_period(const struct node *node, int64_t count, int *budget)
+{
+    int64_t all = type_count(&node->type);
+    if (count == all)
+        return true;
+    if (--*budget <= 0 || (node->op != OP_RESHAPE && count % (all / node->type.dims[0])))
+        return false;
+    if (is_fixed_constant(node)) {
+        const struct tensor *value = &node->attributes.constant.value;
+        int64_t entries = count / (all / node->type.dims[0]), rest = node->type.dims[0] - entries;
+        struct tensor earlier = tensor_slice(value, 0, 0, rest),
+                      later = tensor_slice(value, 0, entries, rest);
+        return tensor_relative_error(&earlier, &later) == 0;
+    }
+    bool repeats = node->op == OP_RESHAPE || node->op == OP_BROADCAST ||
+                   (node_class(node) == CLASS_ELEMENTWISE && node->n_inputs && node->n_inputs <= 3);
+    for (int i = 0; i < node->n_inputs && repeats; i++)
+        repeats = has_period(node->inputs[i], operand_period(node, node->inputs[i], count), budget);
+    return repeats;
+}
+
+/* Computes only those first elements, in any shape. */
+static struct node *build_period(struct graph *graph, struct node *node, int64_t count)
+{
+    if (count == type_count(&node->type))
+        return node;
+    if (node->op == OP_RESHAPE)
+        return build_period(graph, node->inputs[0], count);
+    struct type type = node->type;
+    type.dims[0] = count / (type_count(&type) / type.dims[0]);
+    if (node->op == OP_CONSTANT)
+        return build_slice(graph, node, 0, 0, type.dims[0], 1);
+    struct node *operands[3];
+    for (int i = 0; i < node->n_inputs; i++) {
+        struct type shape = node->inputs[i]->type;
+        shape.dims[0] = MIN(shape.dims[0], type.dims[0]);
+        operands[i] = build_period(graph, node->inputs[i], operand_period(node, node->inputs[i], count));
+        operands[i] = build_reshape(graph, operands[i], shape.rank, shape.dims);
+    }
+    return rebuild(graph, node, operands, node->n_inputs, NULL, &type);
+}
+
+struct node *first_period(struct graph *graph, struct node *bias)
+{
+    if (!bias)
+        return NULL;
+    struct type period = bias->type;
+    for (period.dims[0] = 1; 2 * period.dims[0] <= bias->type.dims[0]; period.dims[0]++)
+        if (bias->type.dims[0] % period.dims[0] == 0 &&
+            has_period(bias, type_count(&period), &(int){NODE_BUDGET}))
+            return build_reshape(graph, build_period(graph, bias, type_count(&period)), 4, period.dims);
+    return bias;
+}
+
 static bool is_computable(const struct node *node, int *budget)
 {
     if (node->op == OP_CONSTANT)

@@ -26,13 +26,22 @@ struct node *under_factor(const struct node *node, double *factor)
     return dividend ? dividend : beside_scalar(node, OP_MUL, factor);
 }
 
-static struct node *raise_node(struct graph *graph, struct node *node, void *context)
+/* An attention that has its gradients already must keep the operands that those have. */
+static struct node *raise_attention_node(struct graph *graph, struct node *node, void *is_final)
 {
-    (void)context;
     if (!dtype_is_float(node->type.dtype) || !type_count(&node->type))
         return NULL;
-    if (node->op == OP_MATMUL)
-        return raise_attention(graph, node);
+    return node->op == OP_MATMUL                            ? raise_attention(graph, node)
+           : node->op == OP_ATTENTION && !*(bool *)is_final ? shrink_attention_operands(graph, node)
+                                                            : NULL;
+}
+
+static struct node *raise_node(struct graph *graph, struct node *node, void *context)
+{
+    if (!dtype_is_float(node->type.dtype) || !type_count(&node->type))
+        return NULL;
+    if (node->op == OP_MATMUL || node->op == OP_ATTENTION)
+        return raise_attention_node(graph, node, context);
     if (node->op != OP_MUL && node->op != OP_DIV)
         return NULL;
     struct node *norm = raise_norm(graph, node);
@@ -41,8 +50,19 @@ static struct node *raise_node(struct graph *graph, struct node *node, void *con
 
 bool raise_layers(struct graph *graph, const struct pass_context *context)
 {
-    bool changed = graph_rewrite(graph, raise_node, NULL);
+    bool changed = graph_rewrite(graph, raise_node, &(bool){graph_has_gradients(graph)});
     if (changed && pass_enabled(context, "simplify"))
         simplify(graph, context); /* for the views that now undo each other */
     return changed;
+}
+
+bool raise_forward_attention(struct graph *graph, const struct pass_context *context)
+{
+    bool may_attend = false;
+    FOR_NODES (node, graph)
+        may_attend |= node->op == OP_ATTENTION || (node->op == OP_MATMUL && node->inputs[1]->type.rank > 2);
+    if (!may_attend)
+        return false;
+    bool folded = pass_enabled(context, "fold") && fold_constants(graph, context);
+    return graph_rewrite(graph, raise_attention_node, &(bool){false}) || folded;
 }

@@ -5,6 +5,7 @@
 #include "passes/rewrite.h"
 
 struct node *raise_attention(struct graph *graph, struct node *node);
+struct node *shrink_attention_operands(struct graph *graph, struct node *node);
 struct node *raise_gelu(struct graph *graph, struct node *node);
 struct node *raise_norm(struct graph *graph, struct node *node);
 
@@ -22,6 +23,8 @@ bool is_finite_or_minus_infinity(const struct node *node);
 /* The bias, cut to size 1 along each axis but the last in which it provably repeats. A padding mask [B, H, S,
  * T] becomes [B, 1, 1, T]. */
 struct node *without_repeats(struct graph *graph, struct node *bias);
+/* The bias, cut to the fewest batch entries after which it provably repeats, as one for each window does. */
+struct node *first_period(struct graph *graph, struct node *bias);
 /* Whether a bias of four axes does nothing, or nothing but hide each query's later keys. */
 enum mask_kind mask_kind(const struct node *bias);
 

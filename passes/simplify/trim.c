@@ -7,6 +7,7 @@
 #include "passes/simplify/trim.h"
 
 #include "passes/pass.h"
+#include "passes/repeat.h"
 #include "passes/rewrite.h"
 
 #include <stdlib.h>
@@ -54,6 +55,13 @@ static bool reshape_separates(const struct node *node, int axis, const struct bo
            box->end[axis] * other_size % size == 0;
 }
 
+static bool attention_separates(const struct node *node, int axis)
+{
+    return axis == 0   ? !has_periodic_bias(node)
+           : axis == 1 ? node->inputs[1]->type.dims[1] == node->type.dims[1]
+                       : axis == 2 && !node->attributes.attention.causal;
+}
+
 /* Whether the box's range along this axis can be computed without the rest. */
 static bool separates(const struct node *node, int axis, const struct box *box)
 {
@@ -70,8 +78,7 @@ static bool separates(const struct node *node, int axis, const struct box *box)
                !attributes->window.before[axis] && !attributes->window.after[axis];
     case ATTRIBUTES_CONV: return axis == 0 && node->op != OP_CONV_FILTER && node->n_inputs == 2;
     case ATTRIBUTES_MATMUL: return node->n_inputs == 2;
-    case ATTRIBUTES_ATTENTION:
-        return node->op == OP_ATTENTION && (axis < 2 || (axis == 2 && !attributes->attention.causal));
+    case ATTRIBUTES_ATTENTION: return node->op == OP_ATTENTION && attention_separates(node, axis);
     default:
         return node->op == OP_RESHAPE
                    ? reshape_separates(node, axis, box)

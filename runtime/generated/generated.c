@@ -92,6 +92,15 @@ static struct kernel_grid main_grid(const struct generated_launch *launch)
                                 (uint32_t)launch->shared_bytes, (uint32_t)launch->cluster};
 }
 
+static struct kernel_grid finish_grid(const struct generated_launch *launch)
+{
+    struct kernel_grid grid = launch->finish_threads
+                                  ? (struct kernel_grid){0, (uint32_t)launch->finish_threads}
+                                  : main_grid(launch);
+    grid.blocks = (uint32_t)launch->finish_blocks;
+    return grid;
+}
+
 /* From a copy, which is aligned and ends in a NUL. */
 static bool load_code(struct plan_bytes code, int device, struct generated_plan *plan, char *message)
 {
@@ -107,6 +116,8 @@ static bool load_code(struct plan_bytes code, int device, struct generated_plan 
         error = cudaLibraryGetKernel(&plan->finish, plan->module, GENERATED_FINISH);
     if (!error)
         error = kernel_allow(plan->kernel, main_grid(launch), device);
+    if (!error && launch->finish_blocks)
+        error = kernel_allow(plan->finish, finish_grid(launch), device);
     free(copy);
     return message_check_cuda(error, "load a tensor-core kernel", message);
 }
@@ -158,7 +169,7 @@ bool generated_launch(const struct generated_plan *plan, void *const *operands, 
             return false;
         *next++ = &maps[i];
     }
-    struct kernel_grid finish = {(uint32_t)launch->finish_blocks, (uint32_t)launch->finish_threads};
+    struct kernel_grid finish = finish_grid(launch);
     bool dependent_launch = plan->record.dependent_launch;
     cudaError_t error =
         kernel_start(plan->kernel, main_grid(launch), arguments, stream, dependent && dependent_launch);

@@ -37,7 +37,8 @@ struct generated_launch {
     int64_t cluster;      /* blocks in a cluster; 0 or 1 for none */
     int64_t workspace_bytes;
     /* A second kernel, GENERATED_FINISH, which follows under the same rules and with the same parameters.
-     * 0 for none. */
+     * It has no blocks if there is none. With no threads, it has the threads and shared memory of the first.
+     */
     int64_t finish_blocks, finish_threads;
     int64_t n_maps;
     struct tensor_map maps[GENERATED_MAX_MAPS];

@@ -50,11 +50,16 @@ struct matmul_description {
     int64_t f32_result;       /* d, the bias and the residual are f32, though a and b have 16 bits */
 };
 
-/* Forward: (q [B, H, S, D], k [B, H, T, D], v [B, H, T, E], bias?, keep?) -> o [B, H, S, E], lse?
- * Backward: (q, k, v, o, d_o, lse, bias?, keep?) -> dq, dk, dv, which may interleave in one buffer.
- * o = (softmax(q kᵀ scale + bias) * keep) v, and every last stride is 1. The bias has dimensions of 1 where
- * it broadcasts to [B, H, S, T], which is the shape of keep. lse is the log of the softmax's denominator, as
- * a row-major f32 [B, H, S, 1] whatever math.dtype is. */
+/* Forward: (q [B, H, S, D], k [B, G, T, D], v [B, G, T, E], bias?, offset?, keep?) -> o [B, H, S, E], lse?
+ * Backward: (q, k, v, o, d_o, lse, bias?, offset?, keep?) -> dq, dk, dv, which may interleave in one buffer,
+ * and d_bias? [B, H, S, T].
+ * o = (softmax(q kᵀ scale + bias) * keep) v, and every last stride is 1. H / G adjacent query heads share a
+ * head of k and v. The bias has dimensions of 1 where it broadcasts to [B, H, S, T], which is the shape of
+ * keep. Its first may also be a divisor of B, after which it repeats. lse is the log of the softmax's
+ * denominator, as a row-major f32 [B, H, S, 1] whatever math.dtype is.
+ *
+ * The offset is an f32 for each row of the bias, which has been subtracted from that row. It is added to each
+ * score and subtracted again, in FP32, which rounds the score as the whole bias would have. */
 struct attention_description {
     struct contraction_math math;
     struct contraction_tensor q, k, v, o, bias;
@@ -63,6 +68,9 @@ struct attention_description {
     int64_t has_keep, has_stats; /* has_stats: the forward step writes lse */
     struct contraction_tensor keep;
     struct contraction_tensor d_o, dq, dk, dv; /* backward only; the libraries want d_o strided like o */
+    /* Only by mpc's own kernels. */
+    int64_t has_offset, has_bias_gradient;
+    struct contraction_tensor offset, d_bias;
 };
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "runtime/plan/plan.h"
 
-enum { CONTRACTION_MAX_VIEWS = 11 };
+enum { CONTRACTION_MAX_VIEWS = 13 };
 
 enum view_role {
     VIEW_FACTOR, /* the two of a convolution or matmul; attention's q, k and v */
@@ -12,6 +12,7 @@ enum view_role {
     VIEW_RESIDUAL,
     VIEW_SCALE,
     VIEW_SHIFT,
+    VIEW_OFFSET,
     VIEW_KEEP,
     VIEW_OUTPUT, /* this and the next two are inputs of attention's backward step */
     VIEW_OUTPUT_GRADIENT,

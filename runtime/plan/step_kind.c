@@ -123,6 +123,8 @@ static void add_attention_inputs(struct contraction_views *views,
     }
     if (attention->has_bias)
         add(views, VIEW_BIAS, attention->bias);
+    if (attention->has_offset)
+        put(views, views->count, VIEW_OFFSET, MPC_F32, attention->offset);
     if (attention->has_keep)
         add(views, VIEW_KEEP, attention->keep);
 }
@@ -141,6 +143,8 @@ static void add_attention_backward_views(struct contraction_views *views, const 
     add(views, VIEW_RESULT, step->attention.dq);
     add(views, VIEW_RESULT, step->attention.dk);
     add(views, VIEW_RESULT, step->attention.dv);
+    if (step->attention.has_bias_gradient)
+        add(views, VIEW_RESULT, step->attention.d_bias);
 }
 
 static bool attention_is_consistent(const struct plan_step *step)
@@ -150,7 +154,9 @@ static bool attention_is_consistent(const struct plan_step *step)
                   *o = attention->o.dims;
     struct contraction_tensor scores = {{q[0], q[1], q[2], k[2]}};
     return q[3] == k[3] && k[2] == v[2] && q[2] == o[2] && v[3] == o[3] &&
-           (!attention->has_keep || same_dims(&attention->keep, &scores));
+           (!attention->has_keep || same_dims(&attention->keep, &scores)) &&
+           (!attention->has_bias_gradient || same_dims(&attention->d_bias, &scores)) && k[1] > 0 &&
+           q[1] % k[1] == 0;
 }
 
 static bool attention_backward_is_consistent(const struct plan_step *step)

@@ -61,6 +61,8 @@ static inline enum op contraction_op(const struct plan_step *step, union attribu
 {
     if (step_is_attention(step)) {
         attributes->attention.has_keep = step->attention.has_keep;
+        attributes->attention.has_offset = step->attention.has_offset;
+        attributes->attention.has_bias_gradient = step->attention.has_bias_gradient;
         attributes->attention.scale = step->attention.scale;
         attributes->attention.causal = step->attention.causal;
         return step->kind == STEP_ATTENTION ? OP_ATTENTION : OP_ATTENTION_BACKWARD;
@@ -129,7 +131,7 @@ static inline bool contraction_values_for_training(const struct plan_step *step,
     forward.kind = STEP_ATTENTION;
     struct contraction_values inputs = *values;
     inputs.shapes = contraction_operands(&forward);
-    memmove(&inputs.tensors[O], &values->tensors[LSE + 1], 2 * sizeof(struct tensor));
+    memmove(&inputs.tensors[O], &values->tensors[LSE + 1], 3 * sizeof(struct tensor));
     for (int number = 0; number < 2; number++) {
         struct tensor result = {0};
         if (!contraction_reference_result(&forward, &inputs, number, &result, diag))

@@ -88,6 +88,7 @@ struct attention_shape {
     int64_t bias[4]; /* its dimensions; zero for none */
     bool causal;
     int64_t value_depth; /* 0 means `depth` */
+    int64_t key_heads;   /* 0 means `heads` */
 };
 
 /* A [B, H, S, D] view of [B, S, parts, H, D]. */
@@ -104,13 +105,15 @@ static inline struct plan_step attention_step(struct attention_shape shape, stru
 {
     int64_t value_depth = shape.value_depth ? shape.value_depth : shape.depth;
     const int64_t *bias = shape.bias;
+    struct attention_shape grouped = shape;
+    grouped.heads = shape.key_heads ? shape.key_heads : shape.heads;
     return (struct plan_step){
         .kind = STEP_ATTENTION,
         .label = "attention",
         .attention = {.math = math,
                       .q = head_view(shape, shape.queries, shape.depth, 3),
-                      .k = head_view(shape, shape.keys, shape.depth, 3),
-                      .v = head_view(shape, shape.keys, value_depth, 3),
+                      .k = head_view(grouped, shape.keys, shape.depth, 3),
+                      .v = head_view(grouped, shape.keys, value_depth, 3),
                       .o = head_view(shape, shape.queries, value_depth, 1),
                       .bias = bias[0] ? image_tensor(bias[0], bias[1], bias[2], bias[3], 0, true)
                                       : (struct contraction_tensor){0},

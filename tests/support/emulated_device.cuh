@@ -273,6 +273,13 @@ DEVICE void tma_prefetch_to_l2(const void *from, int bytes)
     (void)((const volatile char *)from)[bytes - 1];
 }
 
+OUTLINED void tma_load_bytes(unsigned to, const void *from, int bytes, unsigned mbarrier)
+{
+    for (int byte = 0; byte < bytes; byte += 16)
+        host_move(16, shared_in(RANK, to + byte, 16), (const char *)from + byte);
+    mbarrier_count(RANK, mbarrier, 0, -bytes);
+}
+
 typedef struct {
     unsigned address;
     map_handle map;

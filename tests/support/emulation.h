@@ -80,7 +80,9 @@ static inline void emulate(const struct tensor_kernel *kernel, const struct cont
                     MAX(shape->cluster, 1), true},
          .n_operands = count + 1 + shape->n_maps,
          .label = kernel->name},
-        {.kernel = {GENERATED_FINISH, 0, shape->finish_blocks, shape->finish_threads, 0, 1, true},
+        {.kernel = {GENERATED_FINISH, 0, shape->finish_blocks,
+                    shape->finish_threads ? shape->finish_threads : shape->threads,
+                    shape->finish_threads ? 0 : shape->shared_bytes, 1, true},
          .n_operands = count + 1 + shape->n_maps,
          .label = kernel->name},
     };

@@ -25,7 +25,9 @@ enum case_option {
     WITH_MASK = 1 << 11,
     WITH_NAN = 1 << 12,
     WITH_GRADIENTS = 1 << 13,
-    WITH_TF32 = 1 << 14
+    WITH_TF32 = 1 << 14,
+    WITH_OFFSET = 1 << 20,
+    WITH_BIAS_GRADIENT = 1 << 21
 };
 
 /* The step is the one whose shape has a batch. */
@@ -76,6 +78,11 @@ static inline struct plan_step tensor_case_step(struct tensor_case given)
         struct plan_step step =
             training_attention_step(given.attention, math, with & WITH_KEEP, with & WITH_GRADIENTS);
         step.attention.has_stats = (with & WITH_STATISTICS) != 0;
+        const struct attention_shape *shape = &given.attention;
+        if ((step.attention.has_offset = (with & WITH_OFFSET) != 0))
+            step.attention.offset = image_tensor(shape->bias[0], shape->bias[1], shape->bias[2], 1, 0, true);
+        if ((step.attention.has_bias_gradient = (with & WITH_BIAS_GRADIENT) != 0))
+            step.attention.d_bias = head_view(*shape, shape->queries, shape->keys, 1);
         return step;
     }
     struct contraction_epilogue epilogue = {(with & WITH_BIAS) != 0, (with & WITH_RESIDUAL) != 0,
@@ -109,6 +116,19 @@ static inline void mask_keys(const struct tensor *bias)
     }
 }
 
+/* Offsets that round scores or erase them. The queries, the keys and the bias become multiples of a quarter,
+ * so that scores are exact and both sides round them the same way. */
+static inline void set_offsets(const struct contraction_values *values, int index)
+{
+    static const double offsets[] = {-1e7, 0, -1e9, 0, 0, -3e38, 3e6};
+    const struct tensor *tensors = values->tensors, *coarse[] = {tensors, tensors + 1, tensors + index - 1};
+    for (int64_t i = 0; i < type_count(&tensors[index].type); i++)
+        set_element(&tensors[index], i, offsets[(size_t)i % COUNT_OF(offsets)]);
+    for (size_t which = 0; which < COUNT_OF(coarse); which++)
+        for (int64_t i = 0; i < type_count(&coarse[which]->type); i++)
+            set_element(coarse[which], i, round(4 * tensor_float_at(coarse[which], i)) / 4);
+}
+
 /* A case's operands, and the host device's results, laid out as the step's. */
 struct case_values {
     struct contraction_values given;
@@ -123,7 +143,9 @@ static inline bool case_values_create(struct tensor_case given, struct case_valu
     const struct contraction_operands *shapes = &values->given.shapes;
     const struct tensor *tensors = values->given.tensors;
     if (given.options & WITH_MASK)
-        mask_keys(&tensors[shapes->result - 1 - step.attention.has_keep]);
+        mask_keys(&tensors[shapes->result - 1 - step.attention.has_offset - step.attention.has_keep]);
+    if (given.options & WITH_OFFSET)
+        set_offsets(&values->given, shapes->result - 1 - (int)step.attention.has_keep);
     if (given.options & WITH_NAN)
         set_element(&tensors[0], type_count(&tensors[0].type) / 2, NAN);
     if (step_is_attention(&step) && !contraction_values_for_training(&step, &values->given, diag))
@@ -166,6 +188,8 @@ static inline bool results_are_right(const struct plan_step *step, const struct 
     double least = step->kind == STEP_ATTENTION_BACKWARD ? 4 : step->kind == STEP_ATTENTION ? 1.5 : 0.25;
     for (int operand = shapes->result; operand < shapes->count; operand++) {
         enum dtype dtype = contraction_operand_dtype(shapes, operand);
+        /* TF32 has the digits of FP16. */
+        enum dtype rounds_as = step_is_attention(step) && shapes->math.allow_tf32 ? DTYPE_F16 : dtype;
         size_t element = dtype_size(dtype);
         struct type flat = {dtype, 1, {(int64_t)(contraction_operand_bytes(shapes, operand) / element)}};
         struct tensor found = tensor_wrap(&flat, values->given.tensors[operand].data),
@@ -174,7 +198,7 @@ static inline bool results_are_right(const struct plan_step *step, const struct 
             if (!memcmp((char *)found.data + i * element, (char *)right.data + i * element, element))
                 continue;
             double value = tensor_float_at(&found, i), expected = tensor_float_at(&right, i);
-            if (is_close(value, expected, dtype, least) &&
+            if (is_close(value, expected, rounds_as, least) &&
                 (!isnan(value) || contraction_index_at(&shapes->views[operand], i, index)))
                 continue;
             snprintf(message, size, "result %d has %g at offset %lld, where %g is right",

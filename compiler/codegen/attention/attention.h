@@ -1,12 +1,13 @@
-/* The family for attention's forward step on sm_90. attention_kernel.cuh is the kernel. */
+/* The families for attention's forward step, and the tilings of the one on wgmma. */
 #ifndef COMPILER_CODEGEN_ATTENTION_ATTENTION_H
 #define COMPILER_CODEGEN_ATTENTION_ATTENTION_H
 
+#include "compiler/codegen/attention/attention_source.h"
 #include "compiler/codegen/family.h"
 
-extern const struct kernel_family attention_family;
+extern const struct kernel_family attention_family, attention_mma_family;
 
-enum { ATTENTION_TILE_QUERIES = 64, ATTENTION_PANEL_COLUMNS = 64, ATTENTION_MOST_TILINGS = 8 };
+enum { ATTENTION_TILE_QUERIES = 64, ATTENTION_MOST_TILINGS = 12 };
 
 struct attention_tiling {
     int64_t warpgroups;  /* the consumers */

@@ -2,66 +2,15 @@
  * with. */
 #include "compiler/codegen/attention/attention_backward.h"
 
-#include "compiler/codegen/attention/attention_strides.h"
 #include "compiler/codegen/wgmma/wgmma_source.h"
-#include "runtime/include/mpc.h"
-#include "runtime/plan/contraction_views.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 enum { OFFERED = 6 /* with each kind of instruction */, WIDEST_HEAD = 128 };
 
-/* Offsets within a head have 32 bits. */
-static bool can_run(const struct plan_step *step)
+static void define_sizes(struct text *text, const struct backward_tiling *tiling)
 {
-    const struct attention_description *attention = &step->attention;
-    const struct contraction_tensor *matrices[] = {&attention->q,  &attention->k,   &attention->v,
-                                                   &attention->o,  &attention->d_o, &attention->dq,
-                                                   &attention->dk, &attention->dv};
-    for (size_t i = 0; i < COUNT_OF(matrices); i++)
-        if (!rows_start_at_multiples(matrices[i], 8) || matrices[i]->dims[3] > WIDEST_HEAD)
-            return false;
-    struct contraction_views views = contraction_views(step);
-    for (int i = 0; i < views.count; i++) {
-        const struct contraction_tensor *view = &views.items[i];
-        if (view->dims[2] * MAX(stride_of(view, 2), 1) + view->dims[3] * stride_of(view, 3) > INT32_MAX / 2)
-            return false;
-    }
-    return (attention->math.dtype == MPC_F16 || attention->math.dtype == MPC_BF16) &&
-           attention->math.alignment >= 16 && isfinite((float)attention->scale) &&
-           attention->q.dims[0] * attention->q.dims[1] <= INT32_MAX / 2;
-}
-
-static void define_strides(struct text *text, const struct attention_description *attention)
-{
-    static const char *const axes[] = {"BATCH", "HEAD", "ROW", "COLUMN"};
-    const struct {
-        const char *name;
-        const struct contraction_tensor *tensor;
-    } tensors[] = {{"Q", &attention->q},      {"K", &attention->k},     {"V", &attention->v},
-                   {"O", &attention->o},      {"D_O", &attention->d_o}, {"DQ", &attention->dq},
-                   {"DK", &attention->dk},    {"DV", &attention->dv},   {"BIAS", &attention->bias},
-                   {"KEEP", &attention->keep}};
-    for (size_t i = 0; i < COUNT_OF(tensors); i++)
-        for (int axis = 0; axis < 4; axis++)
-            text_format(text, "#define %s_%s %lld\n", tensors[i].name, axes[axis],
-                        (long long)stride_of(tensors[i].tensor, axis));
-}
-
-static void define_sizes(struct text *text, const struct attention_description *attention,
-                         const struct backward_tiling *tiling)
-{
-    const int64_t *q = attention->q.dims, *v = attention->v.dims;
     const struct definition definitions[] = {
-        {"BF16", attention->math.dtype == MPC_BF16},
-        {"HEADS", q[1]},
-        {"ALL_HEADS", q[0] * q[1]},
-        {"QUERIES", q[2]},
-        {"ALL_KEYS", v[2]},
-        {"DEPTH", q[3]},
-        {"VALUE_DEPTH", v[3]},
-        {"CAUSAL", attention->causal != 0},
         {"ABSENT", MASK_ABSENT},
         {"PER_KEY", MASK_PER_KEY},
         {"STAGED", MASK_STAGED},
@@ -94,48 +43,19 @@ static void define_sizes(struct text *text, const struct attention_description *
         {"STATISTICS_AT", tiling->statistics_at},
     };
     define_all(text, definitions, COUNT_OF(definitions));
-    text_format(text, "#define SCALE %.9ef\n", attention->scale);
-}
-
-static bool has_small_operands(const struct plan_step *step)
-{
-    struct contraction_views views = contraction_views(step);
-    for (int i = 0; i < views.count; i++) {
-        int64_t last = 0;
-        for (int axis = 0; axis < 4; axis++)
-            last += (views.items[i].dims[axis] - 1) * views.items[i].strides[axis];
-        if (last > INT32_MAX)
-            return false;
-    }
-    return true;
 }
 
 static const char *definitions_of(const struct plan_step *step, const struct backward_tiling *tiling,
                                   struct arena *arena)
 {
-    const struct template_operand operands[] = {
-        {"const f16", "q", true},
-        {"const f16", "k", true},
-        {"const f16", "v", true},
-        {"const f16", "o", true},
-        {"const f16", "d_o", true},
-        {"const float", "lse", true},
-        {"const f16", "bias", step->attention.has_bias},
-        {"const f16", "keep", step->attention.has_keep},
-        {"f16", "dq", true},
-        {"f16", "dk", true},
-        {"f16", "dv", true},
-    };
     const struct wgmma_instruction products[] = {
         {"ROWS_BY_ROWS", tiling->step},
         {"REGISTERS_BY_COLUMNS", BACKWARD_PANEL, .a_in_registers = true, .b_transposed = true},
         {"COLUMNS_BY_COLUMNS", BACKWARD_PANEL, .a_transposed = true, .b_transposed = true},
     };
     struct text text = {0};
-    define_operands(&text, operands, COUNT_OF(operands));
-    define_sizes(&text, &step->attention, tiling);
-    define_strides(&text, &step->attention);
-    text_format(&text, "#define OFFSET %s\n", has_small_operands(step) ? "unsigned" : "u64");
+    define_attention_step(&text, step);
+    define_sizes(&text, tiling);
     for (size_t i = 0; tiling->uses_wgmma && i < COUNT_OF(products); i++)
         define_wgmma(&text, products[i]);
     return keep_text(&text, arena);
@@ -144,8 +64,8 @@ static const char *definitions_of(const struct plan_step *step, const struct bac
 static struct tensor_kernel kernel_of(const struct plan_step *step, const struct backward_tiling *tiling,
                                       double seconds, struct arena *arena)
 {
-    int64_t partial_sums =
-        tiling->blocks * round_up(step->attention.q.dims[2], BACKWARD_STAGE) * tiling->width;
+    const int64_t *q = step->attention.q.dims, group = q[1] / step->attention.k.dims[1];
+    int64_t partial_sums = tiling->blocks * group * round_up(q[2], BACKWARD_STAGE) * tiling->width;
     return (struct tensor_kernel){
         arena_format(arena, "%s %s, %d keys x %d queries%s", attention_backward_family.name,
                      tiling->uses_wgmma ? "wgmma" : "mma", (int)tiling->keys, (int)tiling->step,
@@ -194,7 +114,9 @@ static void offer_best(const struct plan_step *step, const struct target *target
 static void offer(const struct plan_step *step, const struct target *target, const struct kernel_costs *costs,
                   struct arena *arena, struct tensor_kernels *kernels)
 {
-    if (step->kind != STEP_ATTENTION_BACKWARD || !target_has(target, GPU_ASYNC_COPY) || !can_run(step))
+    if (step->kind != STEP_ATTENTION_BACKWARD || !target_has(target, GPU_ASYNC_COPY) ||
+        element_words(&step->attention) > 1 || !attention_suits_kernels(step, WIDEST_HEAD) ||
+        !attention_has_small_heads(step))
         return;
     offer_best(step, target, false, costs, arena, kernels);
     if (target_has(target, GPU_WGMMA))

@@ -1,10 +1,11 @@
-/* The gradients of attention in one launch, without atomics. attention_backward_kernel.cuh is the kernel. */
+/* The families for attention's gradients, and the tilings of the one that takes a single launch. */
 #ifndef COMPILER_CODEGEN_ATTENTION_ATTENTION_BACKWARD_H
 #define COMPILER_CODEGEN_ATTENTION_ATTENTION_BACKWARD_H
 
+#include "compiler/codegen/attention/attention_source.h"
 #include "compiler/codegen/family.h"
 
-extern const struct kernel_family attention_backward_family;
+extern const struct kernel_family attention_backward_family, attention_two_pass_family;
 
 enum {
     BACKWARD_STAGE = 64, /* queries */

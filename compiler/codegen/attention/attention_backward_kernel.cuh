@@ -3,9 +3,9 @@
  *
  *     dv = (p * keep)ᵀ d_o      ds = p * (d_o vᵀ * keep - delta)      dk = SCALE dsᵀ q      dq = SCALE ds k
  *
- * A block takes whole heads in turn, and a head's keys in CHUNKS chunks of KEYS, the last chunk first. A task
- * is one chunk of one head. During a task the queries pass in stages of STAGE, and within those in steps of
- * STEP.
+ * A block takes whole heads of keys in turn, each in CHUNKS chunks of KEYS, the last chunk first. A task is
+ * one chunk with one query head of its group. During a task the queries pass in stages of STAGE, and within
+ * those in steps of STEP.
  *
  * Warp roles
  *     All warps load with cp.async (attention_backward_loads.cuh), a stage ahead. Each holds the
@@ -13,7 +13,7 @@
  *     dq one stage later. The products are in attention_backward_mma.cuh, or with USES_WGMMA in
  *     attention_backward_wgmma.cuh.
  *
- * Shared memory, in the tiles of attention_backward_tiles.cuh. A stage's parity selects one of two.
+ * Shared memory, in the tiles of attention_tiles.cuh. A stage's parity selects one of two.
  *     K_AT, V_AT          KEY_BUFFERS x KEY_TILE bytes each
  *     Q_AT, D_O_AT        2 x QUERY_TILE bytes each
  *     O_AT                QUERY_TILE bytes
@@ -21,10 +21,7 @@
  *     BIAS_AT, KEEP_AT    2 x MASK_TILE bytes each, if STAGED
  *     STATISTICS_AT       2 x the log-sum-exp and delta of STAGE queries
  *
- * Also given by attention_backward.c
- *     HEADS, ALL_HEADS, QUERIES, ALL_KEYS, DEPTH, VALUE_DEPTH, SCALE, CAUSAL
- *     Q_BATCH, Q_HEAD, Q_ROW, Q_COLUMN    strides, and the same for every other operand
- *     OFFSET                  a type that holds any offset in them
+ * Also given by attention_backward.c, beside what attention_step.cuh lists
  *     BIAS_FORM, KEEP_FORM    how the bias and the dropout mask are read: ABSENT; PER_KEY, the same for all
  *                             queries; STAGED through shared memory; or DIRECT from global memory
  *     WIDTH                   the larger depth, padded
@@ -37,31 +34,13 @@
 #include "compiler/codegen/device/types.cuh"
 #include "compiler/codegen/device/warp.cuh"
 
-enum { THREADS = 32 * WARPS, STAGES = (QUERIES + STAGE - 1) / STAGE };
+#include "compiler/codegen/attention/attention_step.cuh"
 
-/* Those that the step lacks are null. */
-typedef struct {
-    const f16 *q, *k, *v, *o, *d_o;
-    const float *lse;
-    const f16 *bias, *keep;
-    f16 *dq, *dk, *dv;
-    float *partial; /* the workspace */
-    int warp;
-} context;
+enum { THREADS = 32 * WARPS, STAGES = (QUERY_COUNT + STAGE - 1) / STAGE };
 
 typedef struct {
     int head, chunk;
 } task;
-
-/* NAME is that of the tensor's strides. */
-#define HEAD_OF(tensor, NAME, head)                                                                          \
-    (tensor +                                                                                                \
-     ((OFFSET)((unsigned)(head) / HEADS) * NAME##_BATCH + (OFFSET)((unsigned)(head) % HEADS) * NAME##_HEAD))
-
-DEVICE int least(int a, int b)
-{
-    return a < b ? a : b;
-}
 
 /* In causal attention, earlier queries see none of the chunk's keys. */
 DEVICE int first_stage(int chunk)
@@ -71,11 +50,12 @@ DEVICE int first_stage(int chunk)
 
 DEVICE task task_at(unsigned turn)
 {
-    task found = {BLOCK + (int)(turn / CHUNKS) * BLOCKS, CHUNKS - 1 - (int)(turn % CHUNKS)};
+    task found = {(BLOCK + (int)(turn / (GROUP * CHUNKS)) * BLOCKS) * GROUP + (int)(turn % GROUP),
+                  CHUNKS - 1 - (int)(turn / GROUP % CHUNKS)};
     return found;
 }
 
-#include "compiler/codegen/attention/attention_backward_tiles.cuh"
+#include "compiler/codegen/attention/attention_tiles.cuh"
 
 #if USES_WGMMA
 #include "compiler/codegen/attention/attention_backward_wgmma.cuh"
@@ -91,9 +71,10 @@ typedef float step_accumulators[STEP / 2];
 typedef unsigned step_pairs[STEP / 4];
 
 /* Turns the scores into p * keep, and d_o vᵀ into ds. */
-DEVICE void differentiate_softmax(step_pairs probabilities, step_pairs ds, const step_accumulators scores,
-                                  const step_accumulators dp, const step_pairs bias, const step_pairs keep,
-                                  const float *key_bias, int query, int key, int parity)
+DEVICE void differentiate_softmax(const context *given, int head, step_pairs probabilities, step_pairs ds,
+                                  const step_accumulators scores, const step_accumulators dp,
+                                  const step_pairs bias, const step_pairs keep, const float *key_bias,
+                                  int query, int key, int parity)
 {
     const int row = query & (STAGE - STEP);
     FOR_UNROLLED (group, STEP / 8) {
@@ -104,11 +85,12 @@ DEVICE void differentiate_softmax(step_pairs probabilities, step_pairs ds, const
             int pair = 2 * group + half;
             float p[2], d_score[2];
             EACH (2) {
-                float offset = -statistics[l], kept = KEEP_FORM ? unpack(keep[pair], l) : 1;
+                float score = scores[2 * pair + l], kept = KEEP_FORM ? unpack(keep[pair], l) : 1;
                 if (BIAS_FORM)
-                    offset =
-                        fmaf(BIAS_FORM == PER_KEY ? key_bias[half] : unpack(bias[pair], l), LOG2_E, offset);
-                p[l] = quick_exp2(fmaf(scores[2 * pair + l], SCALE * LOG2_E, offset));
+                    score = rounded_at(
+                        fmaf(score, SCALE, BIAS_FORM == PER_KEY ? key_bias[half] : unpack(bias[pair], l)),
+                        offset_of(given, head, query + 8 * group + THREAD % 4 * 2 + l));
+                p[l] = quick_exp2(fmaf(score, BIAS_FORM ? LOG2_E : SCALE * LOG2_E, -statistics[l]));
                 if (CAUSAL && key - query - THREAD % 4 * 2 > 8 * (group - half) + l)
                     p[l] = 0;
                 d_score[l] = p[l] * (dp[2 * pair + l] * kept - statistics[2 + l]);
@@ -126,8 +108,17 @@ DEVICE void share_ds(const step_pairs ds, int row, int key, int parity)
     int place = DS_AT + parity * KEYS * ROW_BYTES + place_of(THREAD / 32 * 16 + THREAD % 32 / 4, row / 8) +
                 THREAD % 4 * 4;
     EACH (STEP / 4) {
-        unsigned pair = ALL_KEYS % KEYS == 0 || key + l % 2 * 8 < ALL_KEYS ? ds[l] : 0;
+        unsigned pair = KEY_COUNT % KEYS == 0 || key + l % 2 * 8 < KEY_COUNT ? ds[l] : 0;
         *(unsigned *)(shared_memory + ((place ^ l / 2 * 16) + l % 2 * 8 * ROW_BYTES)) = pair;
+    }
+}
+
+DEVICE void store_bias_gradient(const context *given, const step_pairs ds, int head, int query, int key)
+{
+    EACH (STEP / 2) {
+        int row = query + l / 4 * 8 + THREAD % 4 * 2 + l % 2, column = key + l / 2 % 2 * 8;
+        if (row < QUERY_COUNT && column < KEY_COUNT)
+            HEAD_OF(given->d_bias, D_BIAS, head)[row * D_BIAS_ROW + column] = (f16)(ds[l / 2] >> l % 2 * 16);
     }
 }
 
@@ -150,9 +141,13 @@ DEVICE void take_step(const context *given, int head, int query, int key, const 
     EACH (STEP / 2)
         hold_accumulator(&scores[l]), hold_accumulator(&dp[l]);
 
-    differentiate_softmax(probabilities, ds, scores, dp, bias, keep, key_bias, query, key, parity);
-    if (KEYS == 16 * WARPS || given->warp < KEYS / 16)
+    differentiate_softmax(given, head, probabilities, ds, scores, dp, bias, keep, key_bias, query, key,
+                          parity);
+    if (KEYS == 16 * WARPS || given->warp < KEYS / 16) {
         share_ds(ds, row, key, parity);
+        if (HAS_BIAS_GRADIENT)
+            store_bias_gradient(given, ds, head, query, key);
+    }
 
     EACH (STEP / 4)
         hold_fragment(&probabilities[l]), hold_fragment(&ds[l]);
@@ -164,35 +159,13 @@ DEVICE void take_step(const context *given, int head, int query, int key, const 
         hold_accumulator(&dv[l]), hold_accumulator(&dk[l]);
 }
 
-/* Writes a warp's accumulators, of which this thread has parts of `row` and of the eighth after it. Four
- * lanes trade pairs until each has 16 adjacent bytes. */
-DEVICE void store_rows(f16 *to, int stride, int row, int rows, int column, int columns,
-                       const float *accumulators, int width, float factor)
-{
-    FOR_UNROLLED (i, width / 16) {
-        ALIGNED unsigned pairs[4];
-        const float *first = accumulators + i / 2 * 16 + i % 2 * 2;
-        EACH (4)
-            pairs[l] = pack(factor * first[4 * l], factor * first[4 * l + 1]);
-        EACH (4) {
-            int bit = 1 + l / 2, low = l % 2 * (3 - bit), upper = THREAD & bit;
-            unsigned traded = shuffle_bits(upper ? pairs[low] : pairs[low + bit], bit);
-            pairs[low] = upper ? traded : pairs[low];
-            pairs[low + bit] = upper ? pairs[low + bit] : traded;
-        }
-        int down = row + i % 2 * 8, across = column + i / 2 * 32 + THREAD % 4 * 8;
-        if (down < rows && across < columns)
-            store_16_bytes(to + (down * stride + across), pairs);
-    }
-}
-
 /* Four warps share a stage's queries. The last four take the first columns, since they may have no keys. */
 DEVICE void compute_dq(const context *given, task now, int stage, int buffer, int parity)
 {
 #pragma unroll 1
     for (int panel = (WARPS - 1 - given->warp) >> 2; panel < WIDTH / DQ_COLUMNS; panel += WARPS / 4) {
         int row = (given->warp & 3) * 16, column = panel * DQ_COLUMNS;
-        if (!USES_WGMMA && stage * STAGE + row >= QUERIES)
+        if (!USES_WGMMA && stage * STAGE + row >= QUERY_COUNT)
             continue;
         ALIGNED float dq[DQ_COLUMNS / 2];
         start_products();
@@ -203,7 +176,8 @@ DEVICE void compute_dq(const context *given, task now, int stage, int buffer, in
         /* Between chunks, dq waits in the workspace, where a thread reads only what it wrote. */
         FOR_UNROLLED (i, CHUNKS > 1 ? DQ_COLUMNS / 8 : 0) {
             ALIGNED float earlier[4] = {0};
-            float *partial = given->partial + ((i64)BLOCK * STAGES + stage) * (STAGE * WIDTH) +
+            float *partial = given->workspace +
+                             (((i64)BLOCK * GROUP + now.head % GROUP) * STAGES + stage) * (STAGE * WIDTH) +
                              (column * STAGE + row * DQ_COLUMNS + 128 * i + THREAD % 32 * 4);
             if (now.chunk < CHUNKS - 1 && stage >= first_stage(now.chunk + 1))
                 MOVE(16, earlier, partial);
@@ -214,7 +188,7 @@ DEVICE void compute_dq(const context *given, task now, int stage, int buffer, in
         }
         if (!now.chunk)
             store_rows(HEAD_OF(given->dq, DQ, now.head), DQ_ROW, stage * STAGE + row + THREAD % 32 / 4,
-                       QUERIES, column, DEPTH, dq, DQ_COLUMNS, SCALE);
+                       QUERY_COUNT, column, DEPTH, dq, DQ_COLUMNS, SCALE);
     }
 }
 
@@ -241,7 +215,7 @@ DEVICE int run_stages(const context *given, unsigned turn, int key, int buffer, 
             return parity;
         if (USES_WGMMA || given->warp < KEYS / 16) {
 #pragma unroll 1
-            for (int query = stage * STAGE; query < least((stage + 1) * STAGE, QUERIES); query += STEP)
+            for (int query = stage * STAGE; query < least((stage + 1) * STAGE, QUERY_COUNT); query += STEP)
                 take_step(given, now.head, query, key, key_bias, buffer, parity, dk, dv);
         }
     }
@@ -253,6 +227,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS, float *workspace)
     await_producers();
     int parity = 0;
     load_queries(&given, task_at(0), first_stage(CHUNKS - 1), parity);
+    float dk_accumulators[WIDTH / 2], dv_accumulators[WIDTH / 2];
 #pragma unroll 1
     for (unsigned turn = 0; task_at(turn).head < ALL_HEADS; turn++) {
         task now = task_at(turn);
@@ -261,12 +236,14 @@ KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS, float *workspace)
             barrier(); /* the last task's keys have been read */
         if (KEY_BUFFERS == 1 || !turn)
             load_keys(&given, now, buffer, 0, KEYS);
-        float dk_accumulators[WIDTH / 2] = {0}, dv_accumulators[WIDTH / 2] = {0};
+        if (turn % GROUP == 0)
+            EACH (WIDTH / 2)
+                dk_accumulators[l] = dv_accumulators[l] = 0;
         parity = run_stages(&given, turn, key, buffer, parity, dk_accumulators, dv_accumulators);
-        if (given.warp < KEYS / 16) {
-            store_rows(HEAD_OF(dk, DK, now.head), DK_ROW, key, ALL_KEYS, 0, DEPTH, dk_accumulators, WIDTH,
+        if (turn % GROUP == GROUP - 1 && given.warp < KEYS / 16) {
+            store_rows(HEAD_OF(dk, DK, now.head), DK_ROW, key, KEY_COUNT, 0, DEPTH, dk_accumulators, WIDTH,
                        SCALE);
-            store_rows(HEAD_OF(dv, DV, now.head), DV_ROW, key, ALL_KEYS, 0, VALUE_DEPTH, dv_accumulators,
+            store_rows(HEAD_OF(dv, DV, now.head), DV_ROW, key, KEY_COUNT, 0, VALUE_DEPTH, dv_accumulators,
                        WIDTH, 1);
         }
     }

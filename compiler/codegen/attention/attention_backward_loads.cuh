@@ -1,32 +1,11 @@
 /* How attention_backward_kernel.cuh loads its operands. */
 
-enum {
-    PASS = THREADS / 8, /* the rows that a block copies at a time, eight threads to each */
-    KEYS_PER_STAGE = ((KEYS + STAGES - 1) / STAGES + PASS - 1) / PASS * PASS /* that are loaded ahead */
-};
-
-/* Starts to copy `count` rows of a tile from `begin` on. What lies past `valid` rows or `columns` becomes
- * zero. */
-DEVICE void load_tile(int tile, int rows, int width, int begin, int count, const f16 *from, int stride,
-                      int valid, int columns)
-{
-    int row = begin + THREAD / 8, column = THREAD % 8 * 8;
-    int to = tile + begin * ROW_BYTES + place_of(THREAD / 8, THREAD % 8);
-    from += (unsigned)(row * stride + column);
-#pragma unroll
-    for (int down = 0; down < count; down += PASS)
-#pragma unroll
-        for (int across = 0; across < width; across += 64)
-            if (((rows % PASS == 0 && rows % count == 0) || row + down < rows) &&
-                (across + 64 <= width || column + across < width))
-                async_copy_16(to + (across / 64 * rows + down) * ROW_BYTES,
-                              from + ((i64)down * stride + across),
-                              row + down < valid && column + across < columns);
-}
+/* The keys that a stage loads ahead. */
+enum { KEYS_PER_STAGE = ((KEYS + STAGES - 1) / STAGES + PASS - 1) / PASS * PASS };
 
 DEVICE void load_keys(const context *given, task next, int buffer, int begin, int count)
 {
-    int first = next.chunk * KEYS, valid = ALL_KEYS - first;
+    int first = next.chunk * KEYS, valid = KEY_COUNT - first;
     load_tile(K_AT + buffer * KEY_TILE, KEYS, WIDTH, begin, count,
               HEAD_OF(given->k, K, next.head) + first * K_ROW, K_ROW, valid, DEPTH);
     load_tile(V_AT + buffer * KEY_TILE, KEYS, WIDTH, begin, count,
@@ -42,21 +21,21 @@ DEVICE int statistics_of(int parity, int row)
 /* All that a stage has for each query. */
 DEVICE void load_queries(const context *given, task next, int stage, int parity)
 {
-    int first = stage * STAGE, valid = QUERIES - first, key = next.chunk * KEYS;
+    int first = stage * STAGE, valid = QUERY_COUNT - first, key = next.chunk * KEYS;
 #define LOAD_STAGE(tile, width, tensor, NAME, column, columns)                                               \
     load_tile(tile, STAGE, width, 0, STAGE,                                                                  \
               HEAD_OF(given->tensor, NAME, next.head) + first * NAME##_ROW + column, NAME##_ROW, valid,      \
               columns)
     LOAD_STAGE(Q_AT + parity * QUERY_TILE, WIDTH, q, Q, 0, DEPTH);
     LOAD_STAGE(D_O_AT + parity * QUERY_TILE, WIDTH, d_o, D_O, 0, VALUE_DEPTH);
-    LOAD_STAGE(O_AT, WIDTH, o, O, 0, VALUE_DEPTH);
+    LOAD_STAGE(O_AT, WIDTH, given_o, O, 0, VALUE_DEPTH);
     if (BIAS_FORM == STAGED)
-        LOAD_STAGE(BIAS_AT + parity * MASK_TILE, KEYS, bias, BIAS, key, ALL_KEYS - key);
+        LOAD_STAGE(BIAS_AT + parity * MASK_TILE, KEYS, bias, BIAS, key, KEY_COUNT - key);
     if (KEEP_FORM == STAGED)
-        LOAD_STAGE(KEEP_AT + parity * MASK_TILE, KEYS, keep, KEEP, key, ALL_KEYS - key);
+        LOAD_STAGE(KEEP_AT + parity * MASK_TILE, KEYS, keep, KEEP, key, KEY_COUNT - key);
     if (THREAD < least(STAGE, valid))
         async_copy_4(statistics_of(parity, THREAD),
-                     given->lse + ((OFFSET)next.head * QUERIES + first + THREAD));
+                     given->lse + ((INDEX)next.head * QUERY_COUNT + first + THREAD));
 }
 
 /* Starts to load the next stage, and with two key buffers this stage's share of the next task's keys. */
@@ -103,7 +82,7 @@ DEVICE void prepare_statistics(int warp, int stage, int parity)
     }
     if (warp < STAGE / 32) {
         float *place = (float *)(shared_memory + statistics_of(parity, THREAD));
-        float log_sum = stage * STAGE + THREAD < QUERIES ? *place * LOG2_E : INFINITE;
+        float log_sum = stage * STAGE + THREAD < QUERY_COUNT ? *place * LOG2_E : INFINITE;
         *place = log_sum == -INFINITE ? INFINITE : log_sum;
     }
 }
@@ -114,7 +93,7 @@ DEVICE void load_key_bias(float key_bias[2], const f16 *bias, int head, int key)
     EACH (2)
         key_bias[l] =
             BIAS_FORM == PER_KEY
-                ? unpack(HEAD_OF(bias, BIAS, head)[least(key + 8 * l, ALL_KEYS - 1) * BIAS_COLUMN], 0)
+                ? unpack(HEAD_OF(bias, BIAS, head)[least(key + 8 * l, KEY_COUNT - 1) * BIAS_COLUMN], 0)
                 : 0;
 }
 
@@ -128,9 +107,9 @@ DEVICE void load_mask(unsigned *pairs, int form, int tile, const f16 *head, int 
                         1);
     if (form == DIRECT)
         FOR_UNROLLED (i, STEP / 4) {
-            const f16 *column = head + least(key + 8 * (i % 2), ALL_KEYS - 1) * key_stride;
+            const f16 *column = head + least(key + 8 * (i % 2), KEY_COUNT - 1) * key_stride;
             int row = query + i / 2 * 8 + THREAD % 4 * 2;
-            pairs[i] = column[least(row, QUERIES - 1) * query_stride] |
-                       (unsigned)column[least(row + 1, QUERIES - 1) * query_stride] << 16;
+            pairs[i] = column[least(row, QUERY_COUNT - 1) * query_stride] |
+                       (unsigned)column[least(row + 1, QUERY_COUNT - 1) * query_stride] << 16;
         }
 }

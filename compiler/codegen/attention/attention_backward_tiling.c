@@ -1,7 +1,6 @@
 /* Fits the tiles of attention's backward step to the registers and the shared memory, and estimates their
  * time. */
 #include "compiler/codegen/attention/attention_backward.h"
-#include "compiler/codegen/attention/attention_strides.h"
 
 #include <math.h>
 
@@ -54,7 +53,7 @@ bool backward_complete(const struct attention_description *attention, const stru
     tiling->resident = MIN(REGISTER_FILE / (32 * tiling->warps * round_up(registers, 8)),
                            (target_shared_bytes(target) + RESERVED_SHARED_BYTES) /
                                (tiling->shared_bytes + RESERVED_SHARED_BYTES));
-    tiling->blocks = MIN(q[0] * q[1], tiling->resident * target->multiprocessors);
+    tiling->blocks = MIN(v[0] * v[1], tiling->resident * target->multiprocessors);
     return tiling->resident && registers <= MOST_REGISTERS && 16 * tiling->warps == tiling->most_keys &&
            (tiling->step == 16 || tiling->step < 2 * q[2]) &&
            (tiling->key_buffers == 1 || tiling->chunks > 1 || tiling->blocks < q[0] * q[1]);
@@ -83,7 +82,8 @@ double backward_estimate(const struct attention_description *attention, const st
                          const struct backward_tiling *tiling, const struct kernel_costs *costs)
 {
     const int64_t *q = attention->q.dims, *v = attention->v.dims;
-    int64_t heads = q[0] * q[1], masks = (tiling->bias >= MASK_STAGED) + (tiling->keep >= MASK_STAGED);
+    int64_t heads = v[0] * v[1], group = q[1] / v[1];
+    int64_t masks = (tiling->bias >= MASK_STAGED) + (tiling->keep >= MASK_STAGED);
     double visited = attention->causal ? 0.5 + 0.5 / (double)tiling->chunks : 1;
     double steps = visited * (double)divide_up(q[2], tiling->step);
     double stages = visited * (double)divide_up(q[2], BACKWARD_STAGE);
@@ -93,9 +93,11 @@ double backward_estimate(const struct attention_description *attention, const st
     double waiting = steps * costs->backward_step_latency_cycles * 4 / sqrt(4 * (double)tiling->warps) +
                      stages * costs->backward_stage_latency_cycles +
                      (tiling->key_buffers == 1 ? costs->backward_key_latency_cycles : 0);
-    double cycles = (double)tiling->chunks * (busy * (double)divide_up(heads, target->multiprocessors) +
-                                              waiting * (double)divide_up(heads, tiling->blocks));
-    double bytes = (double)heads * (double)(4 * (q[2] + v[2]) * (q[3] + v[3]) + 2 * masks * q[2] * v[2]);
+    double cycles =
+        (double)(tiling->chunks * group) * (busy * (double)divide_up(heads, target->multiprocessors) +
+                                            waiting * (double)divide_up(heads, tiling->blocks));
+    double bytes =
+        (double)heads * (double)(4 * (group * q[2] + v[2]) * (q[3] + v[3]) + 2 * masks * group * q[2] * v[2]);
     return costs->backward_launch_seconds +
            hypot(cycles / ATTENTION_HERTZ, bytes / costs->backward_bytes_per_second);
 }

@@ -4,8 +4,8 @@
  *     o = (softmax(SCALE q kᵀ + bias) * keep) v
  *
  * A work item is QUERY_TILES tiles of 64 queries of one head, which read the same keys and values from shared
- * memory. A block takes every GRID-th item. Where the keys take several tiles, the softmax is online, and
- * QUERY_TILES is WARPGROUPS.
+ * memory. Blocks take them as attention_order.cuh says. Where the keys take several tiles, the softmax is
+ * online, and QUERY_TILES is WARPGROUPS.
  *
  * Warp roles
  *     WARPGROUPS consumers come first, and take the tiles of queries in turn. Each multiplies 64 queries
@@ -24,11 +24,7 @@
  *     results          16 rows for each consumer warp
  *     mbarriers
  *
- * Given by attention.c
- *     BATCH, HEADS, QUERY_COUNT, KEY_COUNT, DEPTH, VALUE_DEPTH, SCALE, CAUSAL
- *     HAS_BIAS, HAS_KEEP, HAS_STATISTICS    a bias, a dropout mask, and whether the log-sum-exp is written
- *     BIAS_BATCH, BIAS_HEAD, BIAS_QUERY, BIAS_KEY    strides, and the same for KEEP
- *     BIAS_PAIRED, KEEP_PAIRED    two adjacent keys are one access
+ * Given by attention.c, beside what attention_step.cuh lists
  *     PREFETCHES_KEEP             a producer brings the dropout mask into L2
  *     KEYS, KEY_TILES             the keys of a tile, and the tiles of a head
  *     QUERY_TILES, PARTS          the tiles of an item, and the items of a head
@@ -41,7 +37,10 @@
 #include "compiler/codegen/device/warp.cuh"
 #include "compiler/codegen/device/wgmma.cuh"
 
+#include "compiler/codegen/attention/attention_step.cuh"
+
 enum {
+    ITEMS = ALL_HEADS * PARTS,
     KEY_PANELS = (DEPTH + 63) / 64, /* and those of the queries */
     VALUE_PANELS = (VALUE_DEPTH + 63) / 64,
     VALUE_STEPS = (KEYS + 15) / 16, /* instructions of the second product */
@@ -65,15 +64,8 @@ enum { KEY_BARRIERS = 0, VALUE_BARRIERS = 2 * STAGES, QUERY_BARRIERS = 4 * STAGE
 
 static_assert(USED_BYTES + MBARRIER_BYTES <= SHARED_BYTES, "the launch has too little shared memory");
 
-/* Those that the step lacks are null. */
 typedef struct {
-    const f16 *q, *k, *v, *bias, *keep;
-    f16 *o;
-    float *statistics;
-} operands;
-
-typedef struct {
-    int batch, head, first_tile, key_tiles;
+    int head, first_tile, key_tiles;
 } work_item;
 
 DEVICE stage key_stage(unsigned uses)
@@ -91,19 +83,14 @@ DEVICE stage query_stage(unsigned uses)
     return stage_at(QUERIES_AT, QUERY_BARRIERS, QUERY_STAGES, KEY_PANELS * QUERY_PANEL, uses);
 }
 
-DEVICE unsigned count_waves(void)
-{
-    return (BATCH * HEADS * PARTS - BLOCK + GRID - 1u) / GRID;
-}
+#include "compiler/codegen/attention/attention_order.cuh"
+#include "compiler/codegen/attention/attention_softmax.cuh"
 
-/* Causal items come longest first. Others come head by head, so that a head's keys are still in L2. */
 DEVICE work_item item_at(unsigned wave)
 {
-    unsigned number = BLOCK + wave * GRID, head = CAUSAL ? number % (BATCH * HEADS) : number / PARTS;
-    unsigned part = CAUSAL ? PARTS - 1 - number / (BATCH * HEADS) : number % PARTS;
-    unsigned seen = ((part + 1) * QUERY_TILES * 64 + KEYS - 1) / KEYS;
-    work_item item = {(int)(head / HEADS), (int)(head % HEADS), (int)(part * QUERY_TILES),
-                      CAUSAL && KEY_TILES > 1 && seen < KEY_TILES ? (int)seen : KEY_TILES};
+    head_part found = part_at(wave, ALL_HEADS, SECTION_GROUPS * GROUP, PARTS);
+    int first_tile = (CAUSAL ? PARTS - 1 - found.rank : found.rank) * QUERY_TILES;
+    work_item item = {found.head, first_tile, tiles_seen(64 * (first_tile + QUERY_TILES))};
     return item;
 }
 
@@ -116,8 +103,6 @@ DEVICE int first_query(int tile, unsigned wave)
 }
 
 #include "compiler/codegen/attention/attention_producers.cuh"
-
-#include "compiler/codegen/attention/attention_softmax.cuh"
 
 DEVICE void release(stage used)
 {
@@ -160,43 +145,32 @@ DEVICE void multiply_values(float *output, unsigned (*probabilities)[4], stage v
         pin_accumulator(&output[i]);
 }
 
-/* One tile of queries meets one tile of keys. `uses` counts the block's tiles of keys. */
-DEVICE void attend_keys(query_rows *rows, const operands *given, work_item item, int key_tile, stage queries,
-                        unsigned uses)
+/* One tile of queries meets one of its `key_tiles` tiles of keys. `uses` counts the block's tiles of keys. */
+DEVICE void attend_keys(query_rows *rows, const context *given, int head, int key_tile, int key_tiles,
+                        stage queries, unsigned uses)
 {
-    unsigned bias[BIAS_ROWS][KEY_OCTETS], keep[2][KEY_OCTETS], probabilities[VALUE_STEPS][4];
+    unsigned probabilities[VALUE_STEPS][4];
     float scores[KEYS / 2];
-    if (HAS_BIAS)
-        LOAD_MASK(bias, BIAS_ROWS, given->bias, BIAS, rows, item, key_tile);
-    if (HAS_KEEP)
-        LOAD_MASK(keep, 2, given->keep, KEEP, rows, item, key_tile);
+    tile_masks masks;
+    load_masks(&masks, given, rows, head, key_tile);
     if (key_tile == 0)
         mbarrier_wait(queries.full, queries.parity);
     multiply_keys(scores, queries, key_stage(uses));
-    if (key_tile == item.key_tiles - 1)
+    if (key_tile == key_tiles - 1)
         release(queries);
     if (KEY_TILES > 1)
         release(key_stage(uses));
-    run_softmax(probabilities, scores, rows, bias, keep, key_tile);
+    run_softmax(probabilities, scores, rows, &masks, key_tile);
     multiply_values(rows->output, probabilities, value_stage(uses));
     if (KEY_TILES > 1)
         release(value_stage(uses));
 }
 
-/* The epilogue divides by the rows' sums. A query that sees no key gets zeros. */
-DEVICE void store_results(const query_rows *rows, float *statistics, map_handle results, work_item item,
-                          int warp)
+DEVICE void store_results(const query_rows *rows, const context *given, map_handle results, int head)
 {
-    const unsigned buffer = shared_at(RESULTS_AT) + warp * (VALUE_PANELS * RESULT_PANEL);
+    const unsigned buffer = shared_at(RESULTS_AT) + given->warp * (VALUE_PANELS * RESULT_PANEL);
     float factor[2];
-    FOR_UNROLLED (r, 2) {
-        float sum = rows->sum[r] + shuffle_float(rows->sum[r], 1);
-        sum += shuffle_float(sum, 2);
-        factor[r] = sum == 0 ? 0 : quick_divide(1, sum);
-        if (HAS_STATISTICS && lane() % 4 == 0 && rows->row + 8 * r < QUERY_COUNT)
-            statistics[((i64)item.batch * HEADS + item.head) * QUERY_COUNT + rows->row + 8 * r] =
-                rows->maximum[r] * LATE_SCALE + logf(sum);
-    }
+    finish_rows(factor, given, rows, head);
     if (elect_one())
         tma_store_wait(); /* the buffer is free again */
     sync_warp();
@@ -212,25 +186,13 @@ DEVICE void store_results(const query_rows *rows, float *statistics, map_handle 
     sync_warp();
     if (elect_one())
         FOR_UNROLLED (panel, VALUE_PANELS)
-            tma_store_4d(buffer + panel * RESULT_PANEL, results, 64 * panel, rows->first, item.head,
-                         item.batch);
-}
-
-DEVICE void start_rows(query_rows *rows, int tile, unsigned wave, int warp)
-{
-    int first = first_query(tile, wave) + warp % 4 * 16;
-    rows->is_live = (QUERY_COUNT % (64 * QUERY_TILES) == 0) | ((first >= 64 * tile) & (first < QUERY_COUNT));
-    rows->first = rows->is_live ? first : 0;
-    rows->row = rows->first + lane() / 4;
-    FOR_UNROLLED (r, 2)
-        rows->maximum[r] = -INFINITE, rows->sum[r] = 0;
-    if (KEY_TILES > 1)
-        FOR_UNROLLED (i, 32 * VALUE_PANELS)
-            rows->output[i] = 0;
+            tma_store_4d(buffer + panel * RESULT_PANEL, results, 64 * panel, rows->first,
+                         (unsigned)head % HEADS, (unsigned)head / HEADS);
 }
 
 /* A single tile of keys is released after the whole item, and by every warp, even one that had no queries in
- * it. That warp must still wait for it, or it could mistake one phase of an mbarrier for another. */
+ * it. So are the tiles that only an item's later queries see. The warp must still wait for them, or it could
+ * mistake one phase of an mbarrier for another. */
 DEVICE void release_keys_and_values(unsigned uses)
 {
     FOR_UNROLLED (i, 2) {
@@ -240,24 +202,36 @@ DEVICE void release_keys_and_values(unsigned uses)
     }
 }
 
+DEVICE void consume_queries(const context *given, map_handle results, work_item item, unsigned wave,
+                            unsigned dealt, unsigned uses)
+{
+    const int tile = item.first_tile + dealt - wave * QUERY_TILES, key_tiles = tiles_seen(64 * (tile + 1));
+    const int first = first_query(tile, wave) + given->warp % 4 * 16;
+    const int is_live =
+        (QUERY_COUNT % (64 * QUERY_TILES) == 0) | ((first >= 64 * tile) & (first < QUERY_COUNT));
+    query_rows rows;
+    start_rows(&rows, given, item.head, is_live ? first : 0, is_live, KEY_TILES > 1);
+    int key_tile = 0;
+#pragma unroll 1
+    do
+        attend_keys(&rows, given, item.head, key_tile, key_tiles, query_stage(dealt), uses + key_tile);
+    while (KEY_TILES > 1 && ++key_tile < key_tiles);
+#pragma unroll 1
+    for (; CAUSAL && KEY_TILES > 1 && key_tile < item.key_tiles; key_tile++)
+        release_keys_and_values(uses + key_tile);
+    if (is_live)
+        store_results(&rows, given, results, item.head);
+}
+
 /* `dealt` counts the block's tiles of queries. */
-DEVICE void consume_items(const operands *given, map_handle results, int warp)
+DEVICE void consume_items(const context *given, map_handle results)
 {
 #pragma unroll 1
-    for (unsigned wave = 0, uses = 0, dealt = warp / 4; wave < count_waves(); wave++) {
+    for (unsigned wave = 0, uses = 0, dealt = given->warp / 4; wave < count_waves(ITEMS); wave++) {
         work_item item = item_at(wave);
 #pragma unroll 1
-        for (; dealt < (wave + 1) * QUERY_TILES; dealt += WARPGROUPS) {
-            query_rows rows;
-            start_rows(&rows, item.first_tile + dealt - wave * QUERY_TILES, wave, warp);
-            int key_tile = 0;
-#pragma unroll 1
-            do
-                attend_keys(&rows, given, item, key_tile, query_stage(dealt), uses + key_tile);
-            while (KEY_TILES > 1 && ++key_tile < item.key_tiles);
-            if (rows.is_live)
-                store_results(&rows, given->statistics, results, item, warp);
-        }
+        for (; dealt < (wave + 1) * QUERY_TILES; dealt += WARPGROUPS)
+            consume_queries(given, results, item, wave, dealt, uses);
         if (KEY_TILES == 1)
             release_keys_and_values(uses);
         uses += item.key_tiles;
@@ -267,11 +241,11 @@ DEVICE void consume_items(const operands *given, map_handle results, int warp)
 }
 
 KERNEL(128 * (WARPGROUPS + 1), 1)
-heavy(OPERAND_PARAMETERS, void *workspace, MAP_PARAMETER(queries), MAP_PARAMETER(keys), MAP_PARAMETER(values),
-      MAP_PARAMETER(results))
+heavy(OPERAND_PARAMETERS, float *workspace, MAP_PARAMETER(queries), MAP_PARAMETER(keys),
+      MAP_PARAMETER(values), MAP_PARAMETER(results))
 {
-    const int warp = warp_index(), producer = warp - 4 * WARPGROUPS;
-    const operands given = {OPERAND_VALUES};
+    const context given = {OPERAND_VALUES, workspace, warp_index()};
+    const int producer = given.warp - 4 * WARPGROUPS;
     admit_consumers();
     if (producer == 0 && elect_one()) {
         tma_prefetch_map(keys);
@@ -298,6 +272,6 @@ heavy(OPERAND_PARAMETERS, void *workspace, MAP_PARAMETER(queries), MAP_PARAMETER
         if (WARPGROUPS > 1)
             TAKE_REGISTERS(CONSUMER_REGISTERS);
         wait_for_producers();
-        consume_items(&given, results, warp);
+        consume_items(&given, results);
     }
 }

@@ -1,4 +1,4 @@
-/* The softmax of attention_kernel.cuh, on wgmma's accumulators.
+/* The softmax of both forward kernels, on the accumulators of wgmma or mma.sync.
  *
  * A thread holds two rows, 8 apart. Of each octet of 8 keys it has two adjacent ones: score 4 i + 2 r + c is
  * in its row r, and belongs to key 8 i + 2 (lane % 4) + c. So four lanes share a row. */
@@ -6,7 +6,7 @@
 enum {
     KEY_OCTETS = KEYS / 8,
     LAST_KEYS = KEY_COUNT - (KEY_TILES - 1) * KEYS, /* in the last tile */
-    BIAS_ROWS = BIAS_QUERY ? 2 : 1
+    BIAS_ROWS = BIAS_ROW ? 2 : 1
 };
 
 /* Without a bias, a positive scale can wait until the exponent is taken. */
@@ -19,8 +19,14 @@ typedef struct {
     int first, row;           /* the warp's first query, and the thread's */
     int is_live;              /* whether the warp has any */
     float maximum[2], sum[2]; /* so far: of a row's scores, and of this thread's exponentials in it */
+    float offset[2];
     float output[32 * VALUE_PANELS];
 } query_rows;
+
+/* A thread's pairs of one tile of the bias and the dropout mask. In TF32, a pair is two words. */
+typedef struct {
+    unsigned bias[BIAS_ROWS][KEY_OCTETS << TF32], keep[2][KEY_OCTETS];
+} tile_masks;
 
 /* This thread's pairs from one row of the bias or the dropout mask. */
 DEVICE void load_mask_row(unsigned *pairs, const f16 *row, int stride, int paired, int key_tile)
@@ -29,6 +35,11 @@ DEVICE void load_mask_row(unsigned *pairs, const f16 *row, int stride, int paire
     row += (i64)first * stride;
     FOR_UNROLLED (i, KEY_OCTETS) {
         int left = 8 * i + 8 <= LAST_KEYS ? 2 : KEY_COUNT - first - 8 * i;
+        if (TF32) {
+            EACH (2)
+                pairs[2 * i + l] = l < left ? *(const unsigned *)(row + (i64)(8 * i + l) * stride) : 0;
+            continue;
+        }
         unsigned second;
         pairs[i] = 0;
         if (left > 0)
@@ -41,18 +52,63 @@ DEVICE void load_mask_row(unsigned *pairs, const f16 *row, int stride, int paire
 }
 
 /* Queries past the end repeat the last. */
-DEVICE i64 mask_row(const query_rows *rows, int r)
+DEVICE void load_masks(tile_masks *masks, const context *given, const query_rows *rows, int head,
+                       int key_tile)
 {
-    return rows->row + 8 * r < QUERY_COUNT ? rows->row + 8 * r : QUERY_COUNT - 1;
+    FOR_UNROLLED (r, 2) {
+        i64 row = least(rows->row + 8 * r, QUERY_COUNT - 1);
+        if (HAS_BIAS && r < BIAS_ROWS)
+            load_mask_row(masks->bias[r % BIAS_ROWS], HEAD_OF(given->bias, BIAS, head) + row * BIAS_ROW,
+                          BIAS_COLUMN, BIAS_PAIRED, key_tile);
+        if (HAS_KEEP)
+            load_mask_row(masks->keep[r], HEAD_OF(given->keep, KEEP, head) + row * KEEP_ROW, KEEP_COLUMN,
+                          KEEP_PAIRED, key_tile);
+    }
 }
 
-/* NAME is BIAS or KEEP. */
-#define LOAD_MASK(pairs, count, mask, NAME, rows, item, key_tile)                                            \
-    FOR_UNROLLED (r, count)                                                                                  \
-    load_mask_row(pairs[r],                                                                                  \
-                  mask + (i64)item.batch * NAME##_BATCH + (i64)item.head * NAME##_HEAD +                     \
-                      mask_row(rows, r) * NAME##_QUERY,                                                      \
-                  NAME##_KEY, NAME##_PAIRED, key_tile)
+DEVICE float bias_of(const tile_masks *masks, int score)
+{
+    const unsigned *row = masks->bias[score / 2 % BIAS_ROWS];
+    return !HAS_BIAS ? 0
+           : TF32    ? float_from_bits(row[score / 4 * 2 + score % 2])
+                     : unpack(row[score / 4], score % 2);
+}
+
+/* The tiles of keys that the queries before `end` see. */
+DEVICE int tiles_seen(int end)
+{
+    return CAUSAL && KEY_TILES > 1 ? least((unsigned)(end + KEYS - 1) / KEYS, KEY_TILES) : KEY_TILES;
+}
+
+/* The output is left as it is unless the first product `accumulates`. */
+DEVICE void start_rows(query_rows *rows, const context *given, int head, int first, int is_live,
+                       int accumulates)
+{
+    rows->is_live = is_live;
+    rows->first = first;
+    rows->row = first + lane() / 4;
+    FOR_UNROLLED (r, 2) {
+        rows->maximum[r] = -INFINITE, rows->sum[r] = 0;
+        rows->offset[r] = offset_of(given, head, rows->row + 8 * r);
+    }
+    if (accumulates)
+        FOR_UNROLLED (i, 32 * VALUE_PANELS)
+            rows->output[i] = 0;
+}
+
+/* Writes any statistics, and gives what each row's output is multiplied by. A query that sees no key gets
+ * zeros. */
+DEVICE void finish_rows(float factor[2], const context *given, const query_rows *rows, int head)
+{
+    FOR_UNROLLED (r, 2) {
+        float sum = rows->sum[r] + shuffle_float(rows->sum[r], 1);
+        sum += shuffle_float(sum, 2);
+        factor[r] = sum == 0 ? 0 : quick_divide(1, sum);
+        if (HAS_STATISTICS && lane() % 4 == 0 && rows->row + 8 * r < QUERY_COUNT)
+            given->statistics[(i64)head * QUERY_COUNT + rows->row + 8 * r] =
+                rows->maximum[r] * LATE_SCALE + logf(sum);
+    }
+}
 
 /* Those past the last key, and in causal attention those past the query. */
 DEVICE void hide_keys(float *scores, const query_rows *rows, int key_tile)
@@ -102,7 +158,7 @@ DEVICE float exponential(float score, float shift)
 }
 
 DEVICE void exponentiate(unsigned (*probabilities)[4], const float *scores, query_rows *rows,
-                         unsigned (*keep)[KEY_OCTETS])
+                         const unsigned (*keep)[KEY_OCTETS])
 {
     float shift[2] = {update_maximum(scores, rows, 0), update_maximum(scores, rows, 1)};
     FOR_UNROLLED (i, 2 * KEY_OCTETS) {
@@ -111,13 +167,17 @@ DEVICE void exponentiate(unsigned (*probabilities)[4], const float *scores, quer
         rows->sum[i % 2] += low + high;
         if (HAS_KEEP)
             low *= unpack(keep[i % 2][i / 2], 0), high *= unpack(keep[i % 2][i / 2], 1);
-        probabilities[i / 4][i % 4] = pack(low, high);
+        if (TF32) /* the product takes an octet's even keys first */
+            EACH (2)
+                probabilities[i / 2][i % 2 + 2 * l] = round_to_tf32(bits_from_float(l ? high : low));
+        else
+            probabilities[i / 4][i % 4] = pack(low, high);
     }
 }
 
 /* Gives the first operand of the product with the values. It is not yet divided by the rows' sums. */
 DEVICE void run_softmax(unsigned (*probabilities)[4], float *scores, query_rows *rows,
-                        unsigned (*bias)[KEY_OCTETS], unsigned (*keep)[KEY_OCTETS], int key_tile)
+                        const tile_masks *masks, int key_tile)
 {
 #pragma unroll
     for (int i = 2 * KEY_OCTETS; i < 4 * VALUE_STEPS; i++)
@@ -125,10 +185,12 @@ DEVICE void run_softmax(unsigned (*probabilities)[4], float *scores, query_rows 
     if (rows->is_live) {
         if (!SCALES_LATE)
             FOR_UNROLLED (i, KEYS / 2)
-                scores[i] =
-                    fmaf(scores[i], SCALE, HAS_BIAS ? unpack(bias[i / 2 % BIAS_ROWS][i / 4], i % 2) : 0);
+                scores[i] = fmaf(scores[i], SCALE, bias_of(masks, i));
+        if (HAS_OFFSET && (rows->offset[0] != 0 || rows->offset[1] != 0)) /* which is rare */
+            FOR_UNROLLED (i, KEYS / 2)
+                scores[i] = rounded_at(scores[i], rows->offset[i / 2 % 2]);
         hide_keys(scores, rows, key_tile);
-        exponentiate(probabilities, scores, rows, keep);
+        exponentiate(probabilities, scores, rows, masks->keep);
     } else {
         /* Any bits do for rows that are not stored. These need no registers beyond those of the scores. */
         FOR_UNROLLED (i, 2 * KEY_OCTETS)

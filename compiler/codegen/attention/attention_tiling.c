@@ -8,14 +8,10 @@
 enum {
     MOST_WARPGROUPS = 4,
     MOST_KEYS = 256,
+    CAUSAL_KEYS = 128, /* smaller tiles waste less on the diagonal */
     MOST_STAGES = 4,
     SPARE_REGISTERS = 32 /* for addresses, counters and temporaries */
 };
-
-static int64_t panels_of(const struct contraction_tensor *tensor)
-{
-    return divide_up(tensor->dims[3], ATTENTION_PANEL_COLUMNS);
-}
 
 /* With one tile of keys, the output's accumulators take the registers of the scores. */
 static bool fits_registers(const struct attention_description *attention, int64_t registers, int64_t keys)
@@ -49,10 +45,10 @@ static bool fit_shared_memory(const struct attention_description *attention, con
 
 /* The fewest tiles that fit, all of one size. */
 static bool choose_keys(const struct attention_description *attention, const struct target *target,
-                        struct attention_tiling *tiling)
+                        int64_t most_keys, struct attention_tiling *tiling)
 {
     int64_t count = attention->k.dims[2];
-    for (int64_t most = MOST_KEYS; most >= 32; most -= 16) {
+    for (int64_t most = most_keys; most >= 32; most -= 16) {
         tiling->key_tiles = divide_up(count, most);
         tiling->keys = round_up(divide_up(count, tiling->key_tiles), tiling->key_tiles > 1 ? 16 : 8);
         if (fits_registers(attention, tiling->registers, tiling->keys) &&
@@ -67,8 +63,9 @@ static double memory_seconds(const struct attention_description *attention,
 {
     const int64_t *q = attention->q.dims, *v = attention->v.dims;
     /* A head's further parts find its keys in L2. */
-    double rows =
-        (double)q[2] + (double)v[2] * (1 + costs->attention_reload_share * (double)(tiling->parts - 1));
+    double first_loads = (double)v[1] / (double)q[1];
+    double rows = (double)q[2] + (double)v[2] * (first_loads + costs->attention_reload_share *
+                                                                   ((double)tiling->parts - first_loads));
     double elements = rows * (double)(q[3] + v[3]) + (attention->has_keep ? (double)(q[2] * v[2]) : 0);
     return 2 * elements * (double)(q[0] * q[1]) / costs->attention_bytes_per_second;
 }
@@ -86,7 +83,11 @@ static double compute_seconds(const struct attention_description *attention,
     double softmax =
         keys * (costs->attention_softmax_cycles + (attention->has_bias ? costs->attention_bias_cycles : 0) +
                 (attention->has_keep ? costs->attention_keep_cycles : 0));
-    int64_t tiles = divide_up(q[0] * q[1] * tiling->parts, tiling->blocks) * tiling->query_tiles;
+    int64_t items = q[0] * q[1] * tiling->parts;
+    int64_t tiles = divide_up(items, tiling->blocks) * tiling->query_tiles;
+    if (attention->causal) /* no block is quicker than the longest item */
+        key_tiles = fmax(key_tiles, fmin((double)tiling->key_tiles, (double)q[2] / keys) /
+                                        (double)divide_up(items, tiling->blocks));
     double alone = key_tiles * (products + softmax + costs->attention_key_tile_cycles) +
                    costs->attention_epilogue_cycles;
     double together = key_tiles * costs->attention_contention * fmax(products, softmax) * (double)tiles;
@@ -146,7 +147,11 @@ int attention_tilings(const struct attention_description *attention, const struc
     for (int i = 0; i < MOST_WARPGROUPS; i++) {
         struct attention_tiling tiling = {i + 1, .registers = registers[i][0],
                                           .producer_registers = registers[i][1]};
-        if (choose_keys(attention, target, &tiling))
+        if (!choose_keys(attention, target, MOST_KEYS, &tiling))
+            continue;
+        count += choose_query_tiles(attention, target->multiprocessors, tiling, tilings + count);
+        if (attention->causal && tiling.keys > CAUSAL_KEYS &&
+            choose_keys(attention, target, CAUSAL_KEYS, &tiling))
             count += choose_query_tiles(attention, target->multiprocessors, tiling, tilings + count);
     }
     return count;

@@ -24,6 +24,15 @@ DEVICE void tma_prefetch_to_l2(const void *from, int bytes)
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(from), "r"(bytes) : "memory");
 }
 
+/* Copies adjacent bytes, with no tensor map. The addresses and the size are multiples of 16. */
+DEVICE void tma_load_bytes(unsigned to, const void *from, int bytes, unsigned mbarrier)
+{
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(to), "l"(from), "r"(bytes), "r"(mbarrier)
+                 : "memory");
+}
+
 #define TMA_LOAD_WITH(shape, suffix, operands, ...)                                                          \
     asm volatile("cp.async.bulk.tensor." shape ".mbarrier::complete_tx::bytes" suffix " [%0], " operands ";" \
                  :                                                                                           \

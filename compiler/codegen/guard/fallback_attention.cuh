@@ -3,10 +3,11 @@
  *
  * Given: LOWEST_BIAS, to which the legalize pass raises a mask for FP16's sake. Here it hides its key. */
 
-enum { QUERY, KEY, VALUE, BIAS, KEEP, RESULT, N_ROLES };
+enum { QUERY, KEY, VALUE, BIAS, OFFSET, KEEP, RESULT, N_ROLES };
 
 struct attention {
     int heads, queries, keys, head_size, value_size, causal;
+    int group, period; /* the query heads that share keys, and the entries after which the bias repeats */
     float scale;
     int operands[N_ROLES]; /* positions in the stage's list, and -1 where absent */
     int dtypes[N_ROLES], strides[N_ROLES][4];
@@ -22,7 +23,9 @@ struct head {
 DEVICE int head_offset(struct head head, int role, int row, int column)
 {
     const int *strides = head.attention->strides[role];
-    return head.entry * strides[0] + head.index * strides[1] + row * strides[2] + column * strides[3];
+    int entry = role == BIAS || role == OFFSET ? head.entry % head.attention->period : head.entry;
+    int index = role == KEY || role == VALUE ? head.index / head.attention->group : head.index;
+    return entry * strides[0] + index * strides[1] + row * strides[2] + column * strides[3];
 }
 
 /* Zero outside `rows` x `columns`. */
@@ -41,7 +44,9 @@ DEVICE float masked_score(struct head head, int query, int key, float product)
                      ? 0
                      : head_element(head, BIAS, query, attention->queries, key, attention->keys);
     int hidden = key >= attention->keys || (attention->causal && key > query) || bias <= LOWEST_BIAS;
-    return hidden ? -INFINITE : product * attention->scale + bias;
+    float offset =
+        attention->operands[OFFSET] < 0 ? 0 : head_element(head, OFFSET, query, attention->queries, 0, 1);
+    return hidden ? -INFINITE : product * attention->scale + (bias + offset) - offset;
 }
 
 DEVICE void score_tile(struct head head, int first_query, int first_key, float scores[OWN][OWN])

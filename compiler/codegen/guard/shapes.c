@@ -79,16 +79,19 @@ int64_t write_gemm_shape(struct text *table, const struct node *node, const stru
 int64_t write_attention_shape(struct text *table, const struct node *node, const struct plan_step *step)
 {
     const struct attention_description *attention = &step->attention;
-    const struct contraction_tensor *tensors[] = {&attention->q,    &attention->k,    &attention->v,
-                                                  &attention->bias, &attention->keep, &attention->o};
-    int bias = attention_bias_index(node), keep = attention_keep_index(node);
-    int64_t operands[] = {0, 1, 2, bias ? bias : -1, keep ? keep : -1, node->n_inputs};
+    const struct contraction_tensor *tensors[] = {&attention->q,    &attention->k,      &attention->v,
+                                                  &attention->bias, &attention->offset, &attention->keep,
+                                                  &attention->o};
+    int bias = attention_bias_index(node), offset = attention_offset_index(node),
+        keep = attention_keep_index(node);
+    int64_t operands[] = {0, 1, 2, bias ? bias : -1, offset ? offset : -1, keep ? keep : -1, node->n_inputs};
     const int64_t *out = attention->o.dims;
     text_format(table, "    {");
-    write_numbers(
-        table,
-        (int64_t[]){out[1], out[2], attention->k.dims[2], attention->k.dims[3], out[3], attention->causal},
-        6);
+    write_numbers(table,
+                  (int64_t[]){out[1], out[2], attention->k.dims[2], attention->k.dims[3], out[3],
+                              attention->causal, out[1] / attention->k.dims[1],
+                              MAX(attention->bias.dims[0], 1)},
+                  8);
     text_format(table, "(float)%a, ", attention->scale);
     write_numbers(table, operands, COUNT_OF(operands));
     for (size_t i = 0; i < COUNT_OF(operands); i++) {

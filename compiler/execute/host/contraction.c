@@ -109,6 +109,8 @@ static void describe_attention(struct problem *problem, const struct plan_step *
     problem->attributes.attention.scale = step->attention.scale;
     problem->attributes.attention.causal = step->attention.causal;
     problem->attributes.attention.has_keep = step->attention.has_keep;
+    problem->attributes.attention.has_offset = step->attention.has_offset;
+    problem->attributes.attention.has_bias_gradient = step->attention.has_bias_gradient;
     for (int i = 0; i < views.count; i++) {
         add_tensor(problem, &views.items[i]);
         problem->operands[i].type.dtype = (enum dtype)views.dtypes[i];

@@ -1,7 +1,7 @@
 /* The gradients of convolutions, matmul and attention. */
 #include "passes/training/autodiff/backward.h"
 
-#include <math.h>
+#include "passes/repeat.h"
 
 /* conv_data, conv_filter and conv each compute one of these three tensors from the other two. */
 enum conv_role { IMAGE, FILTERS, FEATURES };
@@ -73,69 +73,37 @@ static void matmul_backward(struct backward *backward, const struct node *node, 
                                        : matmul(graph, transposed(graph, a), dy));
 }
 
-static struct node *attention_probabilities(struct graph *graph, const struct node *node)
-{
-    struct node *scores = matmul(graph, node->inputs[0], transposed(graph, node->inputs[1]));
-    scores = BY_SCALAR(MUL, scores, node->attributes.attention.scale);
-    if (attention_bias_index(node))
-        scores = BINARY(ADD, scores, node->inputs[attention_bias_index(node)]);
-    if (scores && node->attributes.attention.causal) {
-        struct type square = {DTYPE_I32, 2, {scores->type.dims[2], scores->type.dims[3]}};
-        struct node *hidden = BINARY(LESS, build_iota(graph, &square, 0), build_iota(graph, &square, 1));
-        scores = build_where(graph, hidden, NUMBER(scores, -INFINITY), scores);
-    }
-    struct node *sees_nothing =
-        BY_SCALAR(EQUAL, build_reduce(graph, OP_REDUCE_MAX, scores, 1 << 3), -INFINITY);
-    return build_where(graph, sees_nothing, NUMBER(node, 0), build_along_axis(graph, OP_SOFTMAX, scores, 3));
-}
-
-/* Fused attention gives no gradient of its bias or mask. So this spells the backward pass out in
- * matmuls, and dead code removal drops the gradients that are not wanted. */
-static void spelled_attention_backward(struct backward *backward, const struct node *node, struct node *dy)
-{
-    struct graph *graph = backward->graph;
-    struct node *q = node->inputs[0], *k = node->inputs[1], *v = node->inputs[2];
-    struct node *probabilities = attention_probabilities(graph, node), *kept = probabilities;
-    struct node *slopes = matmul(graph, dy, transposed(graph, v));
-    if (attention_keep_index(node)) {
-        struct node *keep = node->inputs[attention_keep_index(node)];
-        add_gradient(backward, keep, MUL(slopes, probabilities));
-        kept = MUL(probabilities, keep);
-        slopes = MUL(slopes, keep);
-    }
-    add_gradient(backward, v, matmul(graph, transposed(graph, kept), dy));
-    slopes = MUL(probabilities, SUB(slopes, sum_over(backward, MUL(slopes, probabilities), 1 << 3)));
-    if (attention_bias_index(node))
-        add_gradient(backward, node->inputs[attention_bias_index(node)], slopes);
-    slopes = BY_SCALAR(MUL, slopes, node->attributes.attention.scale);
-    add_gradient(backward, q, matmul(graph, slopes, k));
-    add_gradient(backward, k, matmul(graph, transposed(graph, slopes), q));
-}
-
+/* A dropout mask is made of random numbers, so it has no gradient. */
 static void attention_backward(struct backward *backward, struct node *node, struct node *dy)
 {
     struct graph *graph = backward->graph;
-    struct node *operands[8] = {node->inputs[0], node->inputs[1], node->inputs[2], node, dy};
-    for (int i = 3; i < node->n_inputs; i++) {
-        if (wants_gradient(backward, node->inputs[i])) {
-            spelled_attention_backward(backward, node, dy);
-            return;
-        }
+    struct node *operands[9] = {node->inputs[0], node->inputs[1], node->inputs[2], node, dy};
+    for (int i = 3; i < node->n_inputs; i++)
         operands[3 + i] = node->inputs[i];
-    }
     operands[5] = follow(backward, node, build_result(graph, node, 1));
+    struct node *bias = attention_bias_index(node) ? node->inputs[attention_bias_index(node)] : NULL;
+    union attributes attributes = node->attributes;
+    attributes.attention.has_bias_gradient = bias && wants_gradient(backward, bias);
     struct node *dq =
-        graph_add(graph, OP_ATTENTION_BACKWARD, operands, node->n_inputs + 3, &node->attributes, NULL);
+        graph_add(graph, OP_ATTENTION_BACKWARD, operands, node->n_inputs + 3, &attributes, NULL);
     struct node *dk = build_result(graph, dq, 1), *dv = build_result(graph, dq, 2);
+    struct node *d_bias = attributes.attention.has_bias_gradient ? build_result(graph, dq, 3) : NULL;
     add_gradient(backward, node->inputs[0], dq);
     add_gradient(backward, node->inputs[1], dk);
     add_gradient(backward, node->inputs[2], dv);
+    if (d_bias && has_periodic_bias(node))
+        d_bias = build_sum_of_repeats(graph, d_bias, 0, bias->type.dims[0], REPEAT_WHOLE);
+    if (d_bias)
+        add_gradient(backward, bias, d_bias);
 }
 
 bool contraction_backward(struct backward *backward, struct node *node, struct node *dy)
 {
     const struct contraction_epilogue *epilogue = node_epilogue(node);
     if (node->op == OP_ATTENTION_BACKWARD || (epilogue && (node->n_inputs > 2 || epilogue->activation)))
+        return false;
+    if (node->op == OP_ATTENTION && attention_keep_index(node) &&
+        wants_gradient(backward, node->inputs[attention_keep_index(node)]))
         return false;
     if (node->op == OP_ATTENTION)
         attention_backward(backward, node, dy);

@@ -23,7 +23,9 @@ static bool takes_bias(const struct attention_description *attention)
     for (int i = 0; i < 3; i++)
         if (bias->dims[i] > 1 && bias->strides[i] < 1)
             return false;
-    return bias->dims[3] == attention->k.dims[2] && bias->strides[3] == 1;
+    return !attention->has_offset && !attention->has_bias_gradient &&
+           (bias->dims[0] == 1 || bias->dims[0] == attention->q.dims[0]) &&
+           bias->dims[3] == attention->k.dims[2] && bias->strides[3] == 1;
 }
 
 static bool has_same_strides(const struct contraction_tensor *a, const struct contraction_tensor *b)
@@ -59,7 +61,7 @@ bool dnn_takes_attention(const struct plan_step *step, uint32_t architecture)
     const struct contraction_tensor *tensors[] = {&attention->q, &attention->k, &attention->v, &attention->o};
     bool backward = step->kind == STEP_ATTENTION_BACKWARD;
     int64_t element = contraction_element_bytes(math);
-    int64_t widest_head = architecture == 90 && element == 2 && !backward ? 256 : 128;
+    int64_t widest_head = architecture == 90 && element == 2 ? 256 : 128;
     if (architecture < 80 || !element || contraction_is_strict(math) || math->alignment < ACCESS_BYTES)
         return false;
     /* Its TF32 kernel is only for inference: with a dropout mask it gives NaN. */
@@ -233,13 +235,23 @@ static dnn_descriptor shared_slope(struct dnn_graph *graph, const struct attenti
                          dnn_scratch(graph, &rows));
 }
 
-/* xᵀ y, for an x with the scores' shape. */
+/* xᵀ y, for an x with the scores' shape, summed over each group of heads. */
 static void mix_queries(struct dnn_graph *graph, const struct attention_description *attention,
-                        dnn_descriptor x, dnn_descriptor y, dnn_descriptor result)
+                        dnn_descriptor x, dnn_descriptor y, int index,
+                        const struct contraction_tensor *result)
 {
     struct contraction_tensor by_key = transposed(packed_scores(attention, attention->k.dims[2]));
-    dnn_matmul(graph, dnn_reshape(graph, x, dnn_virtual(graph, dnn_data_type(&attention->math), &by_key)), y,
-               result);
+    cudnnDataType_t type = dnn_data_type(&attention->math);
+    x = dnn_reshape(graph, x, dnn_virtual(graph, type, &by_key));
+    const int64_t heads = attention->q.dims[1], *dims = result->dims;
+    if (dims[1] == heads) {
+        dnn_matmul(graph, x, y, operand(graph, attention, index, result));
+        return;
+    }
+    struct contraction_tensor by_head = {{dims[0], heads, dims[2], dims[3]},
+                                         {heads * dims[2] * dims[3], dims[2] * dims[3], dims[3], 1}};
+    dnn_reduce(graph, CUDNN_REDUCE_TENSOR_ADD, dnn_matmul(graph, x, y, dnn_virtual(graph, type, &by_head)),
+               operand(graph, attention, index, result));
 }
 
 static void add_query_gradient(struct dnn_graph *graph, const struct attention_description *attention,
@@ -278,7 +290,7 @@ static void add_backward(struct dnn_graph *graph, const struct attention_descrip
     if (attention->has_keep)
         kept = apply(graph, CUDNN_POINTWISE_MUL, apply(graph, CUDNN_POINTWISE_MUL, p, keep, &shape), one,
                      &shape);
-    mix_queries(graph, attention, kept, d_o, operand(graph, attention, results + 2, &attention->dv));
+    mix_queries(graph, attention, kept, d_o, results + 2, &attention->dv);
 
     dnn_descriptor slopes = dnn_matmul(graph, d_o, values, dnn_virtual(graph, CUDNN_DATA_FLOAT, &shape));
     if (attention->has_keep)
@@ -288,7 +300,7 @@ static void add_backward(struct dnn_graph *graph, const struct attention_descrip
     if (attention->has_keep)
         slopes = apply(graph, CUDNN_POINTWISE_MUL, slopes, one, &shape);
     slopes = apply(graph, CUDNN_POINTWISE_MUL, slopes, dnn_scalar(graph, (float)attention->scale), &shape);
-    mix_queries(graph, attention, slopes, q, operand(graph, attention, results + 1, &attention->dk));
+    mix_queries(graph, attention, slopes, q, results + 1, &attention->dk);
     add_query_gradient(graph, attention, slopes, keys, operand(graph, attention, results, &attention->dq),
                        form);
 }

@@ -184,7 +184,8 @@ static void contraction_rules(void **state)
         "y = attention(q, k, v, keep) keep", "y = attention(q, k, v, mask, keep) keep scale=2",
         "b = input f64[3, 4]\ny = attention(q, k, v, b, keep) keep causal scale=0.7",
         "b = input f64[1, 2, 3, 1]\nc = add(b, mask)\ny = attention(q, k, v, c)",
-        "m = input f64[2, 2, 3, 4]\ny = attention(q, k, v, m) keep");
+        "g = input f64[2, 4, 3, 2]\ny = attention(g, k, v) causal",
+        "w = input f64[4, 2, 3, 2]\nb = input f64[2, 1, 3, 3]\ny = attention(w, w, w, b)");
 }
 
 static void recurrence_rules(void **state)

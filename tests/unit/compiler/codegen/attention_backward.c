@@ -10,14 +10,14 @@ static struct tensor_kernels offered(struct tensor_case given, struct target tar
 }
 
 /* The variants take turns, unless MPC_TEST_ALL is set. */
-static void kernels_match_the_host_device(void **state)
+static void check_family(const struct kernel_family *family, size_t n_cases)
 {
-    (void)state;
-    for (size_t i = 0; i < COUNT_OF(attention_gradient_cases); i++) {
+    for (size_t i = 0; i < n_cases; i++) {
         struct arena arena = {0};
         struct tensor_case given = attention_gradient_cases[i];
         struct target target = {90, .multiprocessors = given.multiprocessors ? given.multiprocessors : 100};
-        struct tensor_kernels kernels = offered(given, target, &arena);
+        struct plan_step step = tensor_case_step(given);
+        struct tensor_kernels kernels = offers(family, &step, target, &arena);
         size_t count = kernels.list.count;
         assert_true(count > 0);
         for (size_t j = 0; j < count; j++)
@@ -25,6 +25,18 @@ static void kernels_match_the_host_device(void **state)
                 check_kernel(given, i, &kernels.list.items[j], &arena);
         arena_release(&arena);
     }
+}
+
+static void one_pass_matches_the_host_device(void **state)
+{
+    (void)state;
+    check_family(&attention_backward_family, COUNT_OF(attention_gradient_cases) - 1);
+}
+
+static void two_passes_match_the_host_device(void **state)
+{
+    (void)state;
+    check_family(&attention_two_pass_family, COUNT_OF(attention_gradient_cases));
 }
 
 static void offered_kernels_compile(void **state)
@@ -37,6 +49,8 @@ static void offered_kernels_compile(void **state)
         struct plan_module module =
             compile_last_offer(&attention_backward_family, attention_gradient_cases[i], target, &arena);
         assert_int_equal(module.ptx.size == 0, architectures[i] == 90);
+        if (architectures[i] == 90)
+            compile_last_offer(&attention_two_pass_family, attention_gradient_cases[i], target, &arena);
         arena_release(&arena);
     }
 }
@@ -61,7 +75,8 @@ static void other_steps_are_declined(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(kernels_match_the_host_device),
+        cmocka_unit_test(two_passes_match_the_host_device),
+        cmocka_unit_test(one_pass_matches_the_host_device),
         cmocka_unit_test(offered_kernels_compile),
         cmocka_unit_test(other_steps_are_declined),
     };

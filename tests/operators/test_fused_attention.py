@@ -1,0 +1,177 @@
+"""Fused attention and its gradients against PyTorch's FP32, spelled out as its math backend has it."""
+
+import re
+
+import numpy as np
+import pytest
+
+import mpc as package_
+from guarded import compile_with, run_plan
+from harness import assert_close
+from variants import source
+
+torch = pytest.importorskip("torch")
+
+LOWEST = float(np.finfo(np.float32).min)
+# One for each batch entry. From 2^18 on they round the scores, and from about 2^29 on they erase them.
+MASKS = np.float32([0, -1e4, -3e5, -1e6, -1e7, -(2**24), -3e7, -1e8, -5e8, -1e9, -1e12, LOWEST, 1e7, 1e9])
+
+
+def attend(q, k, v, bias=0, causal=False):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * q.shape[3] ** -0.5 + bias
+    if causal:
+        scores = scores.masked_fill(~torch.ones(scores.shape[2:], dtype=torch.bool).tril(), -torch.inf)
+    return scores.softmax(-1) @ v
+
+
+def in_pytorch(function, inputs):
+    return function(**{name: torch.tensor(x) for name, x in inputs.items()}).numpy()
+
+
+def kinds(mpc, plan):
+    return [step["kind"] for step in mpc.explain(plan, no_variants=True)["steps"] if step["kind"] != "kernel"]
+
+
+@pytest.fixture
+def gradients(mpc, package, target, rng):
+    """Returns the result and the gradients by name: those of a fused plan, and PyTorch's."""
+
+    def find(expression, function, inputs, names):
+        model = source(inputs, f"output y = {expression}")
+        path = mpc.path(".plan")
+        options = {"target": target, "precision": "bf16", "gradients": names, "dump_after": "legalize"}
+        dump = mpc("compile", *mpc.arguments(model, **options), "-o", path).stdout
+        assert "= attention_backward(" in dump
+        assert "= matmul(" not in dump
+        plan = package_.load(path)
+        forward, backward = plan.entries["forward"], plan.entries["backward"]
+        found = {"y": forward(**inputs)}
+        given = inputs | {"y.grad": rng.standard_normal(found["y"].shape, np.float32)}
+        results = backward(**{info.name: given[info.name] for info in backward.inputs})
+        found |= dict(zip([info.name for info in backward.outputs], results, strict=True))
+        tensors = {name: torch.tensor(x, requires_grad=True) for name, x in inputs.items()}
+        y = function(**tensors)
+        y.backward(torch.tensor(given["y.grad"]))
+        return found, {"y": y.detach().numpy()} | {f"{n}.grad": tensors[n].grad.numpy() for n in names}
+
+    return find
+
+
+@pytest.fixture
+def covered(rng):
+    """Every precision holds these scores exactly, so that none rounds one the other way. Some pass 32, which
+    -1e9 does not erase. A few keys lie under twice the mask."""
+    inputs = {name: np.float32(rng.integers(-3, 4, (len(MASKS), 2, 24, 16)) / 2) for name in "qkv"}
+    inputs["q"][:, :, 0] *= 32
+    twice = np.arange(24) % 7 == 3
+    with np.errstate(over="ignore"):
+        return inputs | {"bias": np.where(twice, 2 * MASKS[:, None], MASKS[:, None])[:, None, None]}
+
+
+def assert_each_entry_is_close(found, expected, precision, what):
+    for mask, entry, right in zip(MASKS, found, expected, strict=True):
+        assert_close(entry, right, precision, f"{what} under {mask}")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_an_input_mask_of_any_size(mpc, target, covered, precision):
+    body = "output y = attention(q, k, v, bias)\noutput z = attention(q, k, v, bias, is_causal = true)"
+    plan = mpc.compile(source(covered, body), target=target, precision=precision)
+    assert kinds(mpc, plan) == ["attention", "attention"]
+    found = mpc.run(plan, covered)
+    for name, causal in [("y", False), ("z", True)]:
+        expected = in_pytorch(lambda causal=causal, **given: attend(**given, causal=causal), covered)
+        assert_each_entry_is_close(found[name], expected, precision, name)
+
+
+@pytest.mark.parametrize("names", [["q", "k", "v"], ["q", "k", "v", "bias"]], ids=["plain", "bias"])
+def test_gradients_under_an_input_mask_of_any_size(gradients, covered, names):
+    covered["q"][:, :, 0] /= 32
+    found, expected = gradients("attention(q, k, v, bias)", attend, covered, names)
+    for name in expected:
+        assert_each_entry_is_close(found[name], expected[name], "bf16", name)
+
+
+def test_auto_repeats_in_fp32_only_a_run_whose_mask_magnifies_errors(mpc, target, rng):
+    inputs = {name: rng.standard_normal((2, 8, 256, 64), np.float32) for name in "qkv"}
+    inputs["bias"] = np.zeros((2, 1, 1, 256), np.float32)
+    plan = compile_with(mpc, source(inputs, "output y = attention(q, k, v, bias)"), inputs, target=target)
+    assert kinds(mpc, plan) == ["attention"]
+    for mask, magnifies in [(-1e4, False), (-1e7, True), (-1e8, True), (-1e9, False), (LOWEST, False)]:
+        inputs["bias"][1] = mask
+        found, fell_back = run_plan(mpc, plan, inputs)
+        assert_close(found["y"][1], in_pytorch(attend, inputs)[1], "auto", f"under {mask}")
+        assert fell_back == magnifies
+
+
+def windows(q, k, v, table, shifts):
+    return attend(q, k, v, (table + shifts).repeat(len(q) // len(shifts), 1, 1, 1))
+
+
+def causal(**given):
+    return attend(**given, causal=True)
+
+
+GROUPED = "attention(q, k, v, is_causal = true, enable_gqa = true)"
+REPEATED = "q @ transpose(repeat_interleave(k, 2, 1)) / sqrt(24) |> softmax"
+WINDOWS = "unflatten(q @ transpose(k) / sqrt(32) + table, 0, [-1, 3]) + shifts |> flatten(0, 1) |> softmax"
+CASES = {
+    "grouped": (GROUPED, causal, {"q": (2, 6, 150, 64), "k": (2, 2, 150, 64), "v": (2, 2, 150, 64)}),
+    "repeated": (
+        f"({REPEATED}) @ repeat_interleave(v, 2, 1)",
+        attend,
+        {"q": (2, 4, 9, 24), "k": (2, 2, 31, 24), "v": (2, 2, 31, 8)},
+    ),
+    "odd": (GROUPED, causal, {"q": (2, 3, 19, 20), "k": (2, 1, 19, 20), "v": (2, 1, 19, 3)}),
+    "wide": (GROUPED, causal, {"q": (1, 2, 70, 250), "k": (1, 1, 70, 250), "v": (1, 1, 70, 256)}),
+    "windows": (
+        f"({WINDOWS}) @ v",
+        windows,
+        dict.fromkeys("qkv", (6, 2, 49, 32)) | {"table": (1, 2, 49, 49), "shifts": (3, 1, 49, 49)},
+    ),
+}
+
+
+def draw(shapes, rng):
+    return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_shapes_in_training(gradients, rng, case):
+    expression, function, shapes = CASES[case]
+    found, expected = gradients(expression, function, draw(shapes, rng), list(shapes))
+    for name in expected:
+        assert_close(found[name], expected[name], "bf16", name)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_shapes_in_inference(mpc, target, rng, precision):
+    inputs, lines, expected = {}, [], {}
+    for case, (expression, function, shapes) in CASES.items():
+        given = draw(shapes, rng)
+        inputs |= {f"{case}_{name}": x for name, x in given.items()}
+        lines.append(f"output {case} = " + re.sub(rf"\b({'|'.join(shapes)})\b", rf"{case}_\1", expression))
+        expected[case] = in_pytorch(function, given)
+    plan = mpc.compile(source(inputs, "\n".join(lines)), target=target, precision=precision)
+    assert kinds(mpc, plan).count("attention") == (len(CASES) if precision == "fp16" else 0)
+    found = mpc.run(plan, inputs)
+    for case in CASES:
+        assert_close(found[case], expected[case], precision, case)
+
+
+@pytest.mark.parametrize("case", ["grouped", "repeated"])
+def test_grouped_heads_are_not_copied(mpc, rng, case):
+    expression, _, shapes = CASES[case]
+    model = source(draw(shapes, rng), f"output y = {expression}")
+    dump = mpc(*mpc.arguments(model, target="host", precision="fp16", dump_after="legalize")).stdout
+    assert "= broadcast(" not in dump
+
+
+def test_a_constant_bias_for_each_window_needs_no_launch(mpc):
+    model = "".join(f"input {name}: f16[96, 2, 49, 32]\n" for name in "qkv") + (
+        'table = weight("table", [1, 2, 49, 49])\nshifts = weight("shifts", [3, 1, 49, 49])\n'
+        f"output y = ({WINDOWS}) @ v |> merge_heads"
+    )
+    steps = mpc.explain(model, target="host", precision="fp16", no_variants=True)["steps"]
+    assert steps[0]["kind"] == "attention"
