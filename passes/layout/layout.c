@@ -139,6 +139,8 @@ static void place_dedicated(struct graph *graph, struct layout *layout, struct n
         struct placement placement;
         if (base->op == OP_STATE)
             *map_slot(&layout->settled, &base, sizeof(struct node *)) = base;
+        if (operand->op == OP_CONCAT && operand->n_users == 1) /* its parts can then be written in place */
+            memcpy(operand->order, row_major, MAX_RANK);
         if (!view_placement(operand, &placement) ||
             placement.offset * (int64_t)dtype_size(operand->type.dtype) % 16 ||
             !same_strides(&operand->type, placement.strides, packed_placement(operand, row_major).strides))

@@ -6,6 +6,7 @@
  */
 #include "passes/simplify/trim.h"
 
+#include "ir/recurrence.h"
 #include "passes/pass.h"
 #include "passes/repeat.h"
 #include "passes/rewrite.h"
@@ -70,6 +71,8 @@ static bool separates(const struct node *node, int axis, const struct box *box)
     case ATTRIBUTES_AXIS:
         return node->op == OP_GATHER || (axis != attributes->axis && node->op != OP_RANDOM &&
                                          node->op != OP_SCATTER_ADD && node->op != OP_RESULT);
+    case ATTRIBUTES_RECURRENT: return axis == 2;
+    case ATTRIBUTES_SORT: return axis < node->type.rank - 1;
     case ATTRIBUTES_REDUCE: return true;
     case ATTRIBUTES_PAD: return !attributes->pad.before[axis] && !attributes->pad.after[axis];
     case ATTRIBUTES_NORMALIZE: return !(attributes->normalize.axes >> axis & 1);
@@ -93,6 +96,7 @@ static int operand_axis(const struct node *node, int index, const struct type *o
     switch (node->op) {
     case OP_TRANSPOSE: return (int)node->attributes.transpose.axes[axis];
     case OP_RESHAPE: return reshape_axis(&node->type, operand, axis);
+    case OP_RECURRENT: return recurrence_has_rows(node, index) ? 1 : -1;
     case OP_SLICE: return axis;
     case OP_GATHER: {
         int n_indexed = index ? operand->rank : rank - operand->rank + 1;

@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from .._native import PACKAGE, Error
 from . import _attributes, _counters, _substitutes, _untraced
 from ._padded_encoder import packing_encoders
+from ._recurrences import WholeRecurrences
 
 # Exporting changes PyTorch's global settings for a while.
 _lock = threading.RLock()
@@ -249,7 +250,13 @@ class _Flat(torch.nn.Module):
                 arguments, keywords = self._rebuild(tensors)
                 states = _untraced.generator_states()
                 hiding = self.found.hiding() if index else contextlib.nullcontext()
-                with hiding, _DataAsDetach(), packing_encoders(), _untraced.refusing(self.module):
+                with (
+                    hiding,
+                    _DataAsDetach(),
+                    WholeRecurrences(),
+                    packing_encoders(),
+                    _untraced.refusing(self.module),
+                ):
                     result = self._run(*arguments, **keywords)
                 self.found.counted = counts.note_call()
                 self.found.drew = _untraced.generator_states() != states

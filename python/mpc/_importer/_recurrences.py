@@ -19,7 +19,9 @@ _library.define(  # type: ignore[no-untyped-call]
     "recurrent(str kind, Tensor x, Tensor? lengths, Tensor[] starts, Tensor[] weights, bool biased, "
     "int n_layers, float dropout, bool training, bool bidirectional) -> Tensor[]"
 )
-recurrent = torch.ops.mpc.recurrent.default
+_library.define("require(Tensor x, Tensor condition, str message) -> Tensor")  # type: ignore[no-untyped-call]
+recurrent, require = torch.ops.mpc.recurrent.default, torch.ops.mpc.require.default
+torch.library.register_fake(require, lambda x, *_: torch.empty_like(x), lib=_library)
 
 
 @torch.library.register_fake(recurrent, lib=_library)  # type: ignore[untyped-decorator]
@@ -91,9 +93,9 @@ def _unpack(data: _Data, sizes: _BatchSizes, batch_first: bool, value: float, st
     x, longest = data.padded, sizes.lengths.max()
     if isinstance(steps, _Longest):
         message = "no sequence fills the input's steps: give pad_packed_sequence a total_length"
-        torch._assert_async(longest == int(steps), message)
+        x = require(x, longest == int(steps), message)
     elif steps < sizes.steps:
-        torch._assert_async(longest <= steps, "a sequence is longer than pad_packed_sequence's total_length")
+        x = require(x, longest <= steps, "a sequence is longer than pad_packed_sequence's total_length")
     steps = int(steps)
     x = x[:steps] if steps <= sizes.steps else torch.cat([x, x.new_zeros(steps - sizes.steps, *x.shape[1:])])
     is_past = torch.arange(steps, device=x.device)[:, None] >= sizes.lengths.to(x.device)

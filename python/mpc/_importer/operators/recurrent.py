@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._recurrences import recurrent
+from .._recurrences import recurrent, require
 from .._rules import Call, aten, rule
 from .._syntax import Expression, Value, net
 from .layers import settings
@@ -54,3 +54,8 @@ def _layer(call: Call, x: Value, starts: Any, *rest: Any) -> list[Expression]:
     return _recurrent(
         call, _KINDS[call.operator], x, None, [starts] if isinstance(starts, Value) else starts, *rest
     )
+
+
+@rule(require)
+def _require(call: Call, x: Value, condition: Value, message: str) -> Expression:
+    return net.require(x, condition, message)
