@@ -22,6 +22,7 @@ struct epilogue_pair {
     struct kernel_launch loop_launch;
     const struct epilogue_operand *operands;
     uint32_t n_operands;
+    uint64_t read_bytes; /* of the result, in the loop kernel's traffic */
 
     /* The outcome. */
     bool fuses;

@@ -28,6 +28,9 @@ struct generated_epilogue {
     bool keeps_result;                        /* something else reads it, so the kernel stores it too */
     /* The adjacent vectors of the result that give one of the epilogue's: 2 for a gated MLP, else 1. */
     int fan_in;
+    /* The height and width of the pixels that give one of the epilogue's rows: a pool's window, else 1 by 1.
+     * `results` then holds a vector for each of them. */
+    int window[2];
 
     /* Sums over rows. With moments, the first two are of the result and of its square, and the kernel
      * computes them itself. Each runs over `segment_rows` rows and `group_columns` columns. */
@@ -39,5 +42,11 @@ struct generated_epilogue {
     int row_registers, column_registers;
     double instructions, loaded_bytes, stored_bytes;
 };
+
+/* The elements of the result behind one of the epilogue's. */
+static inline int epilogue_reads(const struct generated_epilogue *epilogue)
+{
+    return epilogue->fan_in * epilogue->window[0] * epilogue->window[1];
+}
 
 #endif

@@ -149,6 +149,8 @@ static const char *add_pair(struct pairing *pairing, struct places places)
         (struct kernel_launch){.blocks = kernel.blocks, .threads = kernel.threads, .cluster = kernel.cluster};
     pair.operands = list_operands(pairing, places, &kernel);
     pair.n_operands = (uint32_t)kernel.n_operands;
+    for (size_t i = 0; i < kernel.n_operands; i++)
+        pair.read_bytes += pair.operands[i].kind == EPILOGUE_RESULT ? kernel.operands[i].bytes : 0;
     LIST_PUSH(pairing->pairs, pair);
     LIST_PUSH(pairing->places, places);
     pairing->partner[places.contraction] = places.loop + 1;
@@ -242,9 +244,8 @@ static void join_steps(struct lowering *lowering, struct places places, const st
     step.operands = arena_allocate(arena, step.n_operands, sizeof *step.operands);
     step.choice = pair->choice;
     step.workspace.size = pair->workspace_bytes;
-    step.traffic_bytes += lowering->program->steps[places.loop].traffic_bytes -
-                          (pair->epilogue.keeps_result ? 1 : 2) * type_bytes(&contraction->type) +
-                          type_bytes(&contraction->type) / 2 * (pair->epilogue.fan_in > 1);
+    step.traffic_bytes += lowering->program->steps[places.loop].traffic_bytes - pair->read_bytes -
+                          (pair->epilogue.keeps_result ? 0 : type_bytes(&contraction->type));
     lowering->fusion->stored[contraction->id] = pair->epilogue.keeps_result;
     explain_fused(lowering, places, pair, &step);
     struct task task = {second->launch, arena_allocate(arena, step.n_operands + 1, sizeof(struct access)),

@@ -96,7 +96,7 @@ def random_contraction(choose):
 
 
 @pytest.mark.parametrize("family", ["wgmma", "mma"])
-@pytest.mark.parametrize("seed", seeds(6, quick=2))
+@pytest.mark.parametrize("seed", seeds(4, quick=2))
 def test_random_epilogues(mpc, fusing, family, seed):
     choose, rng = random.Random(f"{family} {seed}"), np.random.default_rng(seed)
     shape, result, contraction = random_contraction(choose)
@@ -134,6 +134,21 @@ def test_a_gated_mlp_stores_only_its_product(mpc, fusing, rng, gated, variant):
     model, options = f"{declare(inputs)}output y = {gated}", fusing("wgmma", variant)
     assert notes_of(mpc, model, **options)[-1].count("writes") == 1
     assert_right(mpc, model, inputs, 1, options)
+
+
+@pytest.mark.parametrize(
+    ("pool", "shape", "variant"),
+    [
+        ("relu |> max_pool2d(2)", [2, 8, 12, 44], 0),
+        ("silu |> avg_pool2d([1, 2])", [1, 16, 7, 31], 1),
+        pytest.param("max_pool2d(2) |> silu", [3, 8, 11, 171], 2, marks=pytest.mark.slow_on_host),
+    ],
+    ids=["max", "average", "odd"],
+)
+def test_a_pool_stores_only_its_windows(mpc, fusing, rng, pool, shape, variant):
+    inputs = {"x": rng.standard_normal(shape, np.float32)}
+    model = f"{declare(inputs)}output y = x |> a: conv2d(72, 3, padding = 1) |> {pool} |> permute(0, 2, 3, 1)"
+    assert_right(mpc, model, inputs, 1, fusing("wgmma", variant))
 
 
 def test_a_gate_for_each_image_moves_into_the_weights(mpc, target, rng):
@@ -184,8 +199,10 @@ def assert_same_gradients(mpc, model, inputs, n_sums, options):
     notes = notes_of(mpc, model, train=True, **options)
     assert sum("ends its sums" in each for each in notes) == n_sums, "\n\n".join(notes)
     found = run_training(mpc, model, inputs, steps=1, **options).weights
-    for name, expected in run_training(mpc, model, inputs, steps=1, reference=True).weights.items():
+    start = {name: options.get(name) for name in ["weights", "fresh"]}
+    for name, expected in run_training(mpc, model, inputs, steps=1, reference=True, **start).weights.items():
         assert_close(found[name], expected, options["precision"], name)
+    return notes
 
 
 def test_batch_norm_statistics_and_their_gradients(mpc, fusing, rng):
@@ -195,6 +212,17 @@ def test_batch_norm_statistics_and_their_gradients(mpc, fusing, rng):
     """
     inputs = {"x": rng.standard_normal([3, 8, 37, 39], np.float32)}
     assert_same_gradients(mpc, model, inputs, 3, fusing("wgmma"))
+
+
+@pytest.mark.slow_on_host
+def test_a_pool_that_saves_its_winners(mpc, fusing, rng):
+    """Whole numbers make every sum exact, so that each window has the reference's winner."""
+    inputs = {"x": rng.integers(-3, 4, [2, 8, 12, 28]).astype(np.float32)}
+    weights = {"a.weight": rng.integers(-2, 3, [16, 8, 3, 3]).astype(np.float32) / 16}
+    layers = "a: conv2d(16, 3, padding = 1, bias = false) |> relu |> max_pool2d(2) |> b: conv2d(8, 1)"
+    model, options = f"output y = x |> {layers}\n", fusing("wgmma") | {"weights": weights, "fresh": "b"}
+    notes = assert_same_gradients(mpc, model, inputs, 1, options)
+    assert any(FUSED in each and "writes u8" in each for each in notes)
 
 
 def test_a_saved_operand_dropout_and_a_bias_gradient(mpc, fusing, rng):

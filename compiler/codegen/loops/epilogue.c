@@ -61,22 +61,63 @@ static struct value unpacked(struct writer *writer, enum dtype dtype, const char
     return (struct value){FORMAT(writer, "%s[l]", array), needs.scope, true};
 }
 
+/* The result's row where the epilogue's begins: the corner of its window. */
+static const struct index *first_row(struct walk *walk)
+{
+    struct writer *writer = &walk->emitter.writer;
+    const int *window = walk->writing->epilogue->window;
+    const int64_t *dims = walk->writing->shape.result->type.dims;
+    if (window[0] * window[1] == 1)
+        return walk->row;
+    int64_t height = dims[2] / window[0], width = dims[3] / window[1];
+    const struct index *line = index_divide(writer, walk->row, width);
+    const struct index *row = index_affine(writer, index_remainder(writer, walk->row, width), window[1], 0);
+    row = index_add(writer, row, index_remainder(writer, line, height), window[0] * dims[3]);
+    return index_add(writer, row, index_divide(writer, line, height), dims[2] * dims[3]);
+}
+
+static bool is_below(const struct index *index, int64_t limit)
+{
+    return index->low >= 0 && index->high < limit;
+}
+
+/* Which of the vectors in `results` lies this far from the first, or NULL for none. */
+static const struct index *find_vector(struct walk *walk, const struct index *offset)
+{
+    struct writer *writer = &walk->emitter.writer;
+    const struct writing *writing = walk->writing;
+    const int *window = writing->epilogue->window;
+    bool pools = window[0] * window[1] > 1;
+    int64_t step = pools ? writing->shape.row_stride : writing->width;
+    if (offset->low < 0 || !is_below(index_remainder(writer, offset, step), 1))
+        return NULL;
+    const struct index *steps = index_divide(writer, offset, step);
+    if (!pools)
+        return !steps->n_terms && steps->constant < writing->epilogue->fan_in ? steps : NULL;
+    int64_t line = writing->shape.result->type.dims[3];
+    const struct index *down = index_divide(writer, steps, line),
+                       *across = index_remainder(writer, steps, line);
+    return is_below(down, window[0]) && is_below(across, window[1])
+               ? index_add(writer, across, down, window[1])
+               : NULL;
+}
+
 static struct value own_result(struct walk *walk, const struct place *place)
 {
     struct writer *writer = &walk->emitter.writer;
     struct writing *writing = walk->writing;
     enum dtype dtype = writing->shape.result->type.dtype;
-    int fan_in = writing->epilogue->fan_in;
-    const struct index *offset = index_add(writer, place->address, walk->row, -writing->shape.row_stride);
-    offset = index_add(writer, offset, walk->vector, -(int64_t)fan_in * writing->width);
-    int64_t which = offset->constant / writing->width;
-    if (offset->n_terms || offset->constant % writing->width || which < 0 || which >= fan_in ||
-        place->run == 1)
+    const struct index *offset =
+        index_add(writer, place->address, first_row(walk), -writing->shape.row_stride);
+    offset = index_add(writer, offset, walk->vector, -(int64_t)writing->epilogue->fan_in * writing->width);
+    const struct index *which = place->run > 1 ? find_vector(walk, offset) : NULL;
+    if (!which)
         refuse(writing, "reads the result in another order than it is computed in");
-    if (walk->kind != FINISH_ROW)
-        return here(writer, true);
-    int words = writing->width * (int)dtype_size(dtype) / 4;
-    return unpacked(writer, dtype, FORMAT(writer, "results + %d", (int)which * words), here(writer, false));
+    if (!which || walk->kind != FINISH_ROW)
+        return (struct value){"0"};
+    which = index_affine(writer, which, writing->width * (int64_t)dtype_size(dtype) / 4, 0);
+    return unpacked(writer, dtype, FORMAT(writer, "results + %s", index_value(writer, which).text),
+                    here(writer, false));
 }
 
 static void declare_field(struct writing *writing, enum dtype dtype, const struct place *place, int number,
@@ -123,6 +164,8 @@ static struct value fetch_in_epilogue(struct emitter *emitter, const struct node
     bool of_row = needs.scope && needs.scope != writer->outermost;
     if (place->run == 1 && needs.per_element && (of_row || !address.per_element))
         refuse(walk->writing, "reads a tensor whose channels are not innermost");
+    if (of_row && needs.scope->outer != writer->outermost)
+        refuse(walk->writing, "reads another tensor inside a window");
     int number = walk->n_fields++;
     const char *field = FORMAT(writer, "%s->m%d", of_row ? "loaded" : "column", number);
     if (walk->kind == FINISH_ROW) {
@@ -197,7 +240,8 @@ static void write_function(struct writing *writing, enum walk_kind kind, const c
     const struct index *column = index_add(writer, index_element(writer), walk.vector, writing->width);
     struct position point =
         point_at(writer, shape->group, index_add(writer, column, walk.row, shape->columns));
-    walk_members(&walk, &point);
+    if (kind == FINISH_ROW || writing->fields[kind != LOAD_COLUMN].length)
+        walk_members(&walk, &point);
     if (kind == FINISH_ROW)
         report_watches(&walk.emitter);
     size_t column_bytes = writer->outermost->text.length;
@@ -291,8 +335,10 @@ static const char *assemble(const struct writing *writing)
     struct text text = {0};
     text_format(&text,
                 "#define EPILOGUE_KEEPS_RESULT %d\n#define EPILOGUE_FAN_IN %d\n#define EPILOGUE_SUMS %d\n"
-                "#define EPILOGUE_HAS_MOMENTS %d\n",
-                epilogue->keeps_result, epilogue->fan_in, epilogue->sums, epilogue->has_moments);
+                "#define EPILOGUE_HAS_MOMENTS %d\n#define EPILOGUE_WINDOW_HEIGHT %d\n"
+                "#define EPILOGUE_WINDOW_WIDTH %d\n",
+                epilogue->keeps_result, epilogue->fan_in, epilogue->sums, epilogue->has_moments,
+                epilogue->window[0], epilogue->window[1]);
     declare_operands(&writing->operands, &text);
     for (int of_row = 0; of_row < 2; of_row++)
         text_format(&text, "\ntypedef struct {\n%s} epilogue_%s;\n",
@@ -306,8 +352,13 @@ static const char *assemble(const struct writing *writing)
     return source;
 }
 
+/* The walk that computes comes first, and declares the fields. */
 static const char *write_source(struct writing *writing)
 {
+    write_function(writing, FINISH_ROW,
+                   "epilogue_finish_row(const epilogue_column *column, const epilogue_row *loaded,\n"
+                   "                                const epilogue_operands *operands, int row, int vector,\n"
+                   "                                const unsigned *results, float (*sums)[8])");
     write_function(writing, LOAD_COLUMN,
                    "epilogue_load_column(epilogue_column *column, const epilogue_operands *operands, "
                    "int vector)");
@@ -316,10 +367,6 @@ static const char *write_source(struct writing *writing)
     write_function(writing, LOAD_ROW,
                    "epilogue_load_row(epilogue_row *loaded, const epilogue_operands *operands, int row, "
                    "int vector)");
-    write_function(writing, FINISH_ROW,
-                   "epilogue_finish_row(const epilogue_column *column, const epilogue_row *loaded,\n"
-                   "                                const epilogue_operands *operands, int row, int vector,\n"
-                   "                                const unsigned *results, float (*sums)[8])");
     if (writing->epilogue->sums && !writing->refusal)
         write_conclusion(writing);
     const char *source = writing->refusal ? NULL : assemble(writing);
@@ -342,7 +389,7 @@ const char *generate_epilogue(const struct group *group, const struct kernel *ke
         if (kernel->operands[i].role == OPERAND_STATUS)
             refuse(&writing, "checks its values");
     }
-    int narrowest = epilogue->sums || epilogue->fan_in > 1 ? EPILOGUE_WIDEST : 2;
+    int narrowest = epilogue->sums || epilogue_reads(epilogue) > 1 ? EPILOGUE_WIDEST : 2;
     for (writing.width = EPILOGUE_WIDEST; writing.width >= narrowest && !writing.refusal; writing.width /= 2)
         epilogue->sources[writing.width] = write_source(&writing);
     if (epilogue->row_registers > MOST_ROW_REGISTERS || epilogue->column_registers > MOST_COLUMN_REGISTERS ||

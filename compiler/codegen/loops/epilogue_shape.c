@@ -5,16 +5,19 @@
 /* Each sum takes 8 registers. A block of the kernel that ends the sums takes whole groups of columns. */
 enum { MOST_SUMS = 4, MOST_GROUP_COLUMNS = 128, FEWEST_SEGMENT_ROWS = 32 };
 
+/* A thread holds a vector for each pixel of a window, twice. */
+enum { WIDEST_WINDOW = 2 };
+
 /* Beyond this the few warps of a tensor-core kernel are slower than a launch that fills the GPU. */
 enum { MOST_INSTRUCTIONS = 160 };
 
 /* False unless the result's rows are evenly spaced, with adjacent columns. */
-static bool find_matrix(struct epilogue_shape *shape, int64_t *columns)
+static bool find_matrix(struct epilogue_shape *shape)
 {
     const struct type *type = &shape->result->type;
     const int64_t *strides = shape->fusion->homes[shape->result->id].strides;
     int channels = shape->result->op == OP_MATMUL ? type->rank - 1 : 1;
-    *columns = shape->row_stride = type->dims[channels];
+    shape->columns = shape->row_stride = type->dims[channels];
     shape->rows = 1;
     for (int axis = type->rank - 1; axis >= 0; axis--) {
         if (axis == channels || type->dims[axis] == 1)
@@ -32,6 +35,7 @@ static int instructions_of(const struct node *node)
 {
     switch (node->op) {
     case OP_COPY: return 0;
+    case OP_WINDOW_ARGMAX: return 5;
     case OP_SQRT:
     case OP_RSQRT:
     case OP_DIV:
@@ -60,23 +64,40 @@ static bool is_pointwise(const struct node *node)
            node->op == OP_IOTA || node->op == OP_RANDOM;
 }
 
+/* A pool over the result's pixels whose windows lie side by side. A group's pools must agree. */
+static bool take_window(const struct epilogue_shape *shape, const struct node *pool, int window[2])
+{
+    const struct window_attributes *own = &pool->attributes.window;
+    if ((pool->op != OP_WINDOW_MAX && pool->op != OP_WINDOW_ARGMAX && pool->op != OP_WINDOW_SUM) ||
+        shape->result->op == OP_MATMUL || !type_same_shape(&pool->inputs[0]->type, &shape->result->type))
+        return false;
+    for (int axis = 0; axis < pool->type.rank; axis++)
+        if (own->size[axis] != own->stride[axis] || own->dilation[axis] != 1 || own->before[axis] ||
+            own->after[axis] || own->size[axis] > (axis < 2 ? 1 : WIDEST_WINDOW))
+            return false;
+    bool agrees = window[0] * window[1] == 1 || (window[0] == own->size[2] && window[1] == own->size[3]);
+    window[0] = (int)own->size[2], window[1] = (int)own->size[3];
+    return agrees;
+}
+
 /* For one element, or -1 if the expression is not pointwise. Members count for themselves. */
-static int count_instructions(const struct epilogue_shape *shape, const struct node *node)
+static int count_instructions(const struct epilogue_shape *shape, const struct node *node, int window[2])
 {
     const struct fusion *fusion = shape->fusion;
-    if (!is_pointwise(node))
+    bool pools = node_class(node) == CLASS_WINDOW;
+    if (pools ? !take_window(shape, node, window) : !is_pointwise(node))
         return -1;
     int count = type_count(&node->type) > shape->columns || shape->rows == 1 ? instructions_of(node) : 0;
     for (int i = 0; i < node->n_inputs; i++) {
         const struct node *operand = node->inputs[i];
         if (is_literal(operand) || fusion->stored[operand->id] || fusion->group_of[operand->id] >= 0)
             continue;
-        int inner = count_instructions(shape, operand);
+        int inner = count_instructions(shape, operand, window);
         if (inner < 0)
             return -1;
         count += inner;
     }
-    return count;
+    return pools ? count * window[0] * window[1] : count;
 }
 
 int moment_power(const struct epilogue_shape *shape, const struct node *reduction,
@@ -133,7 +154,7 @@ static const char *shape_sums(const struct epilogue_shape *shape, struct generat
     }
     epilogue->sums += 2 * epilogue->has_moments;
     epilogue->instructions += epilogue->sums + epilogue->has_moments;
-    return epilogue->sums > MOST_SUMS || epilogue->fan_in > 1 ? "has too many sums" : NULL;
+    return epilogue->sums > MOST_SUMS ? "has too many sums" : NULL;
 }
 
 /* What is computed for each element: a member of the whole space, or a sum's summand. NULL for the others. */
@@ -152,21 +173,28 @@ static const struct node *element_of(const struct epilogue_shape *shape, const s
 const char *shape_epilogue(struct epilogue_shape *shape, struct generated_epilogue *epilogue)
 {
     const struct group *group = shape->group;
-    int64_t columns, elements = type_count(&group->space);
-    if (!find_matrix(shape, &columns))
+    const int64_t *dims = shape->result->type.dims, elements = type_count(&group->space);
+    int *window = epilogue->window;
+    if (!find_matrix(shape))
         return "follows a result whose channels are not innermost";
-    epilogue->fan_in = 2 * elements == type_count(&shape->result->type) ? 2 : 1;
-    shape->columns = columns / epilogue->fan_in;
-    if (elements != shape->rows * shape->columns)
-        return "has another size than the result";
+    window[0] = window[1] = 1;
     for (size_t i = 0; i < group->members.count; i++) {
         const struct node *element = element_of(shape, &group->members.items[i]);
-        int count = element ? count_instructions(shape, element) : 0;
+        int count = element ? count_instructions(shape, element, window) : 0;
         if (count < 0)
             return "is not pointwise";
         epilogue->instructions += count;
     }
+    bool pools = window[0] * window[1] > 1;
+    if (pools)
+        shape->rows = dims[0] * (dims[2] / window[0]) * (dims[3] / window[1]);
+    epilogue->fan_in = !pools && 2 * elements == shape->rows * shape->columns ? 2 : 1;
+    shape->columns /= epilogue->fan_in;
+    if (elements != shape->rows * shape->columns)
+        return "has another size than the result";
     if (epilogue->instructions > MOST_INSTRUCTIONS)
         return "has too much arithmetic";
+    if (group->reduced && epilogue_reads(epilogue) > 1)
+        return "has sums after a gate or a pool";
     return group->reduced ? shape_sums(shape, epilogue) : NULL;
 }

@@ -5,7 +5,7 @@
 #include "compiler/codegen/epilogue.h"
 #include "passes/fusion/fusion.h"
 
-/* The group's space, in its order in memory, is a matrix with the result's rows. */
+/* The group's space, in its order in memory, is a matrix with the result's rows, or one for each window. */
 struct epilogue_shape {
     const struct fusion *fusion;
     const struct group *group;

@@ -174,14 +174,14 @@ static void consider_tiles(struct search *search)
                     consider_splits(search, (struct mma_tiling){x, w, m, n});
 }
 
-/* A thread's pieces are too narrow for a fan-in, and too scattered for sums. */
+/* A thread's pieces are too narrow for a gate, and too scattered for sums and pools. */
 static void offer_fused(const struct plan_step *step, const struct generated_epilogue *epilogue,
                         const struct target *target, const struct kernel_costs *costs, struct arena *arena,
                         struct tensor_kernels *kernels)
 {
     struct mma_problem problem;
     if (!target_has(target, GPU_ASYNC_COPY) || !mma_problem_of(step, &problem) ||
-        (epilogue && (epilogue->sums || epilogue->fan_in > 1)))
+        (epilogue && (epilogue->sums || epilogue_reads(epilogue) > 1)))
         return;
     problem.generated = epilogue;
     struct search search = {&problem, target};

@@ -33,13 +33,22 @@ static int64_t segment_parts(const struct wgmma_problem *problem, const struct w
                : 0;
 }
 
+static bool holds_whole_windows(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
+{
+    const int *window = problem->generated->window;
+    return window[0] * window[1] == 1 ||
+           (tiling->input == INPUT_PATCH && tiling->patch.size[0] % window[0] == 0 &&
+            tiling->patch.size[1] % window[1] == 0);
+}
+
 bool wgmma_generated_fits(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
 {
     const struct generated_epilogue *epilogue = problem->generated;
     int64_t waiting = wgmma_accumulators(tiling) / tiling->subtiles * (tiling->subtiles - 1);
     int held = rows_ahead(epilogue) * epilogue->row_registers + epilogue->column_registers +
-               8 * (epilogue->sums + epilogue->has_moments);
-    return waiting + held <= MOST_HELD_REGISTERS && (!epilogue->sums || segment_parts(problem, tiling));
+               8 * (epilogue->sums + epilogue->has_moments + epilogue_reads(epilogue) - 1);
+    return waiting + held <= MOST_HELD_REGISTERS && holds_whole_windows(problem, tiling) &&
+           (!epilogue->sums || segment_parts(problem, tiling));
 }
 
 int64_t wgmma_generated_shared_bytes(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
@@ -56,14 +65,15 @@ double wgmma_generated_cycles(const struct wgmma_problem *problem, const struct 
     double subtile = costs->wgmma_generated_subtile_cycles + waits * costs->wgmma_generated_latency_cycles;
     double element = costs->wgmma_generated_element_cycles +
                      costs->wgmma_generated_instruction_cycles * epilogue->instructions;
-    return element / epilogue->fan_in +
+    return element / epilogue_reads(epilogue) +
            subtile * (double)tiling->subtiles / (double)wgmma_accumulators(tiling);
 }
 
 double wgmma_generated_traffic(const struct wgmma_problem *problem)
 {
     const struct generated_epilogue *epilogue = problem->generated;
-    return epilogue->keeps_result + (epilogue->loaded_bytes + epilogue->stored_bytes) / 2 / epilogue->fan_in;
+    return epilogue->keeps_result +
+           (epilogue->loaded_bytes + epilogue->stored_bytes) / 2 / epilogue_reads(epilogue);
 }
 
 /* The fewest that hold whole groups and whole sectors of memory. */

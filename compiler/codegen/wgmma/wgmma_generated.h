@@ -6,7 +6,8 @@
 #include "compiler/codegen/wgmma/wgmma_tiling.h"
 #include "runtime/generated/launch.h"
 
-/* Whether its registers fit beside the accumulators, and no subtile crosses a segment of its sums. */
+/* Whether its registers fit beside the accumulators, and no subtile cuts a window or a segment of its sums.
+ */
 bool wgmma_generated_fits(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling);
 int64_t wgmma_generated_shared_bytes(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling);
 

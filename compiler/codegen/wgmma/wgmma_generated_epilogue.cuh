@@ -10,7 +10,14 @@ enum {
     ROW_VECTORS = OUT_CHANNELS / 8 / EPILOGUE_FAN_IN,
     ROW_THREADS = SUBTILE_CHANNELS / 8 / EPILOGUE_FAN_IN,
     PASS_ROWS = 128 / ROW_THREADS,
-    SUBTILE_ROWS = USES_PATCH ? PATCH_HEIGHT * PATCH_WIDTH : WARPGROUP_PIXELS,
+    WINDOW_PIXELS = EPILOGUE_WINDOW_HEIGHT * EPILOGUE_WINDOW_WIDTH,
+    RESULT_WORDS = 4 * EPILOGUE_FAN_IN * WINDOW_PIXELS,
+    /* The epilogue's rows are pixels, or a pool's windows. These count them in an image and in a patch. */
+    IMAGE_DOWN = OUT_HEIGHT / EPILOGUE_WINDOW_HEIGHT,
+    IMAGE_ACROSS = OUT_WIDTH / EPILOGUE_WINDOW_WIDTH,
+    PATCH_DOWN = PATCH_HEIGHT / EPILOGUE_WINDOW_HEIGHT,
+    PATCH_ACROSS = PATCH_WIDTH / EPILOGUE_WINDOW_WIDTH,
+    SUBTILE_ROWS = USES_PATCH ? PATCH_DOWN * PATCH_ACROSS : WARPGROUP_PIXELS,
     PASSES = (SUBTILE_ROWS + PASS_ROWS - 1) / PASS_ROWS,
     RING = PASSES < ROWS_AHEAD ? PASSES : ROWS_AHEAD,
     ALL_PIXELS = IMAGES * OUT_HEIGHT * OUT_WIDTH,
@@ -43,33 +50,51 @@ DEVICE int count_rows(tile at)
 {
     if (!USES_PATCH)
         return min(ALL_PIXELS - at.pixel, WARPGROUP_PIXELS);
-    return at.image < IMAGES ? min(OUT_HEIGHT - at.y, PATCH_HEIGHT) * min(OUT_WIDTH - at.x, PATCH_WIDTH) : 0;
+    return at.image < IMAGES ? min(IMAGE_DOWN - at.y, PATCH_DOWN) * min(IMAGE_ACROSS - at.x, PATCH_ACROSS)
+                             : 0;
 }
 
-/* In the result, or -1 where the thread has nothing to do. A patch as wide as the image is a run of rows. */
+/* In the epilogue's space, or -1 where the thread has nothing to do. A patch as wide as the image is a run of
+ * rows. */
 DEVICE int result_row(tile at, int pass)
 {
     const int has_columns = OUT_CHANNELS % TILE_CHANNELS == 0 || vector_of(at) < ROW_VECTORS;
-    const int first = USES_PATCH ? (at.image * OUT_HEIGHT + at.y) * OUT_WIDTH + at.x : at.pixel;
+    const int first = USES_PATCH ? (at.image * IMAGE_DOWN + at.y) * IMAGE_ACROSS + at.x : at.pixel;
     const int row = row_in_pass(pass);
     if (!USES_PATCH || PATCH_WIDTH == OUT_WIDTH)
         return row < (has_columns ? count_rows(at) : 0) ? first + row : -1;
-    const int y = (unsigned)row / PATCH_WIDTH, x = (unsigned)row % PATCH_WIDTH;
-    const int height = has_columns && at.image < IMAGES ? min(OUT_HEIGHT - at.y, PATCH_HEIGHT) : 0;
-    return y < height && (OUT_WIDTH % PATCH_WIDTH == 0 || at.x + x < OUT_WIDTH) ? first + y * OUT_WIDTH + x
-                                                                                : -1;
+    const int y = (unsigned)row / PATCH_ACROSS, x = (unsigned)row % PATCH_ACROSS;
+    const int height = has_columns && at.image < IMAGES ? min(IMAGE_DOWN - at.y, PATCH_DOWN) : 0;
+    return y < height && (OUT_WIDTH % PATCH_WIDTH == 0 || at.x + x < IMAGE_ACROSS)
+               ? first + y * IMAGE_ACROSS + x
+               : -1;
 }
 
-/* From `offset` rows below `row`. The swizzle repeats after 8 rows, so a whole pass only adds to the address.
- */
+/* As subtile_at, with a patch's corner counted in the epilogue's rows. */
+DEVICE tile corner_of(int warpgroup, int subtile)
+{
+    tile at = subtile_at(warpgroup, subtile);
+    at.y = (unsigned)at.y / EPILOGUE_WINDOW_HEIGHT, at.x = (unsigned)at.x / EPILOGUE_WINDOW_WIDTH;
+    return at;
+}
+
+/* The subtile's row that holds a pixel of a window. */
+DEVICE unsigned window_row(unsigned window, int pixel)
+{
+    return (window / PATCH_ACROSS * EPILOGUE_WINDOW_HEIGHT + pixel / EPILOGUE_WINDOW_WIDTH) * PATCH_WIDTH +
+           window % PATCH_ACROSS * EPILOGUE_WINDOW_WIDTH + pixel % EPILOGUE_WINDOW_WIDTH;
+}
+
+/* For the row `offset` below `row`. The swizzle repeats after 8 rows, so without windows a whole pass only
+ * adds to the address. */
 DEVICE void read_results(unsigned *to, const unsigned char *stage, unsigned row, int offset)
 {
-    FOR_UNROLLED (i, EPILOGUE_FAN_IN)
+    const int row_bytes = SUBTILE_CHANNELS * 2, byte = (unsigned)THREAD % ROW_THREADS * EPILOGUE_FAN_IN * 16;
+    FOR_UNROLLED (i, RESULT_WORDS / 4)
         if (row + offset < SUBTILE_ROWS)
             MOVE(16, to + 4 * i,
-                 stage + offset * SUBTILE_CHANNELS * 2 +
-                     swizzled(SUBTILE_CHANNELS * 2, row,
-                              ((unsigned)THREAD % ROW_THREADS * EPILOGUE_FAN_IN + i) * 16));
+                 stage + (WINDOW_PIXELS > 1 ? swizzled(row_bytes, window_row(row + offset, i), byte)
+                                            : offset * row_bytes + swizzled(row_bytes, row, byte + 16 * i)));
 }
 
 #if EPILOGUE_SUMS
@@ -129,8 +154,7 @@ DEVICE void finish_subtile(const epilogue_operands *operands, double *partial, c
     epilogue_column column;
     epilogue_row ring[RING];
     float sums[HELD_SUMS][8] = {0};
-    ALIGNED unsigned results[4 * EPILOGUE_FAN_IN], next[4 * EPILOGUE_FAN_IN] = {0},
-                                                            origins[4 * EPILOGUE_FAN_IN];
+    ALIGNED unsigned results[RESULT_WORDS], next[RESULT_WORDS] = {0}, origins[RESULT_WORDS];
     epilogue_load_column(&column, operands, vector);
     FOR_UNROLLED (i, RING)
         epilogue_load_row(&ring[i], operands, result_row(at, i), vector);
@@ -142,7 +166,7 @@ DEVICE void finish_subtile(const epilogue_operands *operands, double *partial, c
     for (int first = 0; first < PASSES; first += RING)
         FOR_UNROLLED (i, RING) {
             const int pass = first + i, row = result_row(at, pass);
-            FOR_UNROLLED (word, 4 * EPILOGUE_FAN_IN)
+            FOR_UNROLLED (word, RESULT_WORDS)
                 results[word] = next[word];
             read_results(next, stage, row_in_pass(0), (pass + 1) * PASS_ROWS);
             if (EPILOGUE_HAS_MOMENTS && row >= 0)
@@ -159,7 +183,7 @@ DEVICE void finish_subtile(const epilogue_operands *operands, double *partial, c
 DEVICE void prefetch_subtiles(const epilogue_operands *operands, int warpgroup, int first)
 {
     FOR_UNROLLED (subtile, SUBTILES) {
-        const tile at = subtile_at(warpgroup, first + subtile);
+        const tile at = corner_of(warpgroup, first + subtile);
 #pragma unroll 1
         for (int pass = 0; pass < PASSES; pass++)
             epilogue_prefetch_row(operands, result_row(at, pass), min(vector_of(at), ROW_VECTORS - 1));
@@ -201,7 +225,7 @@ DEVICE void consume_tiles_with_epilogue(int warpgroup, const f16 *bias, const ep
 #pragma unroll 1
         for (int subtile = 0; subtile < SUBTILES; subtile++) {
             finish_subtile(operands, partial, shared_memory + (stage_data(subtiles) - shared_at(0)),
-                           subtile_at(warpgroup, first + subtile), warpgroup);
+                           corner_of(warpgroup, first + subtile), warpgroup);
             if (!STORES_EARLY)
                 mbarrier_arrive(stage_empty(subtiles));
             ADVANCE(subtiles, SUBTILE_STAGES);
