@@ -5,7 +5,7 @@ import pytest
 
 from harness import assert_close
 from onnx_text import run_onnxruntime, save
-from steps import WAYS, way_options
+from steps import WAYS, train, way_options
 
 STEPS, ROWS, FEATURES, UNITS = 4, 3, 2, 5
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -64,3 +64,24 @@ def test_a_node_that_does_not_fit_is_refused(mpc, attributes, message):
     weights = {"w": np.ones((1, 3, 2), np.float32), "r": np.ones((1, 3, 3), np.float32)}
     path = save(mpc, f"y = RNN <{attributes}> (x, w, r)", "float[4, 1, 2] x", **weights)
     assert message in mpc.error(path, "--target", "host", "-o", mpc.path(".plan"))
+
+
+def test_a_file_trains(mpc, rng):
+    """One step of SGD moves each weight along the slope that ONNX Runtime's losses show."""
+    text, _, weights = node_of(0, "GRU", BOTH, rng)
+    inputs = {"x": np.float32(rng.standard_normal((STEPS, ROWS, FEATURES))), "lengths": np.int32([4, 1, 2])}
+    inputs |= {"h0_0": weights.pop("h0_0")}
+
+    def loss(values):
+        y = run_onnxruntime(save(mpc, text, inputs, "y0", **values), inputs)["y0"]
+        return np.mean(np.float64(y) ** 2)
+
+    target = {"target": np.zeros((STEPS, 2, ROWS, UNITS), np.float32)}
+    path = save(mpc, text, inputs, "y0", **weights)
+    options = {"loss": "mse", "optimizer": "sgd(lr = 1)", "reference": True}
+    found = train(mpc, path, inputs | target, 1, **options).weights
+    for name, start in weights.items():
+        gradient = start - found[name]
+        ahead, behind = (loss(weights | {name: start + step * gradient}) for step in (0.1, -0.1))
+        np.testing.assert_allclose((ahead - behind) / 0.2, np.sum(gradient**2), rtol=1e-2)
+        assert gradient.any()

@@ -58,6 +58,9 @@ class Layer:
             starts = starts if case.kind == "lstm" else [starts]
             self.floats |= {name: torch.randn_like(x) for name, x in zip(["h0", "c0"], starts, strict=False)}
         self.lengths = torch.randint(1, case.steps + 1, [case.rows]) if case.padded else None
+        if case.padded:
+            is_padding = torch.arange(case.steps)[:, None] >= self.lengths
+            self.floats["x"][is_padding.T if self.module.batch_first else is_padding] = torch.nan
         self.weights = {f"layer{number}.{key}": x.clone() for key, x in self.module.state_dict().items()}
         self.floats = {name: x.double().requires_grad_() for name, x in self.floats.items()}
         self.results = {f"{name}{number}": y for name, y in zip("yhc", self._run(), strict=False)}
@@ -161,3 +164,14 @@ def test_a_length_beyond_the_steps_is_an_error(mpc):
     model = "input x: f32[3, 2, 4]\ninput n: i32[2]\noutput y = gru(x, 4, lengths = n)[0]"
     inputs = mpc.inputs({"x": np.ones((3, 2, 4), np.float32), "n": np.int32([3, 4])})
     assert "'n'" in mpc.error("run", *mpc.arguments(model, target="host", precision="fp32"), *inputs)
+
+
+@pytest.mark.slow_on_host
+def test_one_plan_serves_several_batches(mpc, target, rng):
+    model = """param batch = 1
+        input x: f32[batch, 5, 8]
+        input n: i64[batch]
+        output y = topk(lstm(x, 16, batch_first = true, bidirectional = true, lengths = n)[0], 3)[0]"""
+    plan = mpc.compile(model, target=target, set={"batch": "2,8"})
+    inputs = {"x": np.float32(rng.standard_normal((5, 5, 8))), "n": np.int64([5, 0, 3, 1, 5])}
+    assert_close(mpc.run(plan, inputs)["y"], mpc.reference(model, inputs, set={"batch": 5})["y"], "auto")

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from steps import KEEP_GRADIENTS, train
+
 DTYPES = {"f32": np.float32, "f16": np.float16, "f64": np.float64, "i64": np.int64, "i8": np.int8}
 
 # (type, shape, axis, k, largest)
@@ -66,3 +68,14 @@ def test_the_order_is_stable_with_nan_largest(mpc, target, rng, cases):
 
 def test_the_reference_orders_alike(mpc, rng):
     check_cases(mpc.reference, rng, SHORT + LONG)
+
+
+def test_gradients_reach_the_chosen_elements(mpc, target, rng):
+    model = """input slope: f32[3, 700]
+        output loss = sum(topk(weight("x", [3, 5000]), 700)[0] * slope)"""
+    x, slope = (np.float32(rng.standard_normal((3, length))) for length in (5000, 700))
+    options = {"weights": {"x": x}, "target": target, "precision": "fp32"}
+    found = train(mpc, model + KEEP_GRADIENTS, {"slope": slope}, 1, **options).weights["x"]
+    expected = np.zeros_like(x)
+    np.put_along_axis(expected, stable_order(x, 1, True)[:, :700], slope, 1)
+    np.testing.assert_array_equal(found, expected)

@@ -111,3 +111,14 @@ def test_sequencer_matches_pytorch(device, pytestconfig):
         expected = model(x)
     plan = mpc.compile(model.to(device), x.to(device), tune=pytestconfig.getoption("tune"))
     assert_same(plan(x.to(device)).cpu(), expected, "auto")
+
+
+@pytest.mark.slow_on_host
+@pytest.mark.usefixtures("package", "inference")
+def test_a_plan_takes_new_weights(device):
+    first, second = (nn.LSTM(64, 96, bidirectional=True, proj_size=40).to(device) for _ in range(2))
+    x = torch.randn(6, 16, 64, device=device)
+    plan = mpc.compile(first, x, refit=True, tune="off")
+    plan.load_state_dict(second.state_dict())
+    assert_same(plan(x)[0], second(x)[0], "auto")
+    assert plan.fallback_runs == 0

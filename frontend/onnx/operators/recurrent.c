@@ -185,12 +185,25 @@ static struct node *joined_start(const struct part *part)
     return given ? build_concat(graph, states, count, 0) : NULL;
 }
 
+/* [T, B, features]. Padding may hold anything, and zero times a NaN there would spoil W's gradient. */
+static struct node *steps_of(const struct part *part)
+{
+    struct graph *graph = part->call->graph;
+    struct node *x = part->batch_first ? build_swap_axes(graph, part->call->x, 0, 1) : part->call->x;
+    struct node *lengths = call_input(part->call, LENGTHS);
+    if (!x || !lengths)
+        return x;
+    struct node *is_within = build_binary(graph, OP_LESS, compose_positions(graph, x->type.dims[0], 0, 3),
+                                          compose_along(graph, lengths, 1, 3));
+    return build_where(graph, is_within, x, build_scalar(graph, x->type.dtype, 0));
+}
+
 static struct recurrent_results import_part(const struct part *part,
                                             const struct recurrent_attributes *attributes)
 {
     struct call *call = part->call;
     struct graph *graph = call->graph;
-    struct node *x = part->batch_first ? build_swap_axes(graph, call->x, 0, 1) : call->x;
+    struct node *x = steps_of(part);
     int64_t width = part->count * cells[call->variant].gates * part->units;
     struct node *weights = build_reshape(graph, in_own_order(part, own_input(part, W)), 2,
                                          (int64_t[]){width, call->x->type.dims[2]});
