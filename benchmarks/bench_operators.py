@@ -57,6 +57,8 @@ def all_cases() -> list[Case]:
 
 
 def build(case: Case, path: Path, device: str, tune: str) -> None:
+    if path.exists():
+        return
     source = path.with_suffix(".net")
     source.write_text(f"input x: f32{list(case.shape)}\na, b = {case.outputs}\noutput y = a\noutput z = b\n")
     weights = {"weights": case.module.state_dict()} if case.module else {}
@@ -124,8 +126,7 @@ def main() -> int:
         folder.mkdir(parents=True, exist_ok=True)
         paths = [folder / f"{case.name.replace(' ', '_')}.plan" for case in cases]
         with ThreadPoolExecutor() as pool:
-            pairs = [pair for pair in zip(cases, paths, strict=True) if not pair[1].exists()]
-            list(pool.map(lambda pair: build(*pair, device, options.tune), pairs))
+            list(pool.map(functools.partial(build, device=device, tune=options.tune), cases, paths))
         if options.compile_only:
             return 0
         print(f"{'':28}{'mpc, us':>10}{'PyTorch':>10}{'speed-up':>10}{'error':>10}")

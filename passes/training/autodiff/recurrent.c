@@ -328,7 +328,7 @@ static struct step_gradients reset_first_gradients(const struct unrolled *unroll
 static struct node *start_gradient(const struct unrolled *unrolled, const struct step_gradients *found)
 {
     struct graph *graph = unrolled->graph;
-    struct node *states[2];
+    struct node *states[2] = {0};
     for (int i = 0; i < unrolled->shape.states; i++) {
         struct node *carried =
             found->carried[i] ? found->carried[i] : build_zeros(graph, &found->totals[i]->type);

@@ -14,12 +14,12 @@ from .._native import Error
 
 KINDS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
 
-_library = torch.library.Library("mpc", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.define(  # type: ignore[no-untyped-call]
+_library = torch.library.Library("mpc", "FRAGMENT")
+_library.define(
     "recurrent(str kind, Tensor x, Tensor? lengths, Tensor[] starts, Tensor[] weights, bool biased, "
     "int n_layers, float dropout, bool training, bool bidirectional) -> Tensor[]"
 )
-_library.define("require(Tensor x, Tensor condition, str message) -> Tensor")  # type: ignore[no-untyped-call]
+_library.define("require(Tensor x, Tensor condition, str message) -> Tensor")
 recurrent, require = torch.ops.mpc.recurrent.default, torch.ops.mpc.require.default
 torch.library.register_fake(require, lambda x, *_: torch.empty_like(x), lib=_library)
 
@@ -109,7 +109,8 @@ def _layer(kind: str, x: Any, *rest: Any) -> tuple[Any, ...]:
         raise Error(
             "an input is a PackedSequence: pass the padded tensor and the lengths, and pack them there"
         )
-    lengths, starts, weights, *settings = (rest[0].lengths, *rest[1:]) if is_packed else (None, *rest)
+    lengths = rest[0].lengths if is_packed else None
+    starts, weights, *settings = rest[is_packed:]
     batch_first = not is_packed and settings.pop()
     steps = x.padded if is_packed else x.transpose(0, 1) if batch_first else x
     y, *lasts = recurrent(
