@@ -33,6 +33,10 @@ static void mark_uses(struct survey *survey)
             survey->is_factor[id] |= i < n_factors;
         }
     }
+    /* The legalize pass has made these two hold any mask. */
+    FOR_NODES (node, survey->graph)
+        for (int i = 0; node->op == OP_ATTENTION && attention_offset_index(node) && i < 2; i++)
+            survey->meets_fp16[node_under_views(node->inputs[attention_bias_index(node) + i])->id] = false;
 }
 
 static struct node *is_tiny(const struct graph *graph, struct amount amount, double limit)
