@@ -4,6 +4,7 @@
 #include "frontend/language/program.h"
 #include "frontend/onnx/onnx.h"
 #include "frontend/source.h"
+#include "ir/counts.h"
 #include "ir/recipe.h"
 #include "ir/text/dump.h"
 
@@ -152,12 +153,13 @@ static struct graph *read_onnx(const char *path, const struct model_options *opt
 {
     struct weights states = {0};
     struct graph *graph = onnx_import(path, options, &states, diag);
-    if (graph && !options->train) {
-        graph_remove_dead(graph);
-    } else if (graph && !program_add_training(path, options, graph, &states, diag)) {
+    if (graph && !(options->train ? program_add_training(path, options, graph, &states, diag)
+                                  : graph_publish_counts(graph, diag))) {
         graph_destroy(graph);
         graph = NULL;
     }
+    if (graph && !options->train)
+        graph_remove_dead(graph);
     weights_release(&states);
     return graph;
 }

@@ -514,10 +514,11 @@ static bool publish_output(struct graph *graph, size_t index)
     struct graph_output *outputs = graph->outputs.items, added = outputs[graph->outputs.count - 1];
     memmove(outputs + place + 1, outputs + place, (graph->outputs.count - 1 - place) * sizeof *outputs);
     outputs[place] = added;
+    outputs[place].is_counts = true;
     return true;
 }
 
-bool graph_publish_counts(struct graph *graph)
+bool graph_publish_counts(struct graph *graph, struct diag *diag)
 {
     const struct layer *layer = graph->layer;
     bool published = true;
@@ -526,5 +527,5 @@ bool graph_publish_counts(struct graph *graph)
     graph->layer = layer;
     FOR_NODES (node, graph)
         node->counts = NULL;
-    return published;
+    return published || diag_error_at(diag, graph->error_location, "%s", graph->error);
 }

@@ -35,6 +35,6 @@ struct node *build_required(struct graph *graph, struct node *x, struct node *ho
 struct node *add_with_counts(struct graph *graph, const struct node *model);
 /* Ends the building. An output with a counted axis gets zeros as its padding, and the output `NAME.counts`
  * after the others, with its true shape. */
-bool graph_publish_counts(struct graph *graph);
+bool graph_publish_counts(struct graph *graph, struct diag *diag);
 
 #endif

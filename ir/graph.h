@@ -70,6 +70,7 @@ struct graph_output {
     /* NULL for an ordinary output. Otherwise the node is this leaf's next value, and the name is the leaf's.
      * These come after the ordinary outputs. */
     struct node *state;
+    bool is_counts;   /* the true shape of another output; see counts.h */
     bool is_gradient; /* of an input. These come last, and belong to the backward pass. */
 };
 

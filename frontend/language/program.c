@@ -138,20 +138,14 @@ static bool train_imported(struct interpreter *in, const char *path)
     return build_training_step(in, path);
 }
 
-static bool publish_counts(struct interpreter *in)
-{
-    return graph_publish_counts(in->graph) ||
-           diag_error_at(in->diag, in->graph->error_location, "%s", in->graph->error);
-}
-
 static bool interpret(bool (*run)(struct interpreter *in, const char *path), const char *path,
                       const struct model_options *options, struct graph *graph, struct weights *weights,
                       struct diag *diag)
 {
     struct interpreter in;
     const struct layer *outside = graph->layer;
-    bool done =
-        interpreter_start(&in, options, graph, weights, diag) && run(&in, path) && publish_counts(&in);
+    bool done = interpreter_start(&in, options, graph, weights, diag) && run(&in, path) &&
+                graph_publish_counts(graph, diag);
     graph->layer = outside;
     interpreter_release(&in);
     return done;

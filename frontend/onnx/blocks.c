@@ -3,17 +3,25 @@
 #include "frontend/onnx/call.h"
 #include "frontend/onnx/inner_operator.h"
 
+#include "images.net.h"
 #include "loss_operators.net.h"
 #include "microsoft.net.h"
 #include "ml.net.h"
 #include "old_opsets.net.h"
 #include "ordering.net.h"
 #include "random_draws.net.h"
+#include "scatters.net.h"
+#include "selecting.net.h"
+#include "spectra.net.h"
 
 #include <string.h>
 
 static const struct source_file standard_files[] = {
     {"operators/loss_operators.net", loss_operators_net},
+    {"operators/images.net", images_net},
+    {"operators/scatters.net", scatters_net},
+    {"operators/selecting.net", selecting_net},
+    {"operators/spectra.net", spectra_net},
     {"operators/microsoft.net", microsoft_net},
     {"operators/ml.net", ml_net},
     {"operators/old_opsets.net", old_opsets_net},
@@ -141,6 +149,8 @@ static struct value argument_for(struct interpreter *in, struct call *call, cons
         return from_attribute(in, call, parameter, attribute);
     if (!strcmp(name, "opset"))
         return value_integer(call->opset);
+    if (!strcmp(name, "capacity") && call->importer->capacity)
+        return value_integer(call->importer->capacity);
     if (!strcmp(name, "n_outputs"))
         return value_integer(call->n_outputs);
     return index < call->n_inputs && !parameter->value && !parameter->source ? NONE : ABSENT;

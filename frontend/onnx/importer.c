@@ -1,5 +1,6 @@
 #include "frontend/onnx/importer.h"
 
+#include "frontend/onnx/counts.h"
 #include "frontend/onnx/training.h"
 
 #include <string.h>
@@ -136,14 +137,18 @@ bool check_inputs(struct call *call, const struct onnx_operator *row)
     return true;
 }
 
+/* Roles and guards go by the inputs, so those that do not fit the row are refused first. */
 static struct node *call_operator(struct call *call, const struct onnx_operator *row)
 {
-    if (!check_inputs(call, row) || !assign_roles(call, row))
+    struct onnx_operator at_run_time = *row;
+    at_run_time.known = call->importer->capacities.count ? 0 : row->known;
+    if (!check_inputs(call, &at_run_time) || !assign_roles(call, row))
         return NULL;
     guard_gradients(call, row);
-    call->variant = row->variant;
-    struct node *first = row->import(call);
-    return check_attributes(call) ? first : NULL;
+    import_with_counts(call, row);
+    if (!call_failed(call))
+        check_attributes(call);
+    return NULL;
 }
 
 static bool define_outputs(struct call *call, struct scope *scope)

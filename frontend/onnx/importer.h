@@ -48,6 +48,8 @@ struct importer {
     /* Inside the branches of Ifs that decide at run time: whether all of them are taken. Otherwise NULL. */
     struct node *taken;
     struct operator_blocks *blocks;
+    struct map capacities;            /* int64_t, by the node that import_size made */
+    int64_t capacity;                 /* of every selection, from --set; 0 leaves the default */
     struct map functions;             /* Onnx__Function, by function_key */
     LIST(struct knowledge) knowledge; /* by node id */
     struct arena scratch;             /* lasts as long as the import */

@@ -2,6 +2,7 @@
 #include "frontend/onnx/inner_operator.h"
 
 #include "frontend/onnx/call.h"
+#include "frontend/onnx/counts.h"
 
 static bool fill_attribute(struct interpreter *in, struct call *call, struct value value,
                            Onnx__Attribute *attribute)
@@ -77,12 +78,11 @@ static struct value builtin_operator(struct interpreter *in, const struct value 
         return fail(in, "there is no operator %s", source.kind);
     if (!gather_arguments(in, outer, arguments[2], &inner))
         return ABSENT;
-    inner.variant = row->variant;
-    struct node *first = check_inputs(&inner, row) ? row->import(&inner) : NULL;
+    import_with_counts(&inner, row);
     for (size_t i = 0; i < inner.n_arguments; i++)
         if (inner.arguments[i].asked)
             call_ignore(outer, inner.arguments[i].name);
-    return built(in, call_failed(outer) ? NULL : first ? first : output.tensor);
+    return built(in, call_failed(outer) ? NULL : output.tensor);
 }
 
 /* (x, prefix or none, n_targets, neutral): the arguments and the results of import_forest. */

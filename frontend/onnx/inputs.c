@@ -128,8 +128,11 @@ static bool check_symbols(const struct symbols *symbols)
     struct importer *importer = symbols->importer;
     for (size_t i = 0; i < symbols->options->n_settings; i++) {
         const char *name = symbols->options->settings[i].name;
-        if (!map_get(&symbols->seen, name, strlen(name)))
+        if (map_get(&symbols->seen, name, strlen(name)))
+            continue;
+        if (strcmp(name, "capacity") != 0)
             return report_unknown(symbols, name);
+        importer->capacity = MAX(parse_size(&symbols->options->settings[i], importer->diag), 2);
     }
     if (symbols->unbound.length)
         diag_error_at(importer->diag, (struct location){importer->file}, "no size is given for %s; add%s",

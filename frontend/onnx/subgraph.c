@@ -51,11 +51,12 @@ bool subgraph_import(struct call *call, const struct subgraph *subgraph, struct 
     const struct layer *layer = call->graph->layer;
     struct node *outer = importer->taken;
     if (condition)
-        importer->taken = outer ? build_binary(call->graph, OP_AND, outer, condition) : condition;
+        importer->taken = call->graph->taken =
+            outer ? build_binary(call->graph, OP_AND, outer, condition) : condition;
     struct scope scope = scope_inside(&subgraph->scope);
     bool imported = !call_failed(call) && import_once(importer, subgraph->source, &scope, inputs, outputs);
     map_release(&scope.names);
-    importer->taken = outer;
+    importer->taken = call->graph->taken = outer;
     call->graph->layer = layer;
     return imported;
 }

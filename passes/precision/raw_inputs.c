@@ -90,6 +90,21 @@ static bool *find_magnified(const struct graph *graph, const enum stage *stages)
     return magnified;
 }
 
+/* Marks what decides which boxes survive, or an output's shape. There a rounding near a threshold or a tie
+ * adds, drops or moves a whole row, and a sample that is not near one shows nothing of that. */
+static bool *find_deciding(const struct graph *graph)
+{
+    bool *decides = allocate(graph->nodes.count, sizeof *decides);
+    for (size_t i = 0; i < graph->outputs.count; i++)
+        decides[graph->outputs.items[i].node->id] |= graph->outputs.items[i].is_counts;
+    for (size_t id = graph->nodes.count; graph->mode == GRAPH_INFERENCE && id-- > 0;) {
+        const struct node *node = graph->nodes.items[id];
+        for (int i = 0; i < node->n_inputs; i++)
+            decides[node->inputs[i]->id] |= decides[id] || node->op == OP_SUPPRESS;
+    }
+    return decides;
+}
+
 /* The size of the last axis of a raw factor as it is stored, or -1 if no factor is raw. */
 static int64_t raw_features(const struct node *contraction, const enum stage *stages)
 {
@@ -132,15 +147,19 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
     FOR_NODES (node, graph)
         stages[node->id] = stage_of(node, stages);
     bool *magnified = find_magnified(graph, stages), *centered = find_centered_by_channel(graph);
+    bool *decides = find_deciding(graph);
     double affordable = affordable_share * graph_seconds(graph, context);
     FOR_NODES (node, graph) {
+        exact[node->id].feeds_exact = decides[node->id];
         if (node_class(node) != CLASS_CONTRACTION)
             continue;
         struct fp32_cost cost = fp32_cost(node, narrow, context);
         int64_t features = raw_features(node, stages);
         bool is_cheap =
             cost.extra_seconds <= affordable || (node->op == OP_MATMUL && features <= FEW_FEATURES);
-        if (magnified[node->id])
+        if (decides[node->id])
+            exact[node->id].reason = "it decides a selection, which rounding would change";
+        else if (magnified[node->id])
             exact[node->id].reason =
                 "a sine, cosine or logarithm would magnify the rounding of its raw input";
         else if (features >= 0 && centered[node->id])
@@ -151,6 +170,7 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
                                          agree(context, "exact in a loop kernel", node, cost.in_loop_kernel);
     }
     mark_feeders(graph, exact);
+    free(decides);
     free(centered);
     free(magnified);
     free(stages);

@@ -123,10 +123,10 @@ def test_symbolic_dimensions(mpc):
 
 def test_unsupported_operators_are_listed_together(mpc):
     functions = '<domain: "local", opset_import: ["": 18]> f (a) => (b) { [inner] b = Det(a) }'
-    body = "[one] a = NonZero(x) [two] b = NonZero(a) c = vendor.Fused(b) y = local.f(c)"
+    body = "[one] a = Unique(x) [two] b = Unique(a) c = vendor.Fused(b) y = local.f(c)"
     lines = refusal(mpc, save(mpc, body, X, functions=functions)).splitlines()
     assert lines[0].endswith("3 unsupported operators, in these nodes:")
-    assert lines[1:4] == ["  NonZero: 'one', 'two'", "  vendor.Fused: 'c'", "  Det: 'inner'"]
+    assert lines[1:4] == ["  Unique: 'one', 'two'", "  vendor.Fused: 'c'", "  Det: 'inner'"]
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,8 @@ def test_an_assignment_under_a_mask(mpc):
     outputs = mpc.run(save(mpc, body, inputs, c=9.0, flat=[-1]), inputs, target="host")
     np.testing.assert_array_equal(outputs["y"], [[1, 9, 3], [9, 5, 9]])
     assert "only to put one value" in refusal(mpc, save(mpc, body, inputs, c=W, flat=[-1]))
-    assert "NonZero: 'found'" in refusal(mpc, save(mpc, body, inputs, "y, places", c=9.0, flat=[-1]))
+    outputs = mpc.reference(save(mpc, body, inputs, "y, places", c=9.0, flat=[-1]), inputs)
+    np.testing.assert_array_equal(outputs["places"], np.argwhere(inputs["mask"]))
 
 
 def test_a_damaged_file(mpc):

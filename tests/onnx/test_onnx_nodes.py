@@ -31,10 +31,12 @@ TYPES = {getattr(onnx.TensorProto, name) for name in TYPE_NAMES}
 CASES_PER_MODEL = 48
 LEAST_CASES, LEAST_SHARE = 600, 0.98
 # No runtime that computes the graph as written gives these cases' expected values. They are compared with
-# ONNX Runtime instead, and count as not passed.
+# ONNX Runtime instead, and count as not passed. The inverse DFTs' expected values hold FP32's rounding
+# where the answer is 0, by more than their tolerance, so those are compared with float64.
 DISPUTED = re.compile(
     r"test_logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?"
     r"|test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+    r"|test_dft_inverse(_opset19)?"
 )
 
 
@@ -103,7 +105,10 @@ def prepare(test):
     outputs = by_name(model.graph.output, test.data_sets[0][1])
     for name in sorted(needed_while_compiling(model.graph) & inputs.keys()):
         model.graph.initializer.append(onnx.numpy_helper.from_array(inputs.pop(name), name))
-    if DISPUTED.fullmatch(test.name):
+    if DISPUTED.fullmatch(test.name) and "dft" in test.name:
+        exact = np.fft.ifft(inputs["x"].astype(np.float64) @ [1, 1j], axis=1)
+        outputs = {"y": np.float32(np.stack([exact.real, exact.imag], -1))}
+    elif DISPUTED.fullmatch(test.name):
         model.ir_version, model.opset_import[0].version = 10, min(model.opset_import[0].version, 22)
         outputs = run_onnxruntime(model.SerializeToString(), inputs)
     return Case(test.name, model, inputs, outputs, dict.fromkeys(outputs, (test.rtol, test.atol)))

@@ -151,6 +151,11 @@ static struct node *cast(struct call *call)
     return to_whole ? compose_folded(call, result) : result;
 }
 
+static struct node *arc_tangent(struct call *call)
+{
+    return build_with_scalar(call->graph, OP_ATAN2, call->x, 1);
+}
+
 static struct node *tangent(struct call *call)
 {
     return build_binary(call->graph, OP_DIV, build_unary(call->graph, OP_SIN, call->x),
@@ -159,8 +164,13 @@ static struct node *tangent(struct call *call)
 
 const struct onnx_operator onnx_arithmetic[] = {
     {"Abs", 6, 1, 1, unary, OP_ABS},
+    {"Acos", 7, 1, 1, unary, OP_ACOS},
+    {"Acosh", 9, 1, 1, unary, OP_ACOSH},
     {"Add", 7, 2, 2, chain, OP_ADD},
     {"And", 7, 2, 2, chain, OP_AND},
+    {"Asin", 7, 1, 1, unary, OP_ASIN},
+    {"Asinh", 9, 1, 1, unary, OP_ASINH},
+    {"Atan", 7, 1, 1, arc_tangent},
     {"Atanh", 9, 1, 1, unary, OP_ATANH},
     {"BitwiseAnd", 18, 2, 2, chain, OP_AND},
     {"BitwiseNot", 18, 1, 1, bitwise_not},

@@ -1,5 +1,7 @@
 /* Operators whose results do not depend on the values of a tensor that is computed at run time. */
+#include "frontend/onnx/counts.h"
 #include "frontend/onnx/operators/compose.h"
+#include "ir/counts.h"
 
 #include <math.h>
 
@@ -41,12 +43,26 @@ static struct node *shape(struct call *call)
     const struct type *type = &call->x->type;
     int64_t start = clamp_bound(call_integer(call, "start", 0), type->rank);
     int64_t end = clamp_bound(call_integer(call, "end", type->rank), type->rank);
-    return compose_list(call->graph, &(struct type){DTYPE_I64, 1, {MAX(end - start, 0)}}, type->dims + start);
+    struct node *sizes[MAX_RANK];
+    bool is_fixed = true;
+    for (int axis = (int)start; axis < end; axis++)
+        is_fixed &= !node_count(call->x, axis);
+    if (is_fixed)
+        return compose_list(call->graph, &(struct type){DTYPE_I64, 1, {MAX(end - start, 0)}},
+                            type->dims + start);
+    for (int axis = (int)start; axis < end; axis++)
+        sizes[axis - start] = compose_along(call->graph, import_size(call, axis), 0, 1);
+    return build_concat(call->graph, sizes, (int)(end - start), 0);
 }
 
 static struct node *size(struct call *call)
 {
-    return build_integer(call->graph, DTYPE_I64, type_count(&call->x->type));
+    if (!call->x->counts)
+        return build_integer(call->graph, DTYPE_I64, type_count(&call->x->type));
+    struct node *product = import_size(call, 0);
+    for (int axis = 1; axis < call->x->type.rank; axis++)
+        product = build_binary(call->graph, OP_MUL, product, import_size(call, axis));
+    return product;
 }
 
 /* NaN where there is no such count. */

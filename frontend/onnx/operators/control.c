@@ -1,5 +1,6 @@
 /* Branches and a model's own functions, which are imported in place. */
 #include "frontend/onnx/operators/compose.h"
+#include "ir/counts.h"
 
 static struct node *identity(struct call *call)
 {
@@ -85,10 +86,11 @@ static struct node *choose_results(struct call *call, struct node *condition, co
 {
     for (int i = 0; i < call->n_outputs; i++) {
         struct node *yes = call->outputs[i].tensor, *no = otherwise[i].tensor;
-        if (!yes || !no || !type_same_shape(&yes->type, &no->type))
+        struct node *chosen = yes && no ? build_choice(call->graph, condition, yes, no) : NULL;
+        if (!chosen)
             return fail_at_run_time(call, condition, "the condition",
                                     "both branches must give tensors of the same shapes");
-        call_output(call, i, build_where(call->graph, condition, yes, no));
+        call_output(call, i, chosen);
     }
     return NULL;
 }

@@ -1,16 +1,16 @@
 /* Operators that take indices. In ONNX a negative one counts from the end. */
 #include "frontend/onnx/operators/compose.h"
+#include "ir/counts.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
-static struct node *from_start(struct graph *graph, struct node *indices, int64_t size)
+static struct node *from_start(struct graph *graph, struct node *indices, struct node *size)
 {
     if (indices && !dtype_is_integer(indices->type.dtype))
         return graph_fail(graph, "indices must be integers, not %s", type_name(&indices->type).text);
     indices = build_cast(graph, indices, DTYPE_I64);
     return build_where(graph, build_with_scalar(graph, OP_LESS, indices, 0),
-                       build_with_scalar(graph, OP_ADD, indices, (double)size), indices);
+                       build_binary(graph, OP_ADD, indices, size), indices);
 }
 
 /* Evenly spaced indices are a slice, which needs no launch and which the passes see through. */
@@ -41,7 +41,8 @@ static struct node *gather(struct call *call)
 {
     int axis = call_axis(call, 0);
     int64_t size = call->x->type.dims[axis];
-    struct node *indices = guard_indices(call, from_start(call->graph, call_input(call, 1), size), size);
+    struct node *indices = guard_indices(
+        call, from_start(call->graph, call_input(call, 1), build_count(call->graph, call->x, axis)), size);
     if (call_failed(call))
         return NULL;
     return runtime_source(call->importer, indices) ? build_gather(call->graph, call->x, indices, axis)
@@ -49,9 +50,11 @@ static struct node *gather(struct call *call)
 }
 
 /* Looking an index up among its axis's own positions checks it, before it is lost in a sum. */
-static struct node *checked_indices(struct call *call, struct node *indices, int64_t size)
+static struct node *checked_indices(struct call *call, struct node *indices, int axis)
 {
-    indices = guard_indices(call, from_start(call->graph, indices, size), size);
+    int64_t size = call->x->type.dims[axis];
+    indices =
+        guard_indices(call, from_start(call->graph, indices, build_count(call->graph, call->x, axis)), size);
     return build_gather(call->graph, compose_positions(call->graph, size, 0, 1), indices, 0);
 }
 
@@ -66,6 +69,14 @@ struct addresses {
     struct node *table, *rows;
 };
 
+/* The data with the whole capacity of its first axes, which the rows are numbered by. */
+static struct node *with_padding(struct call *call, int n_axes)
+{
+    return call->x->counts ? build_uncounted(call->graph, call->x, (1 << n_axes) - 1,
+                                             build_integer(call->graph, DTYPE_I64, 0))
+                           : call->x;
+}
+
 static struct addresses element_addresses(struct call *call)
 {
     struct graph *graph = call->graph;
@@ -78,11 +89,12 @@ static struct addresses element_addresses(struct call *call)
             graph_fail(graph, "the indices %s are larger than the data %s along axis %d",
                        type_name(&indices->type).text, type_name(type).text, axis);
         struct node *coordinate = axis == indexed
-                                      ? checked_indices(call, indices, type->dims[axis])
+                                      ? checked_indices(call, indices, axis)
                                       : compose_positions(graph, indices->type.dims[axis], axis, type->rank);
         rows = add_coordinate(graph, rows, coordinate, type->dims[axis]);
     }
-    return (struct addresses){compose_along(graph, call->x, 0, 1), call_failed(call) ? NULL : rows};
+    return (struct addresses){compose_along(graph, with_padding(call, type->rank), 0, 1),
+                              call_failed(call) ? NULL : rows};
 }
 
 static struct addresses tuple_addresses(struct call *call, int64_t n_batch)
@@ -104,14 +116,14 @@ static struct addresses tuple_addresses(struct call *call, int64_t n_batch)
     struct node *rows = compose_filled(graph, &places, 0);
     for (int axis = 0; axis < n_addressed; axis++) {
         struct node *part = axis < n_batch ? NULL : build_slice(graph, indices, last, axis - n_batch, 1, 1);
-        struct node *coordinate =
-            axis < n_batch ? compose_positions(graph, type->dims[axis], axis, last)
-                           : checked_indices(call, compose_squeeze(graph, part, 1 << last), type->dims[axis]);
+        struct node *coordinate = axis < n_batch
+                                      ? compose_positions(graph, type->dims[axis], axis, last)
+                                      : checked_indices(call, compose_squeeze(graph, part, 1 << last), axis);
         rows = add_coordinate(graph, rows, coordinate, type->dims[axis]);
     }
     for (int axis = n_addressed; axis < type->rank && table.rank < MAX_RANK; axis++)
         table.dims[table.rank++] = type->dims[axis];
-    return (struct addresses){compose_reshape_like(graph, call->x, &table), rows};
+    return (struct addresses){compose_reshape_like(graph, with_padding(call, n_addressed), &table), rows};
 }
 
 static struct node *gather_rows(struct call *call, struct addresses addresses)
@@ -129,128 +141,14 @@ static struct node *gather_tuples(struct call *call)
     return gather_rows(call, tuple_addresses(call, call_integer(call, "batch_dims", 0)));
 }
 
-/* A scatter is turned round: each row of the table looks for its updates. That needs no atomics, and its
- * result does not depend on an order. */
-struct scatter {
-    struct node *table;   /* [1, rows, width] */
-    struct node *updates; /* [updates, 1, width] */
-    struct node *rows;    /* [updates, 1, 1] */
-};
-
-enum merge { REPLACE, ADD, MULTIPLY, LARGEST, SMALLEST, MEAN };
-
-/* [updates, rows, 1] */
-static struct node *hits(struct graph *graph, const struct scatter *scatter)
-{
-    return build_binary(graph, OP_EQUAL, scatter->rows,
-                        compose_positions(graph, scatter->table->type.dims[1], 1, 3));
-}
-
-/* For each row, its last update or −1. */
-static struct node *last_updates(struct call *call, const struct scatter *scatter)
-{
-    struct graph *graph = call->graph;
-    int64_t n_updates = scatter->rows->type.dims[0];
-    if (runtime_source(call->importer, scatter->rows)) {
-        struct node *numbers =
-            build_where(graph, hits(graph, scatter), compose_positions(graph, n_updates, 0, 3),
-                        build_integer(graph, DTYPE_I64, -1));
-        return compose_along(graph, build_reduce(graph, OP_REDUCE_MAX, numbers, 1), 0, 1);
-    }
-    struct tensor rows, last;
-    struct diag diag = {0};
-    if (!known_value(call->importer, scatter->rows, &rows))
-        return NULL;
-    if (!tensor_allocate(&last, &(struct type){DTYPE_I32, 1, {scatter->table->type.dims[1]}}, &diag))
-        return fail_from(graph, &diag);
-    arena_adopt(&graph->arena, last.data, free);
-    tensor_fill(&last, -1);
-    for (int64_t i = 0; i < n_updates; i++)
-        ((int32_t *)last.data)[tensor_integer_at(&rows, i)] = (int32_t)i;
-    return build_constant(graph, &last);
-}
-
-static struct node *replace_rows(struct call *call, const struct scatter *scatter)
-{
-    struct graph *graph = call->graph;
-    struct node *last = last_updates(call, scatter);
-    struct node *updates = build_gather(graph, scatter->updates, build_unary(graph, OP_RELU, last), 0);
-    return build_where(graph, compose_along(graph, build_with_scalar(graph, OP_NOT_EQUAL, last, -1), 1, 3),
-                       compose_reshape_like(graph, updates, &scatter->table->type), scatter->table);
-}
-
-static struct node *combine_rows(struct graph *graph, const struct scatter *scatter, enum merge merge)
-{
-    static const enum op ops[][2] = {[ADD] = {OP_REDUCE_SUM, OP_ADD},
-                                     [MULTIPLY] = {OP_REDUCE_PRODUCT, OP_MUL},
-                                     [LARGEST] = {OP_REDUCE_MAX, OP_MAXIMUM},
-                                     [SMALLEST] = {OP_REDUCE_MIN, OP_MINIMUM}};
-    struct node *neutral = merge == ADD || merge == MULTIPLY
-                               ? build_scalar(graph, scatter->table->type.dtype, merge == MULTIPLY)
-                               : scatter->table;
-    struct node *terms = build_where(graph, hits(graph, scatter), scatter->updates, neutral);
-    return build_binary(graph, ops[merge][1], scatter->table, build_reduce(graph, ops[merge][0], terms, 1));
-}
-
-/* The row's own value counts as one. Integers round toward minus infinity. */
-static struct node *average_rows(struct graph *graph, struct scatter scatter)
-{
-    bool whole = !dtype_is_float(scatter.table->type.dtype);
-    if (whole && !(scatter.table = build_cast(graph, scatter.table, DTYPE_I64)))
-        return NULL;
-    struct node *totals = combine_rows(graph, &scatter, ADD);
-    struct node *counts =
-        build_with_scalar(graph, OP_ADD, build_reduce(graph, OP_REDUCE_SUM, hits(graph, &scatter), 1), 1);
-    struct node *quotient = build_binary(graph, OP_DIV, totals, counts);
-    if (!whole)
-        return quotient;
-    struct node *rounded_up =
-        build_with_scalar(graph, OP_LESS, build_binary(graph, OP_REM, totals, counts), 0);
-    return build_binary(graph, OP_SUB, quotient, rounded_up);
-}
-
-static struct node *scatter_rows(struct call *call, struct addresses addresses)
-{
-    struct graph *graph = call->graph;
-    enum merge merge = CHOICE(call, "reduction", "none", "add", "mul", "max", "min", "mean");
-    struct node *replaced = build_gather(graph, addresses.table, addresses.rows, 0),
-                *updates = call_input(call, 2);
-    if (!replaced || call_failed(call))
-        return NULL;
-    if (!type_same_shape(&replaced->type, &updates->type))
-        return graph_fail(graph, "the updates are %s, but must be %s", type_name(&updates->type).text,
-                          type_name(&replaced->type).text);
-    if (!type_count(&updates->type))
-        return call->x;
-    int64_t n_rows = addresses.table->type.dims[0], width = type_count(&call->x->type) / n_rows;
-    struct scatter scatter = {build_reshape(graph, addresses.table, 3, (int64_t[]){1, n_rows, width}),
-                              build_reshape(graph, updates, 3, (int64_t[]){-1, 1, width}),
-                              compose_along(graph, addresses.rows, 0, 3)};
-    if (call_failed(call))
-        return NULL;
-    struct node *table = merge == REPLACE ? replace_rows(call, &scatter)
-                         : merge == MEAN  ? average_rows(graph, scatter)
-                                          : combine_rows(graph, &scatter, merge);
-    return compose_reshape_like(graph, build_cast(graph, table, call->x->type.dtype), &call->x->type);
-}
-
-static struct node *scatter_elements(struct call *call)
-{
-    return scatter_rows(call, element_addresses(call));
-}
-
-static struct node *scatter_tuples(struct call *call)
-{
-    return scatter_rows(call, tuple_addresses(call, 0));
-}
-
 static struct node *one_hot(struct call *call)
 {
     struct graph *graph = call->graph;
     int rank = call->x->type.rank + 1, axis = checked_axis(call, call_integer(call, "axis", -1), rank);
     int64_t depth = input_integer(call, 1, 0);
     struct node *values = build_reshape(graph, call_input(call, 2), 1, (int64_t[]){2});
-    struct node *indices = from_start(graph, build_cast(graph, call->x, DTYPE_I64), depth);
+    struct node *indices =
+        from_start(graph, build_cast(graph, call->x, DTYPE_I64), build_integer(graph, DTYPE_I64, depth));
     if (!(indices = compose_unsqueeze(graph, indices, 1 << axis)))
         return NULL;
     struct node *hit = build_binary(graph, OP_EQUAL, indices, compose_positions(graph, depth, axis, rank));
@@ -279,8 +177,6 @@ const struct onnx_operator onnx_indexing[] = {
     {"GatherElements", 11, 2, 2, gather_elements},
     {"GatherND", 11, 2, 2, gather_tuples},
     {"OneHot", 9, 3, 3, one_hot, .known = INPUT(1)},
-    {"ScatterElements", 11, 3, 3, scatter_elements},
-    {"ScatterND", 11, 3, 3, scatter_tuples},
     {"Trilu", 14, 1, 2, triangle},
     {0},
 };

@@ -94,8 +94,8 @@ static struct node *tile(struct call *call)
 }
 
 /* Bounds and steps may be the limits of int64. */
-static struct node *slice_axis(struct graph *graph, struct node *x, int axis, int64_t start, int64_t end,
-                               int64_t step)
+struct node *compose_slice(struct graph *graph, struct node *x, int axis, int64_t start, int64_t end,
+                           int64_t step)
 {
     int64_t size = x->type.dims[axis];
     if (!step)
@@ -118,8 +118,8 @@ static struct node *slice(struct call *call)
         return NULL;
     struct node *x = call->x;
     for (int64_t i = 0; i < starts.count && !call_failed(call); i++)
-        x = slice_axis(call->graph, x, checked_axis(call, axes.at ? axes.at[i] : i, x->type.rank),
-                       starts.at[i], ends.at[i], steps.at ? steps.at[i] : 1);
+        x = compose_slice(call->graph, x, checked_axis(call, axes.at ? axes.at[i] : i, x->type.rank),
+                          starts.at[i], ends.at[i], steps.at ? steps.at[i] : 1);
     return x;
 }
 

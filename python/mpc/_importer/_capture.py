@@ -21,6 +21,7 @@ from .._native import PACKAGE, Error
 from . import _attributes, _counters, _substitutes, _untraced
 from ._padded_encoder import packing_encoders
 from ._recurrences import WholeRecurrences
+from ._rules import RULES
 
 # Exporting changes PyTorch's global settings for a while.
 _lock = threading.RLock()
@@ -200,12 +201,18 @@ def _name_inputs(given: Any, parameters: Sequence[inspect.Parameter]) -> list[tu
     return inputs
 
 
+def _has_rule(backward: Any) -> bool:
+    """Whether it belongs to a library's operator that mpc translates, and so differentiates itself."""
+    names = (f"GeneratedBackwardFor_{key.replace('.', '_')}" for key in RULES if isinstance(key, str))
+    return backward._forward_cls.__name__ in names
+
+
 def _refuse_custom_gradients(result: Any) -> None:
     """The graph has only an autograd.Function's forward pass, whose derivative may be another."""
     pending, seen = [getattr(each, "grad_fn", None) for each in pytree.tree_leaves(result)], set()
     while pending:
         if (function := pending.pop()) is not None and function not in seen:
-            if isinstance(function, torch.autograd.function.BackwardCFunction):
+            if isinstance(function, torch.autograd.function.BackwardCFunction) and not _has_rule(function):
                 raise Error(
                     f"the model has a backward pass of its own in {function._forward_cls.__name__}: "
                     'write that with plain operators and detach(), or use torch.compile(model, backend="mpc")'

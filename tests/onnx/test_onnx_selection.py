@@ -1,0 +1,117 @@
+"""Files whose shapes depend on the data, against ONNX Runtime."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from harness import assert_close
+from onnx_exports import EXPORTERS, export_module
+from onnx_text import run_onnxruntime, save
+
+BOXES = """
+    picked = NonMaxSuppression<center_point_box = 1>(boxes, scores, most, overlap, least)
+    image = Gather<axis = 1>(picked, zero)
+    number = Gather<axis = 1>(picked, two)
+    place = Concat<axis = 1>(image, number)
+    found = GatherND(boxes, place)
+    confidence = GatherND(scores, picked)
+    size = Shape(found)
+    ones = ConstantOfShape<value = float[1] {1}>(size)
+    shifted = Add(found, ones)
+    rest = Slice(shifted, back, end, zero)
+    rows = Gather(size, first)
+    numbers = Range(first, rows, one)
+    fewer = Min(rows, three)
+    k = Unsqueeze(fewer, zero)
+    best, order = TopK(confidence, k)
+    total = ReduceSum(shifted, zero)
+"""
+CONSTANTS = {
+    "most": [20],
+    "overlap": [0.3],
+    "least": [0.8],
+    "zero": [0],
+    "two": [2],
+    "back": [-3],
+    "end": [2**63 - 1],
+}
+
+
+# torch.export cannot trace batched_nms.
+EXPORTS = [*itertools.product(["filtered", "padded"], EXPORTERS), ("every_class", "script")]
+
+
+def candidates(rng, scale=1):
+    boxes = np.concatenate([rng.random((2, 300, 2)), rng.random((2, 300, 2)) / 3], -1)
+    return {"boxes": np.float32(boxes), "scores": np.float32(rng.random((2, 3, 300)) * scale)}
+
+
+def save_boxes(mpc, rng):
+    return save(
+        mpc,
+        BOXES,
+        candidates(rng),
+        "picked, rest, numbers, best, total",
+        first=0,
+        one=1,
+        three=3,
+        **CONSTANTS,
+    )
+
+
+def assert_same_outputs(actual, expected, precision):
+    assert {name: y.shape for name, y in actual.items()} == {name: y.shape for name, y in expected.items()}
+    for name, y in expected.items():
+        if y.size:
+            assert_close(actual[name], y, precision, name)
+
+
+def test_what_follows_a_suppression(mpc, target, rng):
+    model = save_boxes(mpc, rng)
+    plan = mpc.compile(model, target=target)
+    for scale in (1, 0.81, 0.5):
+        inputs = candidates(rng, scale)
+        assert_same_outputs(mpc.run(plan, inputs), run_onnxruntime(model, inputs), "fp32")
+
+
+def test_a_capacity_that_is_too_small_fails_the_run(mpc, rng):
+    model, few = save_boxes(mpc, rng), candidates(rng, 0.805)
+    plan = mpc.compile(model, target="host", set={"capacity": 30})
+    assert_same_outputs(mpc.run(plan, few), run_onnxruntime(model, few), "fp32")
+    for way in ([plan], [model, "--reference", "--set", "capacity=30"]):
+        assert "more entries than the capacity of 30" in mpc.error("run", *way, *mpc.inputs(candidates(rng)))
+
+
+def test_a_selection_from_constants_has_a_fixed_shape(mpc):
+    x = {"x": np.float32([[1, 2]])}
+    model = save(
+        mpc,
+        "places = NonZero(mask) real = Cast<to = 1>(places) y = Add(x, real)",
+        x,
+        mask=[True, False, True],
+    )
+    assert mpc.reference(model, x)["y"].tolist() == [[1, 4]]
+
+
+@pytest.mark.parametrize(
+    "last", ["Reshape(places, flat)", "Tile(places, size)", "Slice(places, flat, zero, flat, flat)"]
+)
+def test_what_cannot_follow_a_count_is_refused(mpc, last):
+    body = f"places = NonZero(x) size = Shape(places) y = {last}"
+    model = save(mpc, body, {"x": np.ones((2, 3), np.float32)}, flat=[-1], zero=[0])
+    assert "fixed size first" in mpc.error(model, "--target", "host", "-o", "model.plan")
+
+
+@pytest.mark.large
+@pytest.mark.slow_on_host
+@pytest.mark.parametrize(("ending", "exporter"), EXPORTS)
+def test_a_detector_gives_its_final_boxes(mpc, target, rng, ending, exporter):
+    from detectors import Detector
+
+    if exporter == "dynamo":
+        pytest.importorskip("onnxscript")
+    model, inputs = mpc.path(".onnx"), {"x": rng.standard_normal((1, 3, 128, 128), np.float32)}
+    expected = export_module(Detector(ending), inputs, model, exporter)
+    assert expected[5, 4] > 0
+    assert_same_outputs(mpc.run(model, inputs, target=target), {"y": expected}, "auto")
