@@ -40,6 +40,7 @@ frontend_sources = files(
   'onnx/inputs.c',
   'onnx/known.c',
   'onnx/lookup.c',
+  'onnx/loop_weights.c',
   'onnx/onnx.c',
   'onnx/operators/activations.c',
   'onnx/operators/arithmetic.c',

@@ -106,6 +106,8 @@ static bool import_model(struct importer *importer, struct scope *scope, const s
     declare_functions(importer, model);
     for (size_t i = 0; i < source->n_nodes; i++)
         importer->is_classical |= !strcmp(source->nodes[i]->domain, "ai.onnx.ml");
+    if ((options->weights_path || options->train) && !lift_loop_weights(importer, model->graph, scope->opset))
+        return false;
     if (!check_operators(importer, scope->opset, source->nodes, source->n_nodes) ||
         !import_initialisers(importer, scope, source))
         return false;

@@ -59,8 +59,7 @@ static bool could_be_trained(const struct node *node)
     return !range.has_infinity && !range.has_nan;
 }
 
-/* The names whose values an operator needs while compiling, and those that they are computed from. */
-static struct map find_needed_values(struct importer *importer, const Onnx__Graph *source, int64_t opset)
+struct map find_needed_values(struct importer *importer, const Onnx__Graph *source, int64_t opset)
 {
     struct map needed = {0};
     for (size_t at = source->n_nodes; at-- > 0;) {

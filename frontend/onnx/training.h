@@ -8,6 +8,12 @@
 /* Whether the options select ONNX_ALL_INITIALISERS. */
 bool trains_all_initialisers(const struct model_options *options);
 
+/* The names whose values an operator needs while compiling, and those that they are computed from. The caller
+ * releases the map. */
+struct map find_needed_values(struct importer *importer, const Onnx__Graph *source, int64_t opset);
+/* loop_weights.c: changes the model in place. */
+bool lift_loop_weights(struct importer *importer, Onnx__Graph *source, int64_t opset);
+
 /* Called while the graph holds nothing but the initialisers. */
 void declare_states(struct importer *importer, const struct scope *scope, const Onnx__Graph *source);
 /* Notes how a node uses states. Fails where one is both a batch norm's statistic and anything else. */

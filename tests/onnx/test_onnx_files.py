@@ -163,11 +163,10 @@ def test_a_bad_node(mpc, body, opset, message):
 
 
 def test_an_unsupported_output_matters_only_if_it_is_used(mpc):
-    body, inputs = "[pool] y, places = MaxPool<kernel_shape=[2]>(x)", {"x": X["x"][None]}
-    np.testing.assert_array_equal(mpc.reference(save(mpc, body, inputs), inputs)["y"], inputs["x"][..., 1:])
-    assert "an output of MaxPool node 'pool' that is not supported" in refusal(
-        mpc, save(mpc, body, inputs, "places")
-    )
+    body, gain = "[norm] y, mean = com.microsoft.SkipLayerNormalization(x, x, g)", [1.0, 1.0, 1.0]
+    assert mpc.reference(save(mpc, body, X, g=gain), X)["y"].shape == X["x"].shape
+    message = refusal(mpc, save(mpc, body, X, "mean", g=gain))
+    assert "an output of SkipLayerNormalization node 'norm' that is not supported" in message
 
 
 def test_an_assignment_under_a_mask(mpc):

@@ -5,6 +5,7 @@ import pytest
 
 from harness import assert_close
 from onnx_text import assert_as_onnxruntime, run_onnxruntime, save
+from steps import run_training
 
 X = {"x": np.linspace(-1, 1, 24, dtype=np.float32).reshape(4, 2, 3)}
 STEP = "(int64 i, bool c, float[2, 3] h) => (bool go, float[2, 3] next, float[2, 3] row)"
@@ -68,6 +69,17 @@ def test_scan(mpc, opset, node):
     body = f"""y, rows = {node} num_scan_inputs=2, body = g (float[2, 3] u, float[2, 3] a, float[2, 3] b)
         => (float[2, 3] next, float[2, 3] row) {{ m = Mul(u, a) next = Add(m, b) row = Tanh(next) }}>"""
     assert_as_onnxruntime(mpc, save(mpc, body, inputs, "y, rows", opset), inputs)
+
+
+def test_a_body_s_own_weights_are_trained(mpc):
+    body = """y = Loop(two, yes, x) <body = g (int64 i, bool c, float[1, 1] h) => (bool go, float[1, 1] next)
+        <float[1, 1] w = {3}> { next = MatMul(h, w) go = Identity(c) }>"""
+    inputs = {"x": np.ones((1, 1), np.float32)}
+    path = save(mpc, body, inputs, two=2, yes=True)
+    options = {"loss": "mse", "optimizer": "sgd(lr=0.01)", "steps": 1, "target": "host"}
+    run = run_training(mpc, path, inputs | {"target": 5 * inputs["x"]}, **options)
+    stepped = 3 - 0.01 * 2 * (9 - 5) * 6
+    assert_close(mpc.reference(path, inputs, weights=run.path)["y"], np.float32([[stepped**2]]), "fp32")
 
 
 CACHED = """y = If(flag) <then_branch = a () => (r) { r = Concat<axis=0>(x, x) },

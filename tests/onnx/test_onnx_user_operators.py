@@ -74,3 +74,13 @@ def test_mistakes(mpc, text, message):
     model = save(mpc, "[n] y = local.F<a=1>(x)", X)
     operators = mpc.write(text, "ops.net")
     assert message in mpc.error(model, "--operators", operators, "--target", "host", "-o", "p.plan")
+
+
+def test_a_block_s_index_is_checked_only_in_the_branch_taken(mpc):
+    inputs = X | {"at": np.array([7, 0]), "take": np.array(False)}
+    body = """y = If(take) <then_branch = a () => (r) { r = local.Rows(x, at) },
+        else_branch = b () => (s) { s = Neg(x) }>"""
+    path, operators = save(mpc, body, inputs), mpc.write("block `local.Rows`(x, at) { return x[at] }")
+    assert_close(mpc.run(path, inputs, operators=operators, target="host")["y"], -X["x"], "fp32")
+    taken = mpc.inputs(inputs | {"take": np.array(True)})
+    assert "'at'" in mpc.error("run", path, "--operators", operators, "--target", "host", *taken)

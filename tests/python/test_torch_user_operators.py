@@ -56,6 +56,13 @@ def test_a_custom_operator_as_a_block(tmp_path):
     package.define_operators(path)
     torch.testing.assert_close(package.compile(model, x, target="host", precision="fp32")(x), model(x))
 
+    step = package.compile(
+        Model(lambda *a: both(*a).sum()), x, target="host", optimizer="sgd(lr=1)", precision="fp32"
+    )
+    step.step(x)
+    both(x, model.weight, plain_snake).sum().backward()
+    torch.testing.assert_close(torch.as_tensor(step.state_dict()["weight"]), model.weight - model.weight.grad)
+
     with pytest.raises(
         package.Error, match=r"tests.shorter gives f32\[3, 5\], but PyTorch the shape \[2, 5\]"
     ):

@@ -101,9 +101,11 @@ static struct branch leaf_at(int64_t index)
 static bool allocate_values(struct forest *forest)
 {
     int64_t count = (int64_t)forest->nodes.count;
-    if (forest->n_targets < 1 || !count || forest->n_targets > MAX_ELEMENTS / count)
-        return graph_fail(forest->call->graph, "it cannot have %" PRId64 " nodes and %" PRId64 " targets",
-                          count, forest->n_targets);
+    if (forest->n_targets < 1 || !count || forest->n_targets > MAX_ELEMENTS / count) {
+        graph_fail(forest->call->graph, "it cannot have %" PRId64 " nodes and %" PRId64 " targets", count,
+                   forest->n_targets);
+        return false;
+    }
     forest->values = call_scratch(forest->call, count * forest->n_targets, sizeof *forest->values);
     for (int64_t i = 0; i < count * forest->n_targets; i++)
         forest->values[i] = forest->neutral;

@@ -113,6 +113,7 @@ static struct node *sequence_at(struct call *call)
 static struct node *sequence_insert(struct call *call)
 {
     int64_t length = sequence_length(call), position = sequence_position(call, 2, length);
+    call->importer->n_visited += (size_t)length / 64; /* the copy counts toward the limit on work */
     if (call_failed(call))
         return NULL;
     struct node **items = call_scratch(call, length + 1, sizeof(struct node *));

@@ -239,10 +239,39 @@ static struct node *pool(struct call *call, enum op op, struct node *x, struct w
     return graph_add(call->graph, op, &x, 1, &(union attributes){geometry.window}, NULL);
 }
 
+/* Where along the axis each window has its maximum, from the number of that tap among all of the window's. */
+static struct node *coordinate_of(struct graph *graph, struct node *taps, const struct node *maxima, int axis)
+{
+    const struct window_attributes *window = &maxima->attributes.window;
+    for (int inner = axis + 1; inner < maxima->type.rank; inner++)
+        taps = build_with_scalar(graph, OP_DIV, taps, (double)window->size[inner]);
+    taps = build_with_scalar(graph, OP_REM, taps, (double)window->size[axis]);
+    struct node *starts = build_with_scalar(
+        graph, OP_MUL, compose_positions(graph, maxima->type.dims[axis], axis, maxima->type.rank),
+        (double)window->stride[axis]);
+    return build_binary(graph, OP_ADD, build_with_scalar(graph, OP_SUB, starts, (double)window->before[axis]),
+                        build_with_scalar(graph, OP_MUL, taps, (double)window->dilation[axis]));
+}
+
+/* The second output counts through the whole input. In column-major order its spatial axes are reversed. */
 static struct node *max_pool(struct call *call)
 {
-    call_ignore(call, "storage_order"); /* of the second output, which is refused */
-    return pool(call, OP_WINDOW_MAX, call->x, NULL);
+    struct graph *graph = call->graph;
+    bool column_major = call_integer(call, "storage_order", 0);
+    struct node *maxima = pool(call, OP_WINDOW_MAX, call->x, NULL);
+    if (!maxima || call->n_outputs < 2)
+        return maxima;
+    struct node *taps = build_cast(
+        graph, graph_add(graph, OP_WINDOW_ARGMAX, &call->x, 1, &maxima->attributes, NULL), DTYPE_I64);
+    struct node *places = build_integer(graph, DTYPE_I64, 0);
+    for (int i = 0, rank = call->x->type.rank; i < rank; i++) {
+        int axis = column_major && i >= 2 ? rank + 1 - i : i;
+        places = build_binary(graph, OP_ADD,
+                              build_with_scalar(graph, OP_MUL, places, (double)call->x->type.dims[axis]),
+                              coordinate_of(graph, taps, maxima, axis));
+    }
+    call_output(call, 1, places);
+    return maxima;
 }
 
 /* How many taps of each window along the axis count, as a sum over ones. */

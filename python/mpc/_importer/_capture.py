@@ -203,7 +203,7 @@ def _name_inputs(given: Any, parameters: Sequence[inspect.Parameter]) -> list[tu
 
 def _has_rule(backward: Any) -> bool:
     """Whether it belongs to a library's operator that mpc translates, and so differentiates itself."""
-    names = (f"GeneratedBackwardFor_{key.replace('.', '_')}" for key in RULES if isinstance(key, str))
+    names = (f"GeneratedBackwardFor_{str(key).replace('.', '_')}" for key in RULES)
     return backward._forward_cls.__name__ in names
 
 
