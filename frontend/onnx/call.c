@@ -170,9 +170,8 @@ struct node *fail_at_run_time(struct call *call, const struct node *value, const
                               const char *consequence)
 {
     const struct node *source = runtime_source(call->importer, value);
-    return graph_fail(call->graph, "%s depends on %s '%s', so %s%s", what,
-                      source->op == OP_INPUT ? "input" : "weight", source->name, consequence,
-                      settling_advice(call->importer, source));
+    return graph_fail(call->graph, "%s depends on %s, so %s%s", what, describe_source(call->importer, source),
+                      consequence, settling_advice(call->importer, source));
 }
 
 bool check_rank(struct call *call, int index, int least, int most)

@@ -121,10 +121,9 @@ static bool check_input(struct call *call, const struct onnx_operator *row, int 
         return graph_fail(call->graph, "'%s' is a sequence, where a tensor is needed", name);
     const struct node *source =
         input->tensor && row->known & bit ? runtime_source(call->importer, input->tensor) : NULL;
-    return !source || graph_fail(call->graph,
-                                 "'%s' must be known at compile time, but depends on the values of %s '%s'%s",
-                                 name, source->op == OP_INPUT ? "input" : "weight", source->name,
-                                 settling_advice(call->importer, source));
+    return !source ||
+           graph_fail(call->graph, "'%s' must be known at compile time, but depends on the values of %s%s",
+                      name, describe_source(call->importer, source), settling_advice(call->importer, source));
 }
 
 bool check_inputs(struct call *call, const struct onnx_operator *row)

@@ -101,6 +101,8 @@ bool check_operators(struct importer *importer, int64_t opset, Onnx__Node *const
 
 /* known.c: an input or a state that the node's value depends on, or NULL. */
 const struct node *runtime_source(struct importer *importer, const struct node *node);
+/* For messages: "input 'x'". */
+const char *describe_source(struct importer *importer, const struct node *source);
 /* How the user can make that input known, to end a message with; "" if there is no way. */
 const char *settling_advice(struct importer *importer, const struct node *source);
 /* Of a node without such an input. Each step rounds to its own type, as it would when the model runs. */

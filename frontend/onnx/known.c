@@ -24,6 +24,14 @@ const struct node *runtime_source(struct importer *importer, const struct node *
     return knowledge_of(importer, node)->input;
 }
 
+const char *describe_source(struct importer *importer, const struct node *source)
+{
+    if (source->op == OP_STATE && source->attributes.constant.role == ROLE_INTERNAL)
+        return "random numbers";
+    return arena_format(&importer->scratch, "%s '%s'", source->op == OP_INPUT ? "input" : "weight",
+                        source->name);
+}
+
 const char *settling_advice(struct importer *importer, const struct node *source)
 {
     if (source->op != OP_INPUT || type_count(&source->type) != 1)
