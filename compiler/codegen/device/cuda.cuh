@@ -7,6 +7,7 @@
 #define TABLE static __device__ const
 #define SHARED __shared__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_1 _Pragma("unroll 1")
 #define UNROLL_4 _Pragma("unroll 4")
 #define THREAD ((int)threadIdx.x)
 #define BLOCK ((int)blockIdx.x)
@@ -126,6 +127,24 @@ typedef uint2 word_8;
 typedef uint4 word_16;
 #define ALIGNED __align__(16)
 #define MOVE(bytes, to, from) (*(word_##bytes *)(to) = *(const word_##bytes *)(from))
+
+/* If the condition holds, loads `bytes` bytes (2, 4, 8 or 16) into words, from a constant number of bytes
+ * past a global address. NVRTC often makes a branch of an `if`, and the load then cannot overlap the next
+ * one. */
+#define LOAD_IF(bytes, words, from, offset, holds) LOAD_IF_##bytes(words, "r"(holds), "l"(from), "n"(offset))
+#define PREDICATED(holds, load) "{ .reg .pred p; setp.ne.b32 p, " holds ", 0; @p ld.global." load "; }"
+#define LOAD_IF_2(words, ...)                                                                                \
+    asm volatile(PREDICATED("%1", "u16 %0, [%2+%3]") : "+r"((words)[0]) : __VA_ARGS__)
+#define LOAD_IF_4(words, ...)                                                                                \
+    asm volatile(PREDICATED("%1", "u32 %0, [%2+%3]") : "+r"((words)[0]) : __VA_ARGS__)
+#define LOAD_IF_8(words, ...)                                                                                \
+    asm volatile(PREDICATED("%2", "v2.u32 {%0, %1}, [%3+%4]")                                                \
+                 : "+r"((words)[0]), "+r"((words)[1])                                                        \
+                 : __VA_ARGS__)
+#define LOAD_IF_16(words, ...)                                                                               \
+    asm volatile(PREDICATED("%4", "v4.u32 {%0, %1, %2, %3}, [%5+%6]")                                        \
+                 : "+r"((words)[0]), "+r"((words)[1]), "+r"((words)[2]), "+r"((words)[3])                    \
+                 : __VA_ARGS__)
 
 /* Within 2 units in the last place. */
 DEVICE float quick_divide(float a, float b)

@@ -6,6 +6,7 @@
 #define NOINLINE static __attribute__((noinline))
 #define TABLE static const
 #define UNROLL
+#define UNROLL_1
 #define UNROLL_4
 
 /* A core runs one block at a time. AddressSanitizer guards only plain statics, so under it one core runs all.
@@ -212,6 +213,8 @@ DEVICE __attribute__((always_inline)) void host_move(int bytes, void *to, const 
 
 #define ALIGNED __attribute__((aligned(16)))
 #define MOVE(bytes, to, from) host_move(HOST_WORD_##bytes, to, from)
+#define LOAD_IF(bytes, words, from, offset, holds)                                                           \
+    ((holds) ? MOVE(bytes, words, (const char *)(from) + (offset)) : (void)0)
 
 DEVICE float quick_divide(float a, float b)
 {

@@ -108,15 +108,36 @@ static struct value load_pairs(struct writer *writer, const struct place *place,
     return define(writer, "float", needs, "from_%s_pair(%s[l / 2], l %% 2)", dtype_name(dtype), array);
 }
 
+/* One predicated load, at a constant distance from a pointer that neighbouring loads share. */
+static struct value load_predicated(struct writer *writer, const struct place *place, enum dtype dtype,
+                                    struct value condition)
+{
+    enum { FARTHEST = 1 << 20 };
+    int offset = (int)(place->address->constant % FARTHEST), size = (int)dtype_size(dtype);
+    struct value base = index_value(writer, index_affine(writer, place->address, 1, -offset));
+    struct value needs = both(base, condition);
+    const char *words = fresh_name(writer, 'm'), *element = place->run > 1 ? "l" : "0";
+    statement(writer, needs, "ALIGNED unsigned %s[%d] = {0}; LOAD_IF(%d, %s, %s + %s, %d, %s);", words,
+              MAX(place->run * size / 4, 1), place->run * size, words, place->pointer, base.text,
+              offset * size, condition.text);
+    needs.per_element = place->run > 1;
+    return dtype == DTYPE_F32 ? define(writer, "float", needs, "float_from_bits(%s[%s])", words, element)
+                              : define(writer, "float", needs, "from_%s_pair(%s[%s / 2], %s %% 2)",
+                                       dtype_name(dtype), words, element, element);
+}
+
 struct value load(struct emitter *emitter, const struct node *node, const struct position *position)
 {
     struct writer *writer = &emitter->writer;
     enum dtype dtype = node->type.dtype;
     struct place place = locate(emitter, node, position, false);
     struct value condition = emitter->guard && !place.inside ? emitter->guard->holds : (struct value){0};
-    if (!emitter->fetch && (dtype == DTYPE_BF16 || (dtype == DTYPE_F16 && condition.text)) && place.run > 1 &&
-        place.run == writer->vector_width) {
-        struct value value = load_pairs(writer, &place, dtype, condition);
+    bool is_whole = !emitter->fetch && place.run == writer->vector_width;
+    bool predicates =
+        emitter->predicates_loads && condition.text && (dtype == DTYPE_F32 || dtype_is_half(dtype));
+    if (is_whole &&
+        (predicates || (place.run > 1 && (dtype == DTYPE_BF16 || (dtype == DTYPE_F16 && condition.text))))) {
+        struct value value = (predicates ? load_predicated : load_pairs)(writer, &place, dtype, condition);
         watch_load(emitter, node, value);
         return value;
     }

@@ -200,8 +200,8 @@ static const struct index *open_slots(const struct summing *summing, int count)
 {
     struct writer *writer = &summing->emitter->writer;
     const char *name = fresh_name(writer, 'j');
-    open_block(writer, FORMAT(writer, "for (int %s = THREAD; %s < %d; %s += %d)", name, name, count, name,
-                              summing->tiling->threads));
+    open_block(writer, FORMAT(writer, "UNROLL_1 for (int %s = THREAD; %s < %d; %s += %d)", name, name, count,
+                              name, summing->tiling->threads));
     return index_variable(writer, (struct value){name, writer->scope}, count);
 }
 
@@ -344,12 +344,15 @@ void write_depthwise(const struct group *group, const struct kernel_context *con
     struct depthwise_tiling tiling = choose_depthwise_tiling(group, context);
     struct emitter emitter;
     emitter_open(&emitter, group, context, operands, tiling.vector_width);
+    emitter.predicates_loads = true;
     (tiling.sums ? write_with_sums : write_without_sums)(&emitter, &tiling);
     report_watches(&emitter);
     text_format(body, "%s", text_string(&emitter.writer.outermost->text));
     emitter_release(&emitter);
     kernel->blocks = (uint32_t)tiling.blocks;
     kernel->threads = (uint32_t)tiling.threads;
+    /* Left to itself, NVRTC may save registers for more blocks, and then waits for each load in turn. */
+    kernel->resident = 512 / (int)round_up(tiling.threads, 128);
     kernel->cooperates = tiling.sums;
     kernel->schedule =
         arena_format(context->arena,

@@ -41,6 +41,8 @@ static bool loads_zero_outside(const struct emitter *emitter, const struct node 
     for (int axis = 2; axis < 4; axis++)
         if (node->type.dims[axis] == 1 && position->at[axis]->n_terms)
             return false;
+    while (node->op == OP_TRANSPOSE)
+        node = node->inputs[0];
     return emitter->context->fusion->stored[node->id] && !is_literal(node);
 }
 

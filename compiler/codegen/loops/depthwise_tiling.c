@@ -93,7 +93,7 @@ static double estimate(const struct node *conv, const struct depthwise_tiling *t
     double resident = fmin(floor(512 / fmin(registers, 255)), 16);
     double rounds =
         filter ? fmax(warps * tap_tiles / fmin(resident, 4), 1) : ceil(warps / resident) * tap_tiles;
-    return (registers > (tiling->sums ? 128 : 168) ? 4 : 1) * (ceil(warps) * work + rounds * load_latency);
+    return (registers > 128 ? 4 : 1) * (ceil(warps) * work + rounds * load_latency);
 }
 
 struct search {

@@ -61,6 +61,7 @@ struct emitter {
     int rereads_before; /* a member of an earlier phase than this is loaded from where the thread stored it */
     bool loops;         /* some element takes a loop of its own */
     double repeats;     /* the steps of the open loops of that kind, multiplied */
+    bool predicates_loads; /* guarded loads are many, and must all be in flight together */
 
     /* For an epilogue, which loads and computes in different functions. `fetch` gives a load's element as it
      * is stored, and has the guard's condition if that matters. */

@@ -101,8 +101,8 @@ const struct index *open_counted_loop(struct writer *writer, int64_t count)
     if (count == 1)
         return index_constant(writer, 0);
     const char *name = fresh_name(writer, 'j');
-    open_block(writer,
-               FORMAT(writer, "for (int %s = 0; %s < %lld; %s++)", name, name, (long long)count, name));
+    open_block(writer, FORMAT(writer, "UNROLL_1 for (int %s = 0; %s < %lld; %s++)", name, name,
+                              (long long)count, name));
     return index_variable(writer, (struct value){name, writer->scope}, count);
 }
 
