@@ -104,14 +104,22 @@ static void find_results(struct choosing *choosing, struct tuning_file *file)
     }
 }
 
-/* The best estimates, and the tiling that won without the epilogue. */
+static bool leads_its_family(const struct tensor_kernels *kernels, size_t index)
+{
+    for (size_t i = 0; i < index; i++)
+        if (tensor_kernels_are_related(&kernels->list.items[i], &kernels->list.items[index]))
+            return false;
+    return true;
+}
+
+/* The best estimates, each family's best, and the tiling that won without the epilogue. */
 static void add_attempts(struct choosing *choosing, struct group *group)
 {
     enum tune_level level = choosing->options->tune;
     for (size_t i = 0; i < group->kernels.list.count; i++) {
         const struct tensor_kernel *kernel = &group->kernels.list.items[i];
         if (!strcmp(kernel->name, group->alone) ||
-            (i < budgets[level].kernels &&
+            ((i < budgets[level].kernels || leads_its_family(&group->kernels, i)) &&
              kernel->seconds < budgets[level].hopeless * group->separate_estimate))
             LIST_PUSH(choosing->attempts, (struct attempt){group, kernel});
     }

@@ -52,7 +52,7 @@ static inline void run_cluster(struct block_runner **runners, const struct plan_
 
 static inline void run_grid(const struct plan_step *launch, const struct host_kernel *kernel, void **operands)
 {
-    struct block_runner *runners[EMULATED_MOST_BLOCKS];
+    struct block_runner *runners[EMULATED_MOST_BLOCKS] = {0};
     int cluster = (int)launch->kernel.cluster;
     for (int i = 0; i < cluster; i++)
         runners[i] = block_runner_create();
@@ -70,33 +70,32 @@ static inline const char *emulated_source(const struct tensor_kernel *kernel, st
     return keep_text(&text, arena);
 }
 
-static inline void emulate(const struct tensor_kernel *kernel, const struct contraction_values *values,
-                           struct arena *arena)
+/* `source` is from emulated_source. */
+static inline void emulate_source(const char *name, const char *source, const struct generated_launch *shape,
+                                  void *const *given, int count, struct arena *arena)
 {
-    const struct generated_launch *shape = &kernel->launch;
-    int count = values->shapes.count;
     struct plan_step launches[2] = {
         {.kernel = {GENERATED_ENTRY, 0, shape->blocks, shape->threads, shape->shared_bytes,
                     MAX(shape->cluster, 1), true},
          .n_operands = count + 1 + shape->n_maps,
-         .label = kernel->name},
+         .label = name},
         {.kernel = {GENERATED_FINISH, 0, shape->finish_blocks,
                     shape->finish_threads ? shape->finish_threads : shape->threads,
                     shape->finish_threads ? 0 : shape->shared_bytes, 1, true},
          .n_operands = count + 1 + shape->n_maps,
-         .label = kernel->name},
+         .label = name},
     };
     struct plan_program program = {.steps = launches, .n_steps = shape->finish_blocks ? 2 : 1};
-    struct plan_module module = {emulated_source(kernel, arena)};
+    struct plan_module module = {source};
     struct diag diag = {0};
     struct host_kernel *loaded =
         host_load_kernels(&(struct plan){.modules = &module, .n_modules = 1}, &program, arena, &diag);
     if (!loaded)
         fail_msg("%s", text_string(&diag.error));
 
-    void *operands[CONTRACTION_MAX_OPERANDS + 1 + GENERATED_MAX_MAPS] = {0};
+    void *operands[GENERATED_MAX_OPERANDS + 1 + GENERATED_MAX_MAPS] = {0};
     for (int i = 0; i < count; i++)
-        operands[i] = values->tensors[i].data;
+        operands[i] = given[i];
     size_t workspace_bytes = (size_t)shape->workspace_bytes;
     operands[count] = memset(allocate(MAX(workspace_bytes, 1), 1), 0xFF, workspace_bytes);
     struct tensor_map maps[GENERATED_MAX_MAPS];
@@ -108,6 +107,16 @@ static inline void emulate(const struct tensor_kernel *kernel, const struct cont
     for (uint32_t i = 0; loaded && i < program.n_steps; i++)
         run_grid(&launches[i], &loaded[i], operands);
     free(operands[count]);
+}
+
+static inline void emulate(const struct tensor_kernel *kernel, const struct contraction_values *values,
+                           struct arena *arena)
+{
+    void *operands[CONTRACTION_MAX_OPERANDS];
+    for (int i = 0; i < values->shapes.count; i++)
+        operands[i] = values->tensors[i].data;
+    emulate_source(kernel->name, emulated_source(kernel, arena), &kernel->launch, operands,
+                   values->shapes.count, arena);
 }
 
 #endif

@@ -5,43 +5,7 @@
 #include "runtime/generated/generated.h"
 #include "tests/support/emulation.h"
 
-static void emulate_source(const char *name, const char *source, const struct generated_launch *shape,
-                           void *const *given, int count, struct arena *arena)
-{
-    struct plan_step launches[2] = {
-        {.kernel = {GENERATED_ENTRY, 0, shape->blocks, shape->threads, shape->shared_bytes,
-                    MAX(shape->cluster, 1), true},
-         .n_operands = count + 1 + shape->n_maps,
-         .label = name},
-        {.kernel = {GENERATED_FINISH, 0, shape->finish_blocks, shape->finish_threads, 0, 1, true},
-         .n_operands = count + 1 + shape->n_maps,
-         .label = name},
-    };
-    struct plan_program program = {.steps = launches, .n_steps = shape->finish_blocks ? 2 : 1};
-    struct plan_module module = {source};
-    struct diag diag = {0};
-    struct host_kernel *loaded =
-        host_load_kernels(&(struct plan){.modules = &module, .n_modules = 1}, &program, arena, &diag);
-    if (!loaded)
-        fail_msg("%s", text_string(&diag.error));
-
-    void *operands[GENERATED_MAX_OPERANDS + 1 + GENERATED_MAX_MAPS] = {0};
-    for (int i = 0; i < count; i++)
-        operands[i] = given[i];
-    size_t workspace_bytes = (size_t)shape->workspace_bytes;
-    operands[count] = memset(allocate(MAX(workspace_bytes, 1), 1), 0xFF, workspace_bytes);
-    struct tensor_map maps[GENERATED_MAX_MAPS];
-    for (int i = 0; i < shape->n_maps; i++) {
-        maps[i] = shape->maps[i];
-        maps[i].offset_bytes += (intptr_t)operands[maps[i].operand];
-        operands[count + 1 + i] = &maps[i];
-    }
-    for (uint32_t i = 0; loaded && i < program.n_steps; i++)
-        run_grid(&launches[i], &loaded[i], operands);
-    free(operands[count]);
-}
-
-/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
+/* NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl*, readability-*): the linker's names */
 __typeof__(fused_kernels_for) __real_fused_kernels_for, __wrap_fused_kernels_for;
 __typeof__(fused_choice) __real_fused_choice, __wrap_fused_choice;
 __typeof__(host_run_fused) __wrap_host_run_fused;
@@ -88,4 +52,4 @@ bool __wrap_host_run_fused(struct host_launcher *launcher, const struct plan_ste
                    &record.launch, operands, (int)step->n_operands, arena);
     return true;
 }
-/* NOLINTEND(bugprone-reserved-identifier) */
+/* NOLINTEND(bugprone-reserved-identifier, cert-dcl*, readability-*) */
