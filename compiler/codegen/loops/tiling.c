@@ -255,6 +255,21 @@ static void shape_columns(struct tiling *tiling, int64_t width, int64_t threads,
         (int)MAX(MIN(splits, tiling->reduced.vectors / (2 * (int64_t)tiling->reduced.threads)), 1);
 }
 
+/* Where the columns alone nearly fill the GPU, as the pixels do in a softmax over a few classes, sharing each
+ * among many threads would cost more than its loads. A long one that is walked again is better kept narrow,
+ * and so in the cache. */
+static bool tile_many_columns(struct tiling *tiling, const struct group *group,
+                              const struct kernel_context *context)
+{
+    int64_t threads =
+        power_of_two_above(divide_up(512 * (int64_t)context->multiprocessors, tiling->kept.vectors));
+    if (threads > 4 || context->is_stage || (group->revisits && tiling->reduced.vectors > 128))
+        return false;
+    tiling->reduced.threads = (int)threads;
+    tiling->kept.threads = 128 / (int)threads;
+    return true;
+}
+
 /* Each column is reduced in one block or one cluster, with the widest tiles that still give each SM a block.
  * Where that would be too few blocks for the bytes, the rows are split over more, whose partial results meet
  * in global memory. */
@@ -302,7 +317,7 @@ static void tile_reduction(struct tiling *tiling, const struct group *group,
     else if (is_split)
         shape_columns(tiling, shape.width, 256,
                       (int64_t)shape.blocks * context->multiprocessors / divide_up(columns, shape.width));
-    else
+    else if (!tile_many_columns(tiling, group, context))
         tile_columns(tiling, group, profile, context);
     if (context->is_stage) {
         tiling->reduced.threads = MIN(tiling->reduced.threads, STAGE_THREADS);
