@@ -293,8 +293,8 @@ static bool use_tuning_file(struct loop_tuner *tuner)
 static void log_job(const struct job *job, FILE *stream)
 {
     const struct layer *layer = job->launch->groups.items[0]->members.items[0].node->layer;
-    fprintf(stream, "tuning %s: %s, %.1f MB, %zu times, %s\n  %s\n", layer->name, layer->kind,
-            1e-6 * job->bytes, job->n_uses, job->kernels[0].kernel.schedule, job->key);
+    fprintf(stream, "tuning %s%s%s, %.1f MB, %zu times, %s\n  %s\n", layer->name, *layer->name ? ": " : "",
+            layer->kind, 1e-6 * job->bytes, job->n_uses, job->kernels[0].kernel.schedule, job->key);
     for (size_t i = 0; i < job->n_timed; i++)
         fprintf(stream, "  %c %8.2f us  %s, %" PRIu32 " x %" PRIu32 " threads\n",
                 job->shapes[i] == job->chosen ? '*' : ' ', 1e6 * job->kernels[i].seconds,
