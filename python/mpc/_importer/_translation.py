@@ -58,7 +58,8 @@ class Translation:
         if len(shards) == 1:
             self.save_weights(path.with_suffix(".safetensors"))
             return {"weights": path.with_suffix(".safetensors")}
-        files, index = {}, path.with_suffix(".safetensors.index.json")
+        files: dict[str, str] = {}
+        index = path.with_suffix(".safetensors.index.json")
         for number, names in enumerate(shards):
             self.save_weights(shard := path.with_suffix(f".{number}.safetensors"), names)
             files |= dict.fromkeys(names, shard.name)
