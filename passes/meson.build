@@ -1,4 +1,5 @@
 passes_sources = files(
+  'bias_size.c',
   'fusion/depthwise.c',
   'fusion/epilogue.c',
   'fusion/fusion.c',

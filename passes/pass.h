@@ -8,10 +8,10 @@
 typedef bool graph_pass(struct graph *graph, const struct pass_context *context);
 
 graph_pass simplify, eliminate_common_subexpressions, fold_constants, raise_layers, raise_forward_attention,
-    raise_forward_attention, raise_forward_attention, fold_batch_norm, trim_unneeded, reshape_convolutions,
-    assign_precision, legalize_contractions, absorb_epilogues, merge_matmuls, interleave_gates, pad_channels,
-    decompose, assign_layout, place_concats, multiply_out_scatters, recompute_for_backward, commit_if_sound,
-    postpone_totals, keep_weight_copies, absorb_prologues, widen_results, prove_bounds, reduce_channels_first;
+    fold_batch_norm, trim_unneeded, reshape_convolutions, assign_precision, legalize_contractions,
+    absorb_epilogues, merge_matmuls, interleave_gates, pad_channels, decompose, assign_layout, place_concats,
+    multiply_out_scatters, recompute_for_backward, commit_if_sound, postpone_totals, keep_weight_copies,
+    absorb_prologues, widen_results, prove_bounds, reduce_channels_first;
 graph_pass sink_views, join_groups;
 /* These take a training step that is not yet differentiated. */
 graph_pass trim_forward_pass, join_projections, pool_before_relu;

@@ -1,22 +1,17 @@
 #include "passes/legalize/attention.h"
 
-#include "ir/reference/evaluate.h"
+#include "passes/bias_size.h"
 #include "passes/pass.h"
 #include "passes/repeat.h"
 #include "passes/rewrite.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
-/* PyTorch adds bias and scores in FP32, which rounds the scores where a huge bias covers their whole row.
- * From `rounding_bias` on that changes the weights by 1%, so kernels do the same. Up to `erasing_bias` it
- * also magnifies the error of 16-bit queries and keys, which can round a score the other way. */
-static const double rounding_bias = 0x1p18, erasing_bias = 0x1p29;
 static const double least_offset = 0x1p10; /* a kernel skips the rows whose offset is 0 */
 static const double beyond_fp16 = 0x1p17;
 
-enum { HEAD_MULTIPLE = 8, MOST_DEPTH = 12 };
+enum { HEAD_MULTIPLE = 8 };
 enum { QUERY, KEY, VALUE, OUTPUT, OUTPUT_GRADIENT, LOG_SUM };
 
 static struct node *as_type(struct graph *graph, struct node *x, enum dtype dtype)
@@ -44,72 +39,9 @@ static struct node *whole_bias(struct graph *graph, const struct node *node, boo
                              build_scalar(graph, DTYPE_F32, -INFINITY)));
 }
 
-/* How large a bias can be. */
-struct magnitude {
-    double largest; /* of the finite values that its constants give, taking whatever else it reads for 1 */
-    bool unbounded; /* it reads floats that may hold anything */
-};
-
-static struct magnitude magnitude_of(const struct node *node, int depth)
-{
-    if ((is_fixed_constant(node) || node->op == OP_STATE) && node->attributes.constant.value.data)
-        return (struct magnitude){tensor_range(&node->attributes.constant.value).largest};
-    if (node->type.dtype == DTYPE_BOOL || node_class(node) == CLASS_CONTRACTION || node->op == OP_IOTA)
-        return (struct magnitude){1};
-    if (!node->n_inputs || !depth)
-        return (struct magnitude){1, dtype_is_float(node->type.dtype) && node->type.dtype != DTYPE_F16};
-    struct magnitude result = magnitude_of(node->inputs[0], depth - 1);
-    for (int i = 1; node->op != OP_GATHER && i < node->n_inputs; i++) {
-        struct magnitude other = magnitude_of(node->inputs[i], depth - 1);
-        double divisor = 0;
-        result.unbounded |= other.unbounded;
-        if (node->op == OP_DIV && is_uniform(node->inputs[i], &divisor))
-            result.largest /= fabs(divisor);
-        else
-            result.largest =
-                node->op == OP_MUL ? result.largest * other.largest : MAX(result.largest, other.largest);
-    }
-    return result;
-}
-
-/* A constant's rows can be looked at, and it is their largest values that count. */
-static struct magnitude magnitude_of_rows(const struct node *bias)
-{
-    if (!is_fixed_constant(bias) || !bias->type.rank)
-        return magnitude_of(bias, MOST_DEPTH);
-    struct tensor maxima = {0};
-    struct node maximum = {.op = OP_REDUCE_MAX,
-                           .type = bias->type,
-                           .inputs = (struct node **)&bias,
-                           .n_inputs = 1,
-                           .layer = bias->layer};
-    maximum.type.dims[bias->type.rank - 1] = 1;
-    maximum.attributes.reduce.axes = 1 << (bias->type.rank - 1);
-    struct diag ignored = {0};
-    bool found = evaluate_node(&maximum, &bias->attributes.constant.value, &maxima, &ignored);
-    struct magnitude result = {found ? tensor_range(&maxima).largest : 0, !found};
-    free(maxima.data);
-    diag_clear(&ignored);
-    return result;
-}
-
-static struct magnitude magnitude_of_bias(const struct node *attention)
-{
-    const struct node *bias = attention->inputs[attention_bias_index(attention)];
-    return attention->attributes.attention.causal ? magnitude_of(bias, MOST_DEPTH) : magnitude_of_rows(bias);
-}
-
 static struct node *row_maximum(struct graph *graph, struct node *x)
 {
     return widen(build_reduce(graph, OP_REDUCE_MAX, x, 1 << 3));
-}
-
-static bool reads_input(const struct node *node, int depth)
-{
-    bool reads = node->op == OP_INPUT && node->role != INPUT_PARAMETER;
-    for (int i = 0; depth && !reads && i < node->n_inputs; i++)
-        reads = reads_input(node->inputs[i], depth - 1);
-    return reads;
 }
 
 static struct node *is_at_least(struct graph *graph, struct node *x, double size)
@@ -125,8 +57,9 @@ static struct node *row_shift(struct graph *graph, struct node *highest, bool is
     struct node *zero = build_scalar(graph, DTYPE_F32, 0), *shift = highest;
     if (is_guarded) {
         struct node *lowered = build_with_scalar(graph, OP_SUB, highest, beyond_fp16);
-        shift = build_where(graph, is_at_least(graph, highest, erasing_bias), highest,
-                            build_where(graph, is_at_least(graph, highest, rounding_bias), lowered, highest));
+        shift =
+            build_where(graph, is_at_least(graph, highest, erasing_bias), highest,
+                        build_where(graph, is_at_least(graph, highest, magnifying_bias), lowered, highest));
     }
     return build_where(graph, build_with_scalar(graph, OP_EQUAL, highest, -INFINITY), zero, shift);
 }
@@ -138,15 +71,17 @@ static struct node *with_narrow_bias(struct graph *graph, const struct node *nod
                                      const struct pass_context *context)
 {
     int index = attention_bias_index(node), count = node->n_inputs;
-    struct magnitude magnitude = magnitude_of_bias(node);
+    struct bias_size size = node->attributes.attention.causal ? bias_size(node->inputs[index])
+                                                              : size_of_row_maxima(node->inputs[index]);
     union attributes attributes = node->attributes;
-    attributes.attention.has_offset = magnitude.unbounded || magnitude.largest >= rounding_bias;
+    attributes.attention.has_offset = size.unbounded || size.largest >= rounding_bias;
     attributes.attention.causal &= !attributes.attention.has_bias_gradient;
     bool is_guarded = attributes.attention.has_offset && node->type.dtype == DTYPE_F16 &&
                       context->precision == PRECISION_AUTO && graph->mode == GRAPH_INFERENCE &&
-                      pass_enabled(context, "guard") && reads_input(node->inputs[index], MOST_DEPTH);
+                      pass_enabled(context, "guard") && size.reads_input;
     struct node *bias = whole_bias(graph, node, true);
-    struct node *operands[MAX_CONTRACTION_TENSORS], *highest = row_maximum(graph, bias);
+    struct node *operands[MAX_CONTRACTION_TENSORS],
+        *highest = as_type(graph, row_maximum(graph, bias), DTYPE_F32);
     struct node *fully_masked = build_with_scalar(graph, OP_EQUAL, highest, -INFINITY);
     struct node *shift = row_shift(graph, highest, is_guarded), *zero = build_scalar(graph, DTYPE_F32, 0);
     struct node *shifted = widen(build_binary(graph, OP_SUB, bias, shift));
@@ -242,7 +177,8 @@ static struct node *probabilities(struct graph *graph, const struct node *node)
     if (!scale_first)
         scores = widen(build_with_scalar(graph, OP_MUL, scores, scale));
     if (bias)
-        scores = widen(build_binary(graph, OP_ADD, scores, bias));
+        scores = as_type(graph, widen(build_binary(graph, OP_ADD, scores, bias)),
+                         dtype_promote(node->type.dtype, DTYPE_F32));
     struct node *weights = widen(build_along_axis(graph, OP_SOFTMAX, scores, 3));
     if (!weights || !attention_bias_index(node))
         return weights;

@@ -2,6 +2,8 @@
  * wherever q kᵀ is finite. */
 #include "passes/raise/raise.h"
 
+#include "passes/bias_size.h"
+
 #include <math.h>
 
 enum { MOST_STEPS = 8 };
@@ -92,6 +94,17 @@ static struct node *masked(struct graph *graph, const struct node *where, bool k
     return build_where(graph, where->inputs[0], kept_if_true ? kept : hidden, kept_if_true ? hidden : kept);
 }
 
+/* The model adds the earlier bias to the scores first. So a later one that may round that sum must not round
+ * the earlier bias alone, and the two are joined in FP64. */
+static struct node *joined_biases(struct graph *graph, enum op op, struct node *earlier, struct node *later)
+{
+    struct bias_size size = bias_size(later);
+    if (size.reads_input && size.largest < erasing_bias && (size.unbounded || size.largest >= rounding_bias))
+        return build_binary(graph, op, build_cast(graph, earlier, DTYPE_F64),
+                            build_cast(graph, later, DTYPE_F64));
+    return build_binary(graph, op, earlier, later);
+}
+
 static struct scores take_step(struct graph *graph, const struct node *node, const struct node *below,
                                struct scores scores)
 {
@@ -103,9 +116,9 @@ static struct scores take_step(struct graph *graph, const struct node *node, con
         bias = build_broadcast(graph, bias, below->type.rank, below->type.dims);
         bias = build_reshape(graph, bias, node->type.rank, node->type.dims);
         break;
-    case OP_ADD: bias = bias ? build_binary(graph, OP_ADD, bias, other) : other; break;
+    case OP_ADD: bias = bias ? joined_biases(graph, OP_ADD, bias, other) : other; break;
     case OP_SUB:
-        bias = bias ? build_binary(graph, OP_SUB, bias, other) : build_unary(graph, OP_NEG, other);
+        bias = bias ? joined_biases(graph, OP_SUB, bias, other) : build_unary(graph, OP_NEG, other);
         break;
     case OP_MAXIMUM: bias = build_binary(graph, OP_MAXIMUM, bias, other); break;
     case OP_WHERE: bias = masked(graph, node, node->inputs[1] == below, bias); break;

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 /* Each proof visits at most NODE_BUDGET nodes, and fails beyond that. */
-enum { NODE_BUDGET = 200, LARGEST_MASK = 1 << 24 };
+enum { NODE_BUDGET = 200, LARGEST_MASK = 1 << 24, MOST_DEPTH = 6 };
 
 static bool is_ordinary(const struct node *node, bool or_minus_infinity, int *budget)
 {
@@ -205,9 +205,92 @@ static bool compute(const struct node *node, struct arena *arena, struct tensor 
     return computed;
 }
 
+/* Where a condition shows a key: nowhere above the diagonal, or on and below it and nowhere else. */
+enum triangle { NO_TRIANGLE, WITHIN_TRIANGLE, WHOLE_TRIANGLE };
+
+/* The values of a tensor that has only this one of its last two axes. NULL if they are not known. */
+static const double *positions(const struct node *node, int axis, int64_t count, struct arena *arena)
+{
+    struct tensor value;
+    if (type_count(&node->type) != count || node->type.dims[node->type.rank + axis] != count ||
+        !is_computable(node, &(int){NODE_BUDGET}) || !compute(node, arena, &value))
+        return NULL;
+    struct type type = node->type;
+    type.dtype = DTYPE_F64;
+    struct tensor numbers = tensor_wrap(&type, arena_allocate(arena, (size_t)count, sizeof(double)));
+    tensor_copy(&numbers, &value);
+    return numbers.data;
+}
+
+/* Whether keys <= queries, for a row and a column of positions, holds just on and below the diagonal. That
+ * takes no look at the square. */
+static bool compares_positions(const struct node *keys, const struct node *queries, int64_t count)
+{
+    struct arena arena = {0};
+    const double *key = positions(keys, -1, count, &arena), *query = positions(queries, -2, count, &arena);
+    bool fits = key && query;
+    for (int64_t i = 0; fits && i < count; i++)
+        fits = key[i] <= query[i] && (i + 1 == count || query[i] < key[i + 1]);
+    arena_release(&arena);
+    return fits;
+}
+
+static bool is_stored_triangle(const struct tensor *value, bool shown_if, int64_t count)
+{
+    bool fits = true;
+    for (int64_t i = 0; fits && i < type_count(&value->type); i++)
+        fits = (tensor_float_at(value, i) == shown_if) == (i % count <= i / count % count);
+    return fits;
+}
+
+static enum triangle triangle_of(const struct node *node, bool shown_if, int64_t count, int depth)
+{
+    int rank = node->type.rank;
+    if (!depth || rank < 2 || node->type.dims[rank - 1] != count || node->type.dims[rank - 2] != count)
+        return NO_TRIANGLE;
+    bool is_whole = false;
+    if (node->op == OP_RESHAPE || node->op == OP_BROADCAST)
+        return triangle_of(node->inputs[0], shown_if, count, depth - 1);
+    if (node->op == (shown_if ? OP_AND : OP_OR))
+        return triangle_of(node->inputs[0], shown_if, count, depth - 1) ||
+                       triangle_of(node->inputs[1], shown_if, count, depth - 1)
+                   ? WITHIN_TRIANGLE
+                   : NO_TRIANGLE;
+    if (node->op == (shown_if ? OP_LESS_EQUAL : OP_LESS))
+        is_whole = compares_positions(node->inputs[!shown_if], node->inputs[shown_if], count);
+    else if (is_fixed_constant(node))
+        is_whole = is_stored_triangle(&node->attributes.constant.value, shown_if, count);
+    return is_whole ? WHOLE_TRIANGLE : NO_TRIANGLE;
+}
+
+/* Of a bias where(condition, a, b), in which one of the two is `hidden` or less. `shown` gets the other. */
+static enum triangle chosen_triangle(const struct node *bias, double hidden, const struct node **shown)
+{
+    for (int i = 1; bias->op == OP_WHERE && bias->type.dims[2] > 1 && i <= 2; i++) {
+        double value;
+        *shown = bias->inputs[i];
+        if (is_uniform(bias->inputs[3 - i], &value) && value <= hidden)
+            return bias->type.dims[2] == bias->type.dims[3]
+                       ? triangle_of(bias->inputs[0], i == 1, bias->type.dims[3], MOST_DEPTH)
+                       : NO_TRIANGLE;
+    }
+    return NO_TRIANGLE;
+}
+
+bool hides_later_keys(const struct node *bias)
+{
+    const struct node *shown;
+    return chosen_triangle(bias, -INFINITY, &shown) != NO_TRIANGLE;
+}
+
 enum mask_kind mask_kind(const struct node *bias)
 {
     const int64_t *dims = bias->type.dims;
+    const struct node *shown;
+    double value;
+    if (chosen_triangle(bias, hiding_score, &shown) == WHOLE_TRIANGLE && is_uniform(shown, &value) &&
+        value == 0)
+        return MASK_CAUSAL;
     bool square = dims[2] == dims[3];
     if (dims[0] != 1 || dims[1] != 1 || (dims[2] != 1 && !square) ||
         !is_computable(bias, &(int){NODE_BUDGET}))

@@ -3,6 +3,7 @@
  *     keys and values that are repeated for a group of query heads   ->   one head for each group
  *     a bias that repeats along an axis, or every few batch entries  ->   one repeat of it
  *     a bias that is a causal mask, or all zeros                     ->   the flag, or nothing
+ *     a bias that hides later keys and others                        ->   also the flag, which skips tiles
  */
 #include "passes/raise/raise.h"
 
@@ -54,11 +55,12 @@ struct node *shrink_attention_operands(struct graph *graph, struct node *node)
     if (bias && operands[bias]->type.rank == 4) {
         operands[bias] = without_repeats(graph, first_period(graph, operands[bias]));
         enum mask_kind kind = operands[bias] ? mask_kind(operands[bias]) : MASK_OTHER;
-        attributes.attention.causal |= kind == MASK_CAUSAL;
+        attributes.attention.causal |=
+            kind == MASK_CAUSAL || (operands[bias] && hides_later_keys(operands[bias]));
         if (kind != MASK_OTHER)
             operands[bias] = operands[--count];
     }
-    bool same =
-        count == node->n_inputs && !memcmp(operands, node->inputs, (size_t)count * sizeof(struct node *));
+    bool same = attributes.attention.causal == node->attributes.attention.causal && count == node->n_inputs &&
+                !memcmp(operands, node->inputs, (size_t)count * sizeof(struct node *));
     return same ? NULL : rebuild(graph, node, operands, count, &attributes, NULL);
 }

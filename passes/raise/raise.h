@@ -27,6 +27,8 @@ struct node *without_repeats(struct graph *graph, struct node *bias);
 struct node *first_period(struct graph *graph, struct node *bias);
 /* Whether a bias of four axes does nothing, or nothing but hide each query's later keys. */
 enum mask_kind mask_kind(const struct node *bias);
+/* Whether it is -inf for each query's later keys, whatever else it does. */
+bool hides_later_keys(const struct node *bias);
 
 /* A score this low gets a weight of exactly zero beside any ordinary one. */
 static const double hiding_score = -1e9;

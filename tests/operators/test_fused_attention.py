@@ -93,16 +93,35 @@ def test_gradients_under_an_input_mask_of_any_size(gradients, covered, names):
         assert_each_entry_is_close(found[name], expected[name], "bf16", name)
 
 
-def test_auto_repeats_in_fp32_only_a_run_whose_mask_magnifies_errors(mpc, target, rng):
-    inputs = {name: rng.standard_normal((2, 8, 256, 64), np.float32) for name in "qkv"}
-    inputs["bias"] = np.zeros((2, 1, 1, 256), np.float32)
-    plan = compile_with(mpc, source(inputs, "output y = attention(q, k, v, bias)"), inputs, target=target)
-    assert kinds(mpc, plan) == ["attention"]
-    for mask, magnifies in [(-1e4, False), (-1e7, True), (-1e8, True), (-1e9, False), (LOWEST, False)]:
-        inputs["bias"][1] = mask
-        found, fell_back = run_plan(mpc, plan, inputs)
-        assert_close(found["y"][1], in_pytorch(attend, inputs)[1], "auto", f"under {mask}")
-        assert fell_back == magnifies
+SUMMED = "softmax(q @ transpose(k) / 4 + table + bias) @ v"
+
+
+def summed(q, k, v, table, bias):
+    return (q @ k.mT / 4 + table + bias).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_a_mask_rounds_the_sum_of_the_scores_and_an_earlier_bias(mpc, target, covered, rng, precision):
+    inputs = covered | {"table": np.float32(rng.integers(-9, 9, (1, 2, 24, 24)) / 8)}
+    plan = mpc.compile(source(inputs, f"output y = {SUMMED}"), target=target, precision=precision)
+    assert ("attention" in kinds(mpc, plan)) == (precision == "fp16")
+    assert_each_entry_is_close(mpc.run(plan, inputs)["y"], in_pytorch(summed, inputs), precision, "y")
+
+
+def test_gradients_under_such_a_sum(gradients, covered, rng):
+    covered["q"][:, :, 0] /= 32
+    inputs = covered | {"table": np.float32(rng.integers(-9, 9, (1, 2, 24, 24)) / 8)}
+    found, expected = gradients(SUMMED, summed, inputs, ["q", "k", "table"])
+    assert_each_entry_is_close(found["k.grad"], expected["k.grad"], "bf16", "k.grad")
+    assert_close(found["table.grad"], expected["table.grad"], "bf16")
+
+
+def test_a_mask_of_integers(mpc, target, covered):
+    inputs = covered | {"bias": np.int64(np.clip(covered["bias"], -1e15, None))}
+    model = source(inputs, "output y = attention(q, k, v, cast(bias, f32))")
+    found = mpc.run(model, inputs, target=target, precision="fp16")["y"]
+    expected = in_pytorch(attend, inputs | {"bias": np.float32(inputs["bias"])})
+    assert_each_entry_is_close(found, expected, "fp16", "y")
 
 
 def windows(q, k, v, table, shifts):
@@ -137,27 +156,50 @@ def draw(shapes, rng):
     return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_shapes_in_training(gradients, rng, case):
-    expression, function, shapes = CASES[case]
+@pytest.mark.parametrize("case", [*CASES, "grouped by cuDNN", "wide by cuDNN"])
+def test_shapes_in_training(gradients, rng, monkeypatch, case):
+    if case.endswith(" by cuDNN"):
+        monkeypatch.setenv("MPC_FAMILIES", "")
+    expression, function, shapes = CASES[case.split()[0]]
     found, expected = gradients(expression, function, draw(shapes, rng), list(shapes))
     for name in expected:
         assert_close(found[name], expected[name], "bf16", name)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "fp32"])
-def test_shapes_in_inference(mpc, target, rng, precision):
-    inputs, lines, expected = {}, [], {}
+def all_cases(rng):
+    """The inputs, the lines and the right outputs of one model."""
+    inputs, lines, expected = {}, "", {}
     for case, (expression, function, shapes) in CASES.items():
         given = draw(shapes, rng)
         inputs |= {f"{case}_{name}": x for name, x in given.items()}
-        lines.append(f"output {case} = " + re.sub(rf"\b({'|'.join(shapes)})\b", rf"{case}_\1", expression))
+        lines += f"output {case} = " + re.sub(rf"\b({'|'.join(shapes)})\b", rf"{case}_\1", expression) + "\n"
         expected[case] = in_pytorch(function, given)
-    plan = mpc.compile(source(inputs, "\n".join(lines)), target=target, precision=precision)
+    return inputs, lines, expected
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_shapes_in_inference(mpc, target, rng, precision):
+    inputs, lines, expected = all_cases(rng)
+    plan = mpc.compile(source(inputs, lines), target=target, precision=precision)
     assert kinds(mpc, plan).count("attention") == (len(CASES) if precision == "fp16" else 0)
     found = mpc.run(plan, inputs)
     for case in CASES:
         assert_close(found[case], expected[case], precision, case)
+
+
+def test_auto_repeats_in_fp32_only_a_run_whose_mask_magnifies_errors(mpc, target, rng):
+    others, lines, expected = all_cases(rng)
+    inputs = draw(dict.fromkeys("qkv", (2, 8, 256, 64)), rng) | {"bias": np.zeros((2, 1, 1, 256), np.float32)}
+    model = source(inputs | others, f"{lines}output y = attention(q, k, v, bias)")
+    plan = compile_with(mpc, model, inputs | others, target=target)
+    assert kinds(mpc, plan).count("attention") == 1 + len(CASES)
+    for mask, magnifies in [(-1e4, False), (-1e7, True), (-1e8, True), (-1e9, False), (LOWEST, False)]:
+        inputs["bias"][1] = mask
+        found, fell_back = run_plan(mpc, plan, inputs | others)
+        assert fell_back == magnifies
+        assert_close(found["y"][1], in_pytorch(attend, inputs)[1], "auto", f"under {mask}")
+        for case in CASES:
+            assert_close(found[case], expected[case], "auto", case)
 
 
 @pytest.mark.parametrize("case", ["grouped", "repeated"])
@@ -175,3 +217,24 @@ def test_a_constant_bias_for_each_window_needs_no_launch(mpc):
     )
     steps = mpc.explain(model, target="host", precision="fp16", no_variants=True)["steps"]
     assert steps[0]["kind"] == "attention"
+
+
+@pytest.mark.parametrize(
+    ("mask", "operands", "is_causal"),
+    [
+        ("keys <= queries", 3, True),
+        ("where(queries < keys, -1e30, 0.0)", 3, True),
+        ("keys <= queries and m > 0", 4, True),
+        ("keys <= queries + 1", 4, False),
+        ("keys <= queries or m > 0", 4, False),
+        ("where(keys <= queries and m > 0, 0.0, -1e30)", 4, False),
+    ],
+)
+def test_a_long_causal_mask_becomes_the_flag(mpc, mask, operands, is_causal):
+    model = f"""input q: f16[2, 1, 8192, 8]
+        input m: f32[2, 1, 1, 8192]
+        keys, queries = [arange(8192)[none, none, none], arange(8192)[none, none, :, none]]
+        output y = attention(q, q, q, {mask})"""
+    dump = mpc(*mpc.arguments(model, target="host", precision="fp16", dump_after="raise")).stdout
+    found = re.search(r"= attention\((.*)\)(.*)", dump)
+    assert (len(found[1].split()), " causal" in found[2]) == (operands, is_causal)

@@ -86,6 +86,8 @@ static void attention_backward(struct backward *backward, struct node *node, str
     attributes.attention.has_bias_gradient = bias && wants_gradient(backward, bias);
     struct node *dq =
         graph_add(graph, OP_ATTENTION_BACKWARD, operands, node->n_inputs + 3, &attributes, NULL);
+    if (dq) /* a bias may be wider */
+        dq->type.dtype = node->type.dtype;
     struct node *dk = build_result(graph, dq, 1), *dv = build_result(graph, dq, 2);
     struct node *d_bias = attributes.attention.has_bias_gradient ? build_result(graph, dq, 3) : NULL;
     add_gradient(backward, node->inputs[0], dq);
