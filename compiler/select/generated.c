@@ -17,7 +17,9 @@ enum { LEAST_SHARED_ARCHITECTURE = 86 };
  * only compared with each other, so neither is scaled to the target. */
 static const struct gpu_rates library_rates = {.bytes = 3e12, .half_flops = 500e12},
                               peak_rates = {.bytes = INFINITY, .half_flops = 1000e12};
-static const double attention_flops = 270e12;
+/* Attention: over short sequences, over long ones, and over long ones with heads over 64. */
+static const double attention_flops = 270e12, long_attention_flops = 350e12, wide_attention_flops = 510e12;
+enum { LONG_KEYS = 1024 };
 /* What a call takes beyond its work: a 16-bit GEMM, any other GEMM or convolution, and attention. */
 static const double half_gemm_seconds = 3e-6, call_seconds = 5e-6, attention_seconds = 6e-6;
 
@@ -27,8 +29,12 @@ static double attention_estimate(const struct plan_step *step)
 {
     const int64_t *q = step->attention.q.dims, *v = step->attention.v.dims;
     double scores = (double)(q[0] * q[1]) * (double)round_up(q[2], 64) * (double)round_up(v[2], 128);
-    double seconds = attention_seconds +
-                     (step->attention.causal ? 1 : 2) * scores * (double)(q[3] + v[3]) / attention_flops;
+    double rate = v[2] < LONG_KEYS               ? attention_flops
+                  : q[3] > 64                    ? wide_attention_flops
+                  : step->kind == STEP_ATTENTION ? long_attention_flops
+                                                 : attention_flops;
+    double seconds =
+        attention_seconds + (step->attention.causal ? 1 : 2) * scores * (double)(q[3] + v[3]) / rate;
     return step->kind == STEP_ATTENTION ? seconds : 3 * seconds;
 }
 

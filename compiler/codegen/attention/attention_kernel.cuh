@@ -26,6 +26,7 @@
  *
  * Given by attention.c, beside what attention_step.cuh lists
  *     PREFETCHES_KEEP             a producer brings the dropout mask into L2
+ *     PIPELINED                   a warpgroup's softmax also overlaps its own product with the values
  *     KEYS, KEY_TILES             the keys of a tile, and the tiles of a head
  *     QUERY_TILES, PARTS          the tiles of an item, and the items of a head
  *     MULTIPLY_KEYS, MULTIPLY_VALUES    the wgmma instructions
@@ -43,7 +44,8 @@ enum {
     ITEMS = ALL_HEADS * PARTS,
     KEY_PANELS = (DEPTH + 63) / 64, /* and those of the queries */
     VALUE_PANELS = (VALUE_DEPTH + 63) / 64,
-    VALUE_STEPS = (KEYS + 15) / 16, /* instructions of the second product */
+    OUTPUTS = (VALUE_DEPTH + 15) / 16 * 8, /* a thread's accumulators */
+    VALUE_STEPS = (KEYS + 15) / 16,        /* instructions of the second product */
     QUERY_STAGES = WARPGROUPS * QUERIES_AHEAD
 };
 
@@ -111,7 +113,7 @@ DEVICE void release(stage used)
         mbarrier_arrive(used.empty);
 }
 
-/* scores = q kᵀ */
+/* Starts scores = q kᵀ. */
 DEVICE void multiply_keys(float *scores, stage queries, stage keys)
 {
     mbarrier_wait(keys.full, keys.parity);
@@ -121,49 +123,112 @@ DEVICE void multiply_keys(float *scores, stage queries, stage keys)
         MULTIPLY_KEYS(scores, descriptor(q + i / 4 * (QUERY_PANEL / 16) + i % 4 * 2, 128),
                       descriptor(k + i / 4 * (KEY_PANEL / 16) + i % 4 * 2, 128), i > 0);
     wgmma_commit();
-    WGMMA_WAIT(0);
-    FOR_UNROLLED (i, KEYS / 2)
-        pin_accumulator(&scores[i]);
 }
 
-/* output += probabilities v. K runs over the values' rows, so they are read transposed. */
-DEVICE void multiply_values(float *output, unsigned (*probabilities)[4], stage values)
+/* Follows the wait for that product. */
+DEVICE void take_scores(float *scores, stage queries, int is_last, unsigned uses)
+{
+    FOR_UNROLLED (i, KEYS / 2)
+        pin_accumulator(&scores[i]);
+    if (is_last)
+        release(queries);
+    if (KEY_TILES > 1)
+        release(key_stage(uses));
+}
+
+DEVICE void pin_values_product(float *output, unsigned (*probabilities)[4])
 {
     FOR_UNROLLED (i, 4 * VALUE_STEPS)
         pin_fragment(&probabilities[i / 4][i % 4]);
     if (KEY_TILES > 1)
-        FOR_UNROLLED (i, 32 * VALUE_PANELS)
+        FOR_UNROLLED (i, OUTPUTS)
             pin_accumulator(&output[i]);
+}
+
+/* Starts output += probabilities v. K runs over the values' rows, so they are read transposed. */
+DEVICE void multiply_values(float *output, unsigned (*probabilities)[4], stage values)
+{
     mbarrier_wait(values.full, values.parity);
     wgmma_fence();
     const unsigned v = operand_at(values.data) + leading_offset(VALUE_PANEL);
     FOR_UNROLLED (i, VALUE_STEPS)
         MULTIPLY_VALUES(output, probabilities[i], descriptor(v + i * 128, 128), KEY_TILES > 1 || i > 0);
     wgmma_commit();
-    WGMMA_WAIT(0);
-    FOR_UNROLLED (i, 32 * VALUE_PANELS)
+}
+
+/* Follows the wait for that product. */
+DEVICE void take_output(float *output, unsigned uses)
+{
+    FOR_UNROLLED (i, OUTPUTS)
         pin_accumulator(&output[i]);
+    if (KEY_TILES > 1)
+        release(value_stage(uses));
 }
 
 /* One tile of queries meets one of its `key_tiles` tiles of keys. `uses` counts the block's tiles of keys. */
-DEVICE void attend_keys(query_rows *rows, const context *given, int head, int key_tile, int key_tiles,
-                        stage queries, unsigned uses)
+DEVICE void weigh_keys(unsigned (*probabilities)[4], query_rows *rows, const context *given, int head,
+                       int key_tile, int key_tiles, stage queries, unsigned uses)
 {
-    unsigned probabilities[VALUE_STEPS][4];
     float scores[KEYS / 2];
     tile_masks masks;
     load_masks(&masks, given, rows, head, key_tile);
     if (key_tile == 0)
         mbarrier_wait(queries.full, queries.parity);
     multiply_keys(scores, queries, key_stage(uses));
-    if (key_tile == key_tiles - 1)
-        release(queries);
-    if (KEY_TILES > 1)
-        release(key_stage(uses));
+    WGMMA_WAIT(0);
+    take_scores(scores, queries, key_tile == key_tiles - 1, uses);
     run_softmax(probabilities, scores, rows, &masks, key_tile);
+}
+
+DEVICE void add_values(unsigned (*probabilities)[4], query_rows *rows, unsigned uses)
+{
+    pin_values_product(rows->output, probabilities);
     multiply_values(rows->output, probabilities, value_stage(uses));
-    if (KEY_TILES > 1)
-        release(value_stage(uses));
+    WGMMA_WAIT(0);
+    take_output(rows->output, uses);
+}
+
+/* Both at once: this tile's softmax runs while the tensor cores add the previous tile's values. */
+DEVICE void weigh_keys_and_add_values(unsigned (*probabilities)[4], query_rows *rows, const context *given,
+                                      int head, int key_tile, int key_tiles, stage queries, unsigned uses)
+{
+    float scores[KEYS / 2];
+    tile_masks masks;
+    load_masks(&masks, given, rows, head, key_tile);
+    pin_values_product(rows->output, probabilities);
+    multiply_keys(scores, queries, key_stage(uses));
+    multiply_values(rows->output, probabilities, value_stage(uses - 1));
+    WGMMA_WAIT(1);
+    take_scores(scores, queries, key_tile == key_tiles - 1, uses);
+    exponentiate(scores, rows, &masks, key_tile);
+    FOR_UNROLLED (i, KEYS / 2)
+        pin_accumulator(&scores[i]);
+    do /* without a loop, ptxas moves the wait above the softmax */
+        WGMMA_WAIT(0);
+    while (never());
+    take_output(rows->output, uses - 1);
+    pack_probabilities(probabilities, scores, rows);
+}
+
+DEVICE void attend_keys(query_rows *rows, const context *given, int head, int key_tiles, stage queries,
+                        unsigned uses)
+{
+    unsigned probabilities[VALUE_STEPS][4];
+    if (PIPELINED) {
+        weigh_keys(probabilities, rows, given, head, 0, key_tiles, queries, uses);
+#pragma unroll 1
+        for (int tile = 1; tile < key_tiles; tile++)
+            weigh_keys_and_add_values(probabilities, rows, given, head, tile, key_tiles, queries,
+                                      uses + tile);
+        add_values(probabilities, rows, uses + key_tiles - 1);
+        return;
+    }
+    int tile = 0;
+#pragma unroll 1
+    do {
+        weigh_keys(probabilities, rows, given, head, tile, key_tiles, queries, uses + tile);
+        add_values(probabilities, rows, uses + tile);
+    } while (KEY_TILES > 1 && ++tile < key_tiles);
 }
 
 DEVICE void store_results(const query_rows *rows, const context *given, map_handle results, int head)
@@ -211,13 +276,9 @@ DEVICE void consume_queries(const context *given, map_handle results, work_item 
         (QUERY_COUNT % (64 * QUERY_TILES) == 0) | ((first >= 64 * tile) & (first < QUERY_COUNT));
     query_rows rows;
     start_rows(&rows, given, item.head, is_live ? first : 0, is_live, KEY_TILES > 1);
-    int key_tile = 0;
+    attend_keys(&rows, given, item.head, key_tiles, query_stage(dealt), uses);
 #pragma unroll 1
-    do
-        attend_keys(&rows, given, item.head, key_tile, key_tiles, query_stage(dealt), uses + key_tile);
-    while (KEY_TILES > 1 && ++key_tile < key_tiles);
-#pragma unroll 1
-    for (; CAUSAL && KEY_TILES > 1 && key_tile < item.key_tiles; key_tile++)
+    for (int key_tile = key_tiles; CAUSAL && key_tile < item.key_tiles; key_tile++)
         release_keys_and_values(uses + key_tile);
     if (is_live)
         store_results(&rows, given, results, item.head);

@@ -24,6 +24,7 @@ enum {
     PARTS = (QUERY_COUNT + BLOCK_QUERIES - 1) / BLOCK_QUERIES,
     KEY_WIDTH = ((DEPTH << TF32) + 15) / 16 * 16, /* this and the next count 16-bit words */
     VALUE_WIDTH = ((VALUE_DEPTH << TF32) + 31) / 32 * 32,
+    OUTPUTS = VALUE_WIDTH / 2 >> TF32, /* a thread's accumulators for 16 queries */
     KEY_PANELS = (KEY_WIDTH + 63) / 64,
     VALUE_PANELS = (VALUE_WIDTH + 63) / 64,
     VALUE_STEPS = KEYS / 16 << TF32
@@ -125,7 +126,7 @@ DEVICE void store_results(const context *given, query_rows *rows, int head)
 {
     float factor[2];
     finish_rows(factor, given, rows, head);
-    EACH (VALUE_WIDTH / 2)
+    EACH (OUTPUTS)
         rows->output[l] *= factor[l / 2 % 2];
     f16 *to = HEAD_OF(given->o, O, head);
     if (!TF32)

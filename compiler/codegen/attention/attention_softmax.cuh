@@ -19,8 +19,8 @@ typedef struct {
     int first, row;           /* the warp's first query, and the thread's */
     int is_live;              /* whether the warp has any */
     float maximum[2], sum[2]; /* so far: of a row's scores, and of this thread's exponentials in it */
-    float offset[2];
-    float output[32 * VALUE_PANELS];
+    float fading[2];          /* what the latest maximum makes of earlier keys' weights */
+    float offset[2], output[OUTPUTS];
 } query_rows;
 
 /* A thread's pairs of one tile of the bias and the dropout mask. In TF32, a pair is two words. */
@@ -92,7 +92,7 @@ DEVICE void start_rows(query_rows *rows, const context *given, int head, int fir
         rows->offset[r] = offset_of(given, head, rows->row + 8 * r);
     }
     if (accumulates)
-        FOR_UNROLLED (i, 32 * VALUE_PANELS)
+        FOR_UNROLLED (i, OUTPUTS)
             rows->output[i] = 0;
 }
 
@@ -125,7 +125,7 @@ DEVICE void hide_keys(float *scores, const query_rows *rows, int key_tile)
     }
 }
 
-/* Returns what to subtract from the row's scores, and rescales what earlier keys gave. The maximum ignores a
+/* Returns what to subtract from the row's scores, and rescales its sum. The maximum ignores a
  * NaN, which still reaches the sum. */
 DEVICE float update_maximum(const float *scores, query_rows *rows, int r)
 {
@@ -140,10 +140,8 @@ DEVICE float update_maximum(const float *scores, query_rows *rows, int r)
         largest = fmaxf(largest, rows->maximum[r]);
     float shift = largest == -INFINITE ? 0 : largest;
     if (KEY_TILES > 1) {
-        float factor = quick_exp2((rows->maximum[r] - shift) * TO_EXPONENT);
-        rows->sum[r] *= factor;
-        FOR_UNROLLED (i, 16 * VALUE_PANELS)
-            rows->output[i / 2 * 4 + 2 * r + i % 2] *= factor;
+        rows->fading[r] = quick_exp2((rows->maximum[r] - shift) * TO_EXPONENT);
+        rows->sum[r] *= rows->fading[r];
     }
     rows->maximum[r] = largest;
     return shift;
@@ -157,25 +155,41 @@ DEVICE float exponential(float score, float shift)
                                   : (score - shift) * TO_EXPONENT);
 }
 
-DEVICE void exponentiate(unsigned (*probabilities)[4], const float *scores, query_rows *rows,
-                         const unsigned (*keep)[KEY_OCTETS])
+/* Turns the scores into probabilities that are not yet divided by the rows' sums. */
+DEVICE void exponentiate(float *scores, query_rows *rows, const tile_masks *masks, int key_tile)
 {
+    if (!SCALES_LATE)
+        FOR_UNROLLED (i, KEYS / 2)
+            scores[i] = fmaf(scores[i], SCALE, bias_of(masks, i));
+    if (HAS_OFFSET && (rows->offset[0] != 0 || rows->offset[1] != 0)) /* which is rare */
+        FOR_UNROLLED (i, KEYS / 2)
+            scores[i] = rounded_at(scores[i], rows->offset[i / 2 % 2]);
+    hide_keys(scores, rows, key_tile);
     float shift[2] = {update_maximum(scores, rows, 0), update_maximum(scores, rows, 1)};
     FOR_UNROLLED (i, 2 * KEY_OCTETS) {
-        float low = exponential(scores[2 * i], shift[i % 2]),
-              high = exponential(scores[2 * i + 1], shift[i % 2]);
-        rows->sum[i % 2] += low + high;
-        if (HAS_KEEP)
-            low *= unpack(keep[i % 2][i / 2], 0), high *= unpack(keep[i % 2][i / 2], 1);
-        if (TF32) /* the product takes an octet's even keys first */
-            EACH (2)
-                probabilities[i / 2][i % 2 + 2 * l] = round_to_tf32(bits_from_float(l ? high : low));
-        else
-            probabilities[i / 4][i % 4] = pack(low, high);
+        float *pair = scores + 2 * i;
+        EACH (2)
+            pair[l] = exponential(pair[l], shift[i % 2]);
+        rows->sum[i % 2] += pair[0] + pair[1];
+        EACH (2 * HAS_KEEP)
+            pair[l] *= unpack(masks->keep[i % 2][i / 2], l);
     }
 }
 
-/* Gives the first operand of the product with the values. It is not yet divided by the rows' sums. */
+/* Readies both sides of the product with the values: its first operand, and what earlier keys gave. */
+DEVICE void pack_probabilities(unsigned (*probabilities)[4], const float *scores, query_rows *rows)
+{
+    if (KEY_TILES > 1)
+        EACH (OUTPUTS)
+            rows->output[l] *= rows->fading[l / 2 % 2];
+    FOR_UNROLLED (i, 2 * KEY_OCTETS)
+        if (TF32) /* the product takes an octet's even keys first */
+            EACH (2)
+                probabilities[i / 2][i % 2 + 2 * l] = round_to_tf32(bits_from_float(scores[2 * i + l]));
+        else
+            probabilities[i / 4][i % 4] = pack(scores[2 * i], scores[2 * i + 1]);
+}
+
 DEVICE void run_softmax(unsigned (*probabilities)[4], float *scores, query_rows *rows,
                         const tile_masks *masks, int key_tile)
 {
@@ -183,14 +197,8 @@ DEVICE void run_softmax(unsigned (*probabilities)[4], float *scores, query_rows 
     for (int i = 2 * KEY_OCTETS; i < 4 * VALUE_STEPS; i++)
         probabilities[i / 4][i % 4] = 0;
     if (rows->is_live) {
-        if (!SCALES_LATE)
-            FOR_UNROLLED (i, KEYS / 2)
-                scores[i] = fmaf(scores[i], SCALE, bias_of(masks, i));
-        if (HAS_OFFSET && (rows->offset[0] != 0 || rows->offset[1] != 0)) /* which is rare */
-            FOR_UNROLLED (i, KEYS / 2)
-                scores[i] = rounded_at(scores[i], rows->offset[i / 2 % 2]);
-        hide_keys(scores, rows, key_tile);
-        exponentiate(probabilities, scores, rows, masks->keep);
+        exponentiate(scores, rows, masks, key_tile);
+        pack_probabilities(probabilities, scores, rows);
     } else {
         /* Any bits do for rows that are not stored. These need no registers beyond those of the scores. */
         FOR_UNROLLED (i, 2 * KEY_OCTETS)

@@ -95,7 +95,7 @@ static void define_strides(struct text *text, const struct attention_description
         int64_t unit = tensor == &attention->offset ? 1 : element_words(attention);
         for (int axis = 0; axis < 4; axis++)
             text_format(text, "#define %s_%s %lld\n", name, axes[axis],
-                        (long long)(unit * stride_of(tensor, axis)));
+                        (long long)unit * stride_of(tensor, axis));
         text_format(text, "#define %s_PERIOD %lld\n#define %s_GROUP %lld\n#define %s_PAIRED %d\n", name,
                     (long long)MAX(tensor->dims[0], 1), name,
                     (long long)(attention->q.dims[1] / MAX(tensor->dims[1], 1)), name,

@@ -14,16 +14,18 @@ enum {
 };
 
 /* With one tile of keys, the output's accumulators take the registers of the scores. */
-static bool fits_registers(const struct attention_description *attention, int64_t registers, int64_t keys)
+static bool fits_registers(const struct attention_description *attention,
+                           const struct attention_tiling *tiling)
 {
+    int64_t keys = tiling->keys;
     int64_t output = panels_of(&attention->v) * ATTENTION_PANEL_COLUMNS / 2;
     int64_t rows = (attention->has_keep ? 2 : 0) + (!attention->has_bias          ? 0
                                                     : attention->bias.dims[2] > 1 ? 2
                                                                                   : 1);
-    int64_t scores = keys / 2 + rows * keys / 8;
+    int64_t scores = keys / 2 + rows * keys / 8 + (tiling->pipelined ? keys / 4 : 0);
     return SPARE_REGISTERS +
                (keys < attention->k.dims[2] ? scores + output + 8 : MAX(scores, keys / 4 + output)) <=
-           registers;
+           tiling->registers;
 }
 
 static bool fit_shared_memory(const struct attention_description *attention, const struct target *target,
@@ -51,8 +53,7 @@ static bool choose_keys(const struct attention_description *attention, const str
     for (int64_t most = most_keys; most >= 32; most -= 16) {
         tiling->key_tiles = divide_up(count, most);
         tiling->keys = round_up(divide_up(count, tiling->key_tiles), tiling->key_tiles > 1 ? 16 : 8);
-        if (fits_registers(attention, tiling->registers, tiling->keys) &&
-            fit_shared_memory(attention, target, tiling))
+        if (fits_registers(attention, tiling) && fit_shared_memory(attention, target, tiling))
             return true;
     }
     return false;
@@ -66,7 +67,9 @@ static double memory_seconds(const struct attention_description *attention,
     double first_loads = (double)v[1] / (double)q[1];
     double rows = (double)q[2] + (double)v[2] * (first_loads + costs->attention_reload_share *
                                                                    ((double)tiling->parts - first_loads));
-    double elements = rows * (double)(q[3] + v[3]) + (attention->has_keep ? (double)(q[2] * v[2]) : 0);
+    /* TMA takes as long for a part of a panel as for all of it. */
+    int64_t width = (panels_of(&attention->k) + panels_of(&attention->v)) * ATTENTION_PANEL_COLUMNS;
+    double elements = rows * (double)width + (attention->has_keep ? (double)(q[2] * v[2]) : 0);
     return 2 * elements * (double)(q[0] * q[1]) / costs->attention_bytes_per_second;
 }
 
@@ -78,8 +81,7 @@ static double compute_seconds(const struct attention_description *attention,
     if (attention->causal)
         key_tiles =
             fmin(key_tiles, 0.5 + 0.5 * (double)(q[2] + tiling->query_tiles * ATTENTION_TILE_QUERIES) / keys);
-    double products =
-        keys * (double)(round_up(q[3], 16) + panels_of(&attention->v) * ATTENTION_PANEL_COLUMNS) / 32;
+    double products = keys * (double)(round_up(q[3], 16) + round_up(attention->v.dims[3], 16)) / 32;
     double softmax =
         keys * (costs->attention_softmax_cycles + (attention->has_bias ? costs->attention_bias_cycles : 0) +
                 (attention->has_keep ? costs->attention_keep_cycles : 0));
@@ -88,7 +90,8 @@ static double compute_seconds(const struct attention_description *attention,
     if (attention->causal) /* no block is quicker than the longest item */
         key_tiles = fmax(key_tiles, fmin((double)tiling->key_tiles, (double)q[2] / keys) /
                                         (double)divide_up(items, tiling->blocks));
-    double alone = key_tiles * (products + softmax + costs->attention_key_tile_cycles) +
+    double alone = key_tiles * ((tiling->pipelined ? products / 2 : products) + softmax +
+                                costs->attention_key_tile_cycles) +
                    costs->attention_epilogue_cycles;
     double together = key_tiles * costs->attention_contention * fmax(products, softmax) * (double)tiles;
     return fmax(together, alone * (double)divide_up(tiles, tiling->warpgroups)) / ATTENTION_HERTZ;
@@ -137,6 +140,18 @@ static int choose_query_tiles(const struct attention_description *attention, int
     return count;
 }
 
+static int add_tilings(const struct attention_description *attention, const struct target *target,
+                       struct attention_tiling tiling, struct attention_tiling *tilings)
+{
+    if (!choose_keys(attention, target, MOST_KEYS, &tiling) || (tiling.pipelined && tiling.key_tiles < 3))
+        return 0;
+    int count = choose_query_tiles(attention, target->multiprocessors, tiling, tilings);
+    if (attention->causal && tiling.keys > CAUSAL_KEYS &&
+        choose_keys(attention, target, CAUSAL_KEYS, &tiling))
+        count += choose_query_tiles(attention, target->multiprocessors, tiling, tilings + count);
+    return count;
+}
+
 int attention_tilings(const struct attention_description *attention, const struct target *target,
                       struct attention_tiling tilings[ATTENTION_MOST_TILINGS])
 {
@@ -147,12 +162,9 @@ int attention_tilings(const struct attention_description *attention, const struc
     for (int i = 0; i < MOST_WARPGROUPS; i++) {
         struct attention_tiling tiling = {i + 1, .registers = registers[i][0],
                                           .producer_registers = registers[i][1]};
-        if (!choose_keys(attention, target, MOST_KEYS, &tiling))
-            continue;
-        count += choose_query_tiles(attention, target->multiprocessors, tiling, tilings + count);
-        if (attention->causal && tiling.keys > CAUSAL_KEYS &&
-            choose_keys(attention, target, CAUSAL_KEYS, &tiling))
-            count += choose_query_tiles(attention, target->multiprocessors, tiling, tilings + count);
+        count += add_tilings(attention, target, tiling, tilings + count);
+        tiling.pipelined = true;
+        count += add_tilings(attention, target, tiling, tilings + count);
     }
     return count;
 }

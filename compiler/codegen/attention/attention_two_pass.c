@@ -16,7 +16,7 @@ struct tiling {
     int64_t warpgroups, registers, producer_registers, step;
 
     /* What follows from those. */
-    int64_t panels, slices, query_parts, key_parts, blocks;
+    int64_t panels, slices, slice_columns, query_parts, key_parts, blocks;
     int64_t stages, held_ahead, shared_bytes;
 };
 
@@ -47,19 +47,21 @@ static bool complete(const struct attention_description *attention, const struct
     int64_t panels = MAX(panels_of(&attention->k), panels_of(&attention->v));
     tiling->slices = divide_up(panels, SLICE_PANELS);
     tiling->panels = round_up(panels, tiling->slices);
+    tiling->slice_columns = tiling->slices > 1 ? SLICE_PANELS * ATTENTION_PANEL_COLUMNS
+                                               : round_up(MAX(q[3], attention->v.dims[3]), 32);
     tiling->query_parts = divide_up(round_up(q[2], tiling->step), tiling->warpgroups * HELD_ROWS);
     tiling->key_parts = divide_up(k[2], tiling->warpgroups * HELD_ROWS);
     tiling->blocks = MIN(k[0] * MAX(q[1] * tiling->query_parts, k[1] * tiling->key_parts * tiling->slices),
                          target->multiprocessors);
     int64_t masks = (attention->has_bias && attention->bias.dims[2] > 1) + (attention->has_keep != 0);
-    int64_t results = tiling->panels / tiling->slices * ATTENTION_PANEL_COLUMNS;
-    return results + tiling->step + masks * tiling->step / 4 + SPARE_REGISTERS <= tiling->registers &&
+    return tiling->slice_columns + tiling->step + masks * tiling->step / 4 + SPARE_REGISTERS <=
+               tiling->registers &&
            fit_shared_memory(attention, target, tiling);
 }
 
-/* An item's held rows meet `streamed` rows of each of its heads, in so many products of one panel. */
+/* An item's held rows meet `streamed` rows of each of its heads, in products of so many columns in all. */
 struct pass {
-    int64_t items, heads, streamed, products;
+    int64_t items, heads, streamed, columns;
 };
 
 static double pass_cycles(const struct attention_description *attention, const struct tiling *tiling,
@@ -67,10 +69,10 @@ static double pass_cycles(const struct attention_description *attention, const s
 {
     double groups = (double)tiling->warpgroups, step = (double)tiling->step;
     double masks = (attention->has_bias && attention->bias.dims[2] > 1) + (attention->has_keep != 0);
-    double products = 4 * wgmma_product_cycles((double)pass.products, tiling->step);
+    double products = wgmma_product_cycles((double)pass.columns / 16, tiling->step);
     double scores = step * (costs->two_pass_score_cycles + masks * costs->two_pass_mask_cycles);
-    double step_cycles = fmax(products + scores + costs->two_pass_step_cycles,
-                              groups * costs->attention_contention * fmax(products, scores));
+    double step_cycles =
+        groups * (costs->two_pass_product_share * products + scores) + costs->two_pass_step_cycles;
     double longest = (double)divide_up(pass.streamed, tiling->step);
     double usual = attention->causal ? fmin(longest, (longest + groups * HELD_ROWS / step) / 2) : longest;
     double waves = (double)divide_up(pass.items, tiling->blocks);
@@ -83,12 +85,14 @@ static double estimate(const struct attention_description *attention, const stru
                        const struct kernel_costs *costs)
 {
     const int64_t *q = attention->q.dims, *k = attention->k.dims;
-    struct pass queries = {q[0] * q[1] * tiling->query_parts, 1, k[2], 3 * tiling->panels};
+    int64_t depths = q[3] + attention->v.dims[3];
+    struct pass queries = {q[0] * q[1] * tiling->query_parts, 1, k[2],
+                           depths + tiling->slices * tiling->slice_columns};
     struct pass keys = {k[0] * k[1] * tiling->key_parts * tiling->slices, q[1] / k[1], q[2],
-                        2 * (tiling->panels + tiling->panels / tiling->slices)};
+                        depths + 2 * tiling->slice_columns};
     double cycles =
         pass_cycles(attention, tiling, queries, costs) + pass_cycles(attention, tiling, keys, costs);
-    double bytes = 6 * (double)(q[0] * (q[1] * q[2] + k[1] * k[2])) * (double)(q[3] + attention->v.dims[3]);
+    double bytes = 6 * (double)(q[0] * (q[1] * q[2] + k[1] * k[2])) * (double)depths;
     return 2 * costs->backward_launch_seconds +
            hypot(cycles / ATTENTION_HERTZ, bytes / costs->attention_bytes_per_second);
 }
@@ -106,6 +110,7 @@ static const char *definitions_of(const struct plan_step *step, const struct til
         {"BOX_ROWS", box_rows(tiling)},
         {"PANELS", tiling->panels},
         {"SLICES", tiling->slices},
+        {"SLICE_COLUMNS", tiling->slice_columns},
         {"QUERY_PARTS", tiling->query_parts},
         {"KEY_PARTS", tiling->key_parts},
         {"WARPGROUPS", tiling->warpgroups},
@@ -120,7 +125,7 @@ static const char *definitions_of(const struct plan_step *step, const struct til
     define_attention_step(&text, step);
     define_all(&text, definitions, COUNT_OF(definitions));
     define_wgmma(&text, (struct wgmma_instruction){"MULTIPLY_ROWS", tiling->step});
-    define_wgmma(&text, (struct wgmma_instruction){"MULTIPLY_FRAGMENTS", ATTENTION_PANEL_COLUMNS,
+    define_wgmma(&text, (struct wgmma_instruction){"MULTIPLY_FRAGMENTS", tiling->slice_columns,
                                                    .a_in_registers = true, .b_transposed = true});
     return keep_text(&text, arena);
 }

@@ -14,7 +14,7 @@
  *     the key pass      k, v        q, d_o, statistics; of each query head of the group in turn
  *
  * The query pass leaves each query's statistics in the workspace. A work item is WARPGROUPS x 64 held rows.
- * In the key pass of a head over 128 wide, it is one of SLICES parts of their columns.
+ * In the key pass of a head over 128 wide, it is one of two SLICES of their columns.
  *
  * Warp roles
  *     WARPGROUPS consumers come first. While one turns scores into ds (attention_two_pass_scores.cuh), the
@@ -30,6 +30,7 @@
  *
  * Given by attention_two_pass.c, beside what attention_step.cuh lists
  *     BOX_ROWS                        the rows of one TMA load
+ *     SLICE_COLUMNS                   those of one product with ds or p
  *     QUERY_PARTS, KEY_PARTS          a head's items in each pass, without the slices
  *     MULTIPLY_ROWS, MULTIPLY_FRAGMENTS    the wgmma instructions
  *     STEP, PANELS, SLICES, WARPGROUPS, CONSUMER_REGISTERS, PRODUCER_REGISTERS, GRID, STAGES, HELD_AHEAD,
@@ -50,7 +51,6 @@ enum {
     THREADS = 128 * (WARPGROUPS + 1),
     QUERY_TILES = (QUERY_COUNT + STEP - 1) / STEP,
     KEY_TILES = (KEY_COUNT + STEP - 1) / STEP,
-    SLICE_PANELS = PANELS / SLICES,
     HELD_STAGES = WARPGROUPS * HELD_AHEAD,
     /* Two queries' statistics lie together: their log-sum-exps in base 2, their deltas and any offsets. */
     QUERY_WORDS = HAS_OFFSET ? 4 : 2
@@ -192,20 +192,18 @@ DEVICE void multiply_rows(float *d, stage held, stage streamed, int matrix, int 
     wgmma_commit();
 }
 
-/* Starts d += fragments times some panels of a stage. */
-DEVICE void multiply_fragments(float *d, const unsigned *fragments, stage streamed, int first_panel,
-                               int panels)
+/* Starts d += fragments times a slice of one of the streamed matrices. */
+DEVICE void multiply_fragments(float *d, const unsigned *fragments, stage streamed, int matrix, int slice)
 {
-    const unsigned b = operand_at(streamed.data) + first_panel * (STREAMED_PANEL / 16);
+    const unsigned b = operand_at(streamed.data) + leading_offset(STREAMED_PANEL) +
+                       (matrix * PANELS + slice * (PANELS / SLICES)) * (STREAMED_PANEL / 16);
     FOR_UNROLLED (i, STEP / 16)
-        EACH (panels)
-            MULTIPLY_FRAGMENTS(d + 32 * l, fragments + 4 * i,
-                               descriptor(b + l * (STREAMED_PANEL / 16) + i * 128, 128), 1);
+        MULTIPLY_FRAGMENTS(d, fragments + 4 * i, descriptor(b + i * 128, 128), 1);
 }
 
 DEVICE int count_accumulators(int pass)
 {
-    return pass == QUERY_PASS ? 32 * PANELS : 64 * SLICE_PANELS;
+    return (pass == QUERY_PASS ? SLICES : 2) * SLICE_COLUMNS / 2;
 }
 
 /* One streamed tile adds to the results: dq, or else dk and then dv. */
@@ -229,7 +227,9 @@ DEVICE void take_step(int pass, const context *given, const held_rows *rows, int
     hide_scores(pass, scores, rows, tile);
     EACH (STEP / 2)
         pin_accumulator(&scores[l]);
-    WGMMA_WAIT(0);
+    do /* without a loop, ptxas moves the wait above the exponentials */
+        WGMMA_WAIT(0);
+    while (never());
     EACH (STEP / 2)
         pin_accumulator(&dp[l]);
     find_slopes(pass, probabilities, ds, scores, dp, rows, keep, statistics_tile(uses));
@@ -244,10 +244,11 @@ DEVICE void take_step(int pass, const context *given, const held_rows *rows, int
     EACH (count_accumulators(pass))
         pin_accumulator(&results[l]);
     wgmma_fence();
-    multiply_fragments(results, ds, streamed, slice * SLICE_PANELS, pass == KEY_PASS ? SLICE_PANELS : PANELS);
+    multiply_fragments(results, ds, streamed, 0, slice);
     if (pass == KEY_PASS)
-        multiply_fragments(results + 32 * SLICE_PANELS, probabilities, streamed,
-                           PANELS + slice * SLICE_PANELS, SLICE_PANELS);
+        multiply_fragments(results + SLICE_COLUMNS / 2, probabilities, streamed, 1, slice);
+    else if (SLICES > 1)
+        multiply_fragments(results + SLICE_COLUMNS / 2, ds, streamed, 0, 1);
     wgmma_commit();
     WGMMA_WAIT(0);
     EACH (count_accumulators(pass))
@@ -256,10 +257,10 @@ DEVICE void take_step(int pass, const context *given, const held_rows *rows, int
 
 DEVICE void store_results(int pass, const context *given, work_item item, int row, const float *results)
 {
-    const int width = 64 * SLICE_PANELS, column = item.slice * width;
+    const int width = SLICE_COLUMNS, column = item.slice * width;
     if (pass == QUERY_PASS) {
         store_rows(HEAD_OF(given->dq, DQ, item.head), DQ_ROW, row, QUERY_COUNT, 0, DEPTH, results,
-                   64 * PANELS, SCALE);
+                   SLICES * width, SCALE);
         return;
     }
     store_rows(HEAD_OF(given->dk, DK, item.head), DK_ROW, row, KEY_COUNT, column, DEPTH, results, width,
@@ -280,7 +281,7 @@ DEVICE unsigned consume_item(int pass, const context *given, unsigned wave, unsi
     held_rows rows = {item.first_row + 16 * given->warp, item.first_row + 16 * given->warp + lane() / 4};
     if (pass == QUERY_PASS)
         prepare_statistics(given, &rows, item.head);
-    float results[64 * SLICE_PANELS] = {0};
+    float results[SLICE_COLUMNS] = {0};
     mbarrier_wait(held.full, held.parity);
 #pragma unroll 1
     for (int head = item.head; head < item.head + (pass == KEY_PASS ? GROUP : 1); head++)
