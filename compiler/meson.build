@@ -42,6 +42,7 @@ compiler_sources = files(
   'codegen/loops/launch_shape.c',
   'codegen/loops/loops.c',
   'codegen/loops/members.c',
+  'codegen/loops/segments.c',
   'codegen/loops/tiling.c',
   'codegen/loops/value.c',
   'codegen/loops/walk.c',

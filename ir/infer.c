@@ -369,6 +369,7 @@ static bool infer_shape(const struct rule *rule)
     case OP_PAD: return pad_shape(rule);
     case OP_CONCAT: return concat_shape(rule);
     case OP_GATHER: return rule_gathered_shape(rule, rule_operand(rule, 0));
+    case OP_SEARCH: return rule_search_type(rule);
     case OP_SCATTER_REDUCE:
     case OP_SEGMENT_REDUCE: return rule_scatter_shape(rule);
     case OP_WINDOW_SUM:

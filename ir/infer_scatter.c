@@ -1,4 +1,4 @@
-/* The type rules of scatter_reduce, and of segment_reduce, which it is lowered to. */
+/* The type rules of scatter_reduce, and of search and segment_reduce, which it is lowered to. */
 #include "ir/infer_rule.h"
 
 #include <inttypes.h>
@@ -27,6 +27,16 @@ static bool segment_shape(const struct rule *rule)
                            NAME(begin), NAME(end));
     rule->result->dims[0] = bounds.dims[0];
     return true;
+}
+
+bool rule_search_type(const struct rule *rule)
+{
+    const struct type *sorted = rule_operand(rule, 0), *values = rule_operand(rule, 1);
+    *rule->result = (struct type){DTYPE_I32, 2, {sorted->dims[0], values->dims[1]}};
+    return (sorted->rank == 2 && values->rank == 2 && dtype_is_integer(sorted->dtype) &&
+            (values->dims[0] == 1 || values->dims[0] == sorted->dims[0])) ||
+           rule_refuse(rule, "takes two matrices of integers, row by row, not %s and %s", NAME(sorted),
+                       NAME(values));
 }
 
 bool rule_scatter_shape(const struct rule *rule)

@@ -25,22 +25,7 @@ struct node *build_scattered_elements(struct graph *graph, struct node *table, s
                        build_scalar(graph, table->type.dtype, 0));
 }
 
-/* Each round halves the range that the answer is in, which starts at `low` and has `left` more places. */
 struct node *build_search(struct graph *graph, struct node *sorted, struct node *values)
 {
-    if (!sorted || !values)
-        return NULL;
-    int64_t batch = sorted->type.dims[0], length = sorted->type.dims[1];
-    struct node *starts = build_with_scalar(
-        graph, OP_MUL, build_iota(graph, &(struct type){DTYPE_I32, 2, {batch, 1}}, 0), (double)length);
-    struct node *flat = build_reshape(graph, sorted, 1, (int64_t[]){batch * length}), *low = starts;
-    for (int64_t left = length; left > 0; left /= 2) {
-        int64_t half = (left + 1) / 2;
-        struct node *tried =
-            build_gather(graph, flat, build_with_scalar(graph, OP_ADD, low, (double)half - 1), 0);
-        low = build_where(graph, build_binary(graph, OP_LESS, tried, values),
-                          build_with_scalar(graph, OP_ADD, low, (double)half), low);
-    }
-    return build_broadcast(graph, build_binary(graph, OP_SUB, low, starts), 2,
-                           (int64_t[]){batch, values->type.dims[1]});
+    return graph_add(graph, OP_SEARCH, (struct node *[]){sorted, values}, 2, NULL, NULL);
 }

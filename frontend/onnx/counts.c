@@ -29,6 +29,17 @@ struct substitution {
     struct map done;
 };
 
+/* How many of a mask's elements are true, which is a size too. */
+static bool counts_a_mask(const struct node *node)
+{
+    if (node->op != OP_REDUCE_SUM || type_count(&node->type) != 1)
+        return false;
+    const struct node *term = node_under_views(node->inputs[0]);
+    while (term->op == OP_CAST)
+        term = node_under_views(term->inputs[0]);
+    return term->type.dtype == DTYPE_BOOL;
+}
+
 /* The node with constants for the sizes. NULL if it also depends on other data. */
 static struct node *substituted(struct substitution *substitution, struct node *node, int depth)
 {
@@ -38,6 +49,9 @@ static struct node *substituted(struct substitution *substitution, struct node *
         return build_integer(importer->graph, DTYPE_I64, substitution->is_full ? *capacity : 0);
     if (!runtime_source(importer, node))
         return node;
+    if (counts_a_mask(node))
+        return compose_filled(importer->graph, &node->type,
+                              substitution->is_full ? (double)type_count(&node->inputs[0]->type) : 0);
     if (node->op == OP_CHECK)
         return build_integer(importer->graph, DTYPE_BOOL, true);
     struct node *copy = map_get(&substitution->done, (const void *)&node, sizeof(void *));
@@ -147,6 +161,26 @@ static struct node *check_reshape(struct call *call, struct node *result, const 
     return result;
 }
 
+/* A trace may have written the count of its example into a shape. Then the run needs that count. */
+static void fix_size(struct call *call, const struct sizes *shape)
+{
+    struct graph *graph = call->graph;
+    struct integers dims = input_integers(call, 1);
+    int64_t size = 1;
+    for (int64_t i = 0; i < dims.count; i++)
+        if (dims.at[i] <= 0 || varies(shape, i) || __builtin_mul_overflow(size, dims.at[i], &size))
+            return;
+    struct node *flat = compose_along(graph, call->x, 0, 1);
+    if (!flat || !flat->counts || size > flat->type.dims[0])
+        return;
+    struct node *front = build_slice(
+        graph, build_uncounted(graph, flat, 1, build_integer(graph, DTYPE_I64, 0)), 0, 0, size, 1);
+    front =
+        build_required(graph, front, build_with_scalar(graph, OP_EQUAL, node_count(flat, 0), (double)size),
+                       "the entries that were selected do not fill the shape that the file gives");
+    call->x = front ? front : call->x;
+}
+
 static struct node *count_range(struct call *call, struct node *result, const struct sizes *inputs)
 {
     struct graph *graph = call->graph;
@@ -241,6 +275,8 @@ static struct node *import_with_sizes(struct call *call, const struct onnx_opera
                                                                 : slice_counted(call, inputs);
     if (is_kind(call, "Pad") && varying == 1)
         return pad_counted(call, &inputs[1]);
+    if (is_kind(call, "Reshape") && call->x->counts)
+        fix_size(call, &inputs[1]);
     struct node *result = row->import(call);
     if (is_kind(call, "Reshape"))
         return count_shape(call, check_reshape(call, result, &inputs[1]), &inputs[1]);
@@ -279,7 +315,7 @@ void import_with_counts(struct call *call, const struct onnx_operator *row)
     struct sizes inputs[MAX_RANK] = {0};
     struct node *holds = NULL;
     bool counts = call->x && call->x->counts;
-    for (int i = 0; i < MIN(call->n_inputs, MAX_RANK) && call->importer->capacities.count; i++)
+    for (int i = 0; i < MIN(call->n_inputs, MAX_RANK); i++)
         counts |= row->known & INPUT(i) && settle_input(call, i, &inputs[i], &holds);
     if (call_failed(call) || !check_inputs(call, row))
         return;

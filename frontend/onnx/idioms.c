@@ -1,5 +1,5 @@
-/* Chains of nodes whose result has a fixed shape, though the tensors between them do not. There is one, the
- * dynamo exporter's `x[mask] = c`:
+/* Chains of nodes that select elements where they need not. There is one, the dynamo exporter's `x[mask] = c`
+ * for a constant with one element:
  *
  *     ScatterND(x, Transpose(NonZero(mask)), Reshape(Expand(c, count), -1))   ->   where(mask, c, x)
  */
@@ -10,7 +10,7 @@
 struct name {
     Onnx__Node *producer;
     size_t n_uses;
-    bool dropped;
+    bool dropped, is_single;
 };
 
 static struct node *fill_masked(struct call *call)
@@ -72,11 +72,30 @@ static void rewrite_masked_fill(struct map *names, Onnx__Node *scatter)
     const Onnx__Node *search = source_of(names, transpose, 0, "NonZero", 1);
     const Onnx__Node *flatten = source_of(names, scatter, 2, "Reshape", 2);
     const Onnx__Node *expand = source_of(names, flatten, 0, "Expand", 2);
-    if (!search || !expand || !swaps_two_axes(transpose))
+    if (!search || !expand || !swaps_two_axes(transpose) || !look_up(names, expand->inputs[0])->is_single)
         return;
     bypass(names, &scatter->inputs[1], transpose, search);
     bypass(names, &scatter->inputs[2], flatten, expand);
     scatter->kind = (char *)onnx_masked_fill.name;
+}
+
+static bool has_one_element(const Onnx__Tensor *tensor)
+{
+    bool is_single = true;
+    for (size_t i = 0; i < tensor->n_dims; i++)
+        is_single &= tensor->dims[i] == 1;
+    return is_single;
+}
+
+static bool gives_one_constant(struct map *names, const Onnx__Node *node)
+{
+    if (is_kind(node, "Cast", 1) || is_kind(node, "CastLike", 2))
+        return look_up(names, node->inputs[0])->is_single;
+    if (!is_kind(node, "Constant", 0) || node->n_attributes != 1)
+        return false;
+    const Onnx__Attribute *value = node->attributes[0];
+    return value->tensor ? has_one_element(value->tensor)
+                         : value->form == FORM_REAL || value->form == FORM_INTEGER;
 }
 
 void rewrite_idioms(Onnx__Graph *graph)
@@ -84,12 +103,16 @@ void rewrite_idioms(Onnx__Graph *graph)
     struct map names = {0};
     for (size_t i = 0; i < graph->n_outputs; i++)
         look_up(&names, graph->outputs[i]->name)->n_uses++;
+    for (size_t i = 0; i < graph->n_initialisers; i++)
+        look_up(&names, graph->initialisers[i]->name)->is_single = has_one_element(graph->initialisers[i]);
     for (size_t i = 0; i < graph->n_nodes; i++) {
         Onnx__Node *node = graph->nodes[i];
         for (size_t j = 0; j < node->n_inputs; j++)
             look_up(&names, node->inputs[j])->n_uses++;
-        if (node->n_outputs == 1)
-            look_up(&names, node->outputs[0])->producer = node;
+        if (node->n_outputs != 1)
+            continue;
+        look_up(&names, node->outputs[0])->producer = node;
+        look_up(&names, node->outputs[0])->is_single = gives_one_constant(&names, node);
     }
     for (size_t i = 0; i < graph->n_nodes; i++)
         if (is_kind(graph->nodes[i], "ScatterND", 3))

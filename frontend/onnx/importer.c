@@ -140,7 +140,7 @@ bool check_inputs(struct call *call, const struct onnx_operator *row)
 static struct node *call_operator(struct call *call, const struct onnx_operator *row)
 {
     struct onnx_operator at_run_time = *row;
-    at_run_time.known = call->importer->capacities.count ? 0 : row->known;
+    at_run_time.known = 0;
     if (!check_inputs(call, &at_run_time) || !assign_roles(call, row))
         return NULL;
     guard_gradients(call, row);

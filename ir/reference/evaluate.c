@@ -94,6 +94,7 @@ static bool compute(const struct evaluation *evaluation)
     enum op op = evaluation->node->op;
     switch (op) {
     case OP_GRADIENT: return diag_error(evaluation->diag, "internal error: the graph is not differentiated");
+    case OP_SEARCH:
     case OP_SCATTER_REDUCE:
     case OP_SEGMENT_REDUCE: return evaluate_scatter(evaluation);
     case OP_SUPPRESS: return evaluate_suppress(evaluation);

@@ -1,4 +1,4 @@
-/* scatter_reduce and segment_reduce. */
+/* scatter_reduce, segment_reduce and search. */
 #include "ir/reference/evaluation.h"
 
 #include <stdlib.h>
@@ -38,6 +38,7 @@ static void scatter(const struct evaluation *evaluation, const struct tensor *up
 {
     const int64_t *dims = updates->type.dims, *own = indices->type.dims;
     int64_t rows = evaluation->node->attributes.scatter.rows;
+    fill_with_identity(evaluation);
     for (int64_t i = 0, count = type_count(&updates->type); i < count; i++) {
         int64_t inner = i % dims[2], along = i / dims[2] % dims[1], outer = i / dims[2] / dims[1];
         int64_t row =
@@ -51,10 +52,28 @@ static void reduce_segments(const struct evaluation *evaluation, const struct te
                             const int64_t *end)
 {
     int64_t width = x->type.dims[1];
+    fill_with_identity(evaluation);
     for (int64_t row = 0; row < evaluation->node->attributes.scatter.rows; row++)
         for (int64_t i = MAX(begin[row], 0); i < MIN(end[row], x->type.dims[0]); i++)
             for (int64_t column = 0; column < width; column++)
                 combine(evaluation, row * width + column, x, i * width + column);
+}
+
+static void search(const struct tensor *result, const struct tensor *sorted, const struct tensor *values)
+{
+    int64_t length = sorted->type.dims[1], n_values = type_count(&values->type);
+    for (int64_t i = 0, count = type_count(&result->type); i < count; i++) {
+        const int64_t *row = (const int64_t *)sorted->data + i / result->type.dims[1] * length;
+        int64_t low = 0, high = length;
+        while (low < high) {
+            int64_t middle = (low + high) / 2;
+            if (row[middle] < ((const int64_t *)values->data)[i % n_values])
+                low = middle + 1;
+            else
+                high = middle;
+        }
+        ((int64_t *)result->data)[i] = low;
+    }
 }
 
 bool evaluate_scatter(const struct evaluation *evaluation)
@@ -63,8 +82,9 @@ bool evaluate_scatter(const struct evaluation *evaluation)
     bool ok = true;
     for (int i = 0; ok && i < evaluation->node->n_inputs; i++)
         ok = evaluation_widen(&evaluation->operands[i], &operands[i], evaluation->diag);
-    fill_with_identity(evaluation);
-    if (ok && evaluation->node->op == OP_SCATTER_REDUCE)
+    if (ok && evaluation->node->op == OP_SEARCH)
+        search(evaluation->result, &operands[0].tensor, &operands[1].tensor);
+    else if (ok && evaluation->node->op == OP_SCATTER_REDUCE)
         scatter(evaluation, &operands[0].tensor, &operands[1].tensor);
     else if (ok)
         reduce_segments(evaluation, &operands[0].tensor, operands[1].tensor.data, operands[2].tensor.data);

@@ -2,6 +2,7 @@
 
 #include "passes/rewrite.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -54,6 +55,10 @@ static double fetches(const struct node *node)
         return node_flops(node) / 2 / (double)type_count(&node->type);
     if (node_class(node) == CLASS_REDUCE)
         return (double)type_count(&node->inputs[0]->type) / (double)type_count(&node->type);
+    if (node->op == OP_SEARCH)
+        return 1 + log2((double)node->inputs[0]->type.dims[1]);
+    if (node->op == OP_SEGMENT_REDUCE) /* on average, and a loop in any case */
+        return MAX(2, (double)node->inputs[0]->type.dims[0] / (double)node->type.dims[0]);
     if (node->op == OP_CUMSUM)
         return (double)node->type.dims[node->attributes.axis];
     for (int axis = 0; node_class(node) == CLASS_WINDOW && axis < node->type.rank; axis++)

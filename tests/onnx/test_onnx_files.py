@@ -178,7 +178,9 @@ def test_an_assignment_under_a_mask(mpc):
     inputs = X | {"mask": X["x"] % 2 == 0}
     outputs = mpc.run(save(mpc, body, inputs, c=9.0, flat=[-1]), inputs, target="host")
     np.testing.assert_array_equal(outputs["y"], [[1, 9, 3], [9, 5, 9]])
-    assert "only to put one value" in refusal(mpc, save(mpc, body, inputs, c=W, flat=[-1]))
+    doubled = body.replace("repeated =", "old = GatherND(x, places) c = Add(old, old) repeated =")
+    outputs = mpc.reference(save(mpc, doubled, inputs, flat=[-1]), inputs)
+    np.testing.assert_array_equal(outputs["y"], [[1, 4, 3], [8, 5, 12]])
     outputs = mpc.reference(save(mpc, body, inputs, "y, places", c=9.0, flat=[-1]), inputs)
     np.testing.assert_array_equal(outputs["places"], np.argwhere(inputs["mask"]))
 

@@ -83,6 +83,13 @@ def test_a_capacity_that_is_too_small_fails_the_run(mpc, rng):
         assert "more entries than the capacity of 30" in mpc.error("run", *way, *mpc.inputs(candidates(rng)))
 
 
+def test_a_traced_count_must_hold_in_the_run(mpc):
+    x = {"x": np.float32([0, 3, 0, 4, 5])}
+    model = save(mpc, "places = NonZero(x) y = Reshape(places, traced)", x, traced=[3, 1])
+    assert mpc.reference(model, x)["y"].tolist() == [[1], [3], [4]]
+    assert "do not fill the shape" in mpc.error("run", model, "--reference", *mpc.inputs({"x": x["x"] + 1}))
+
+
 def test_a_selection_from_constants_has_a_fixed_shape(mpc):
     x = {"x": np.float32([[1, 2]])}
     model = save(

@@ -104,6 +104,12 @@ struct value wrapped(struct writer *writer, const struct node *node, struct valu
 /* loops.c: windows, scans, short reductions, and the contractions that no library runs. */
 struct value loop_value(struct emitter *emitter, const struct node *node, const struct position *position);
 
+/* segments.c: two of loop_value's cases. `per_element` says whether a vector's elements may differ. */
+struct value segment_value(struct emitter *emitter, const struct node *node, const struct position *position,
+                           bool per_element);
+struct value search_value(struct emitter *emitter, const struct node *node, const struct position *position,
+                          bool per_element);
+
 /* watch.c: the first two do nothing for a node that the guard does not watch. */
 void watch_load(struct emitter *emitter, const struct node *node, struct value value);
 void watch_store(struct emitter *emitter, const struct node *node, struct value value,

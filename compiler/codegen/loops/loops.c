@@ -256,39 +256,6 @@ static struct value winning_tap(struct loop *loop, const struct position *positi
     return define(writer, "int", winner, "%s < 0 ? 0 : %s", winner.text, winner.text);
 }
 
-/* The elements of a vector may have different segments, and then go on together until the longest ends. */
-static struct value segment_value(struct loop *loop, const struct position *position, bool per_element)
-{
-    struct emitter *emitter = loop->emitter;
-    struct writer *writer = &emitter->writer;
-    const struct node *node = loop->node;
-    struct node reduction = {.op = reduction_op((enum scatter_reduction)node->attributes.scatter.reduction),
-                             .type = node->type};
-    long long count = node->inputs[0]->type.dims[0];
-    struct position row = {position->at[0]}, term = *position;
-    struct value begin = node_value(emitter, node->inputs[1], &row),
-                 end = node_value(emitter, node->inputs[2], &row);
-    begin = define(writer, "int", begin, "%s < 0 ? 0 : %s", begin.text, begin.text);
-    end = define(writer, "int", end, "%s > %lld ? %lld : %s", end.text, count, count, end.text);
-    struct value length = define(writer, "int", both(begin, end), "%s > %s ? %s - %s : 0", end.text,
-                                 begin.text, end.text, begin.text);
-    const char *steps = define_variable(writer, "int", false, "0").text, *step = fresh_name(writer, 'j');
-    statement(writer, here(writer, length.per_element), "%s = %s > %s ? %s : %s;", steps, length.text, steps,
-              length.text, steps);
-    struct value total =
-        define_variable(writer, compute_type(node->type.dtype), per_element, identity_of(writer, &reduction));
-    open_block(writer, FORMAT(writer, "UNROLL_4 for (int %s = 0; %s < %s; %s++)", step, step, steps, step));
-    struct value counts =
-        define(writer, "int", both(length, here(writer, false)), "%s < %s", step, length.text);
-    term.at[0] = index_variable(
-        writer, define(writer, "int", counts, "%s ? %s + %s : 0", counts.text, begin.text, step), count);
-    struct value value = node_value(emitter, node->inputs[0], &term);
-    statement(writer, here(writer, per_element), "%s = %s ? %s : %s;", total.text, counts.text,
-              FORMAT(writer, "(%s)", combination(writer, &reduction, total.text, value.text)), total.text);
-    close_loops(loop);
-    return total;
-}
-
 struct value loop_value(struct emitter *emitter, const struct node *node, const struct position *position)
 {
     struct writer *writer = &emitter->writer;
@@ -298,8 +265,8 @@ struct value loop_value(struct emitter *emitter, const struct node *node, const 
     for (int axis = 0; axis < node->type.rank; axis++)
         per_element |= position->at[axis]->per_element;
     emitter->loops = true;
-    if (node->op == OP_SEGMENT_REDUCE)
-        return segment_value(&loop, position, per_element);
+    if (node->op == OP_SEGMENT_REDUCE || node->op == OP_SEARCH)
+        return (node->op == OP_SEARCH ? search_value : segment_value)(emitter, node, position, per_element);
     if (node->op == OP_WINDOW_ARGMAX)
         return winning_tap(&loop, position, per_element);
     const struct value *found = node->op == OP_WINDOW_MAX ? *found_maximum(emitter, node, position) : NULL;
