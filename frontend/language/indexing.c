@@ -1,6 +1,6 @@
 /* x[...] on lists and tensors, by Python's rules. */
 #include "frontend/language/interpreter.h"
-#include "ir/build.h"
+#include "ir/counts.h"
 
 #include <inttypes.h>
 
@@ -92,9 +92,9 @@ static void keep_axes(struct selection *selection, int count)
 
 struct node *gathered(struct interpreter *in, struct node *table, struct node *indices, int64_t axis)
 {
-    if (in->taken && dtype_is_integer(indices->type.dtype))
-        indices =
-            build_where(in->graph, in->taken, indices, build_integer(in->graph, indices->type.dtype, 0));
+    if (in->graph->taken && dtype_is_integer(indices->type.dtype))
+        indices = build_where(in->graph, in->graph->taken, indices,
+                              build_integer(in->graph, indices->type.dtype, 0));
     return build_gather(in->graph, table, indices, axis);
 }
 
@@ -109,6 +109,30 @@ static bool select_by_tensor(struct interpreter *in, struct selection *selection
     return built(in, selection->node).kind;
 }
 
+static bool is_negative(struct value bound)
+{
+    return bound.kind == VALUE_INTEGER && bound.integer < 0;
+}
+
+/* Along a counted axis the end is known only at run time. */
+static bool slice_counted(struct interpreter *in, struct selection *selection, struct value bounds,
+                          int64_t step)
+{
+    struct value start = list_item(bounds, 0), stop = list_item(bounds, 1);
+    int64_t size = selection->node->type.dims[selection->axis];
+    int64_t most = is_negative(start) ? -MAX(start.integer, -size) : size;
+    if (stop.kind != VALUE_NONE && !is_negative(stop))
+        most = MIN(most, stop.integer);
+    selection->node =
+        build_between(in->graph, selection->node, selection->axis,
+                      build_integer(in->graph, DTYPE_I64, start.kind == VALUE_NONE ? 0 : start.integer),
+                      build_integer(in->graph, DTYPE_I64, stop.kind == VALUE_NONE ? size : stop.integer),
+                      step, divide_up(most, MIN(step, size)));
+    if (selection->node)
+        keep_axes(selection, 1);
+    return built(in, selection->node).kind;
+}
+
 static bool select_axis(struct interpreter *in, struct selection *selection,
                         const struct subscript *subscript)
 {
@@ -120,6 +144,18 @@ static bool select_axis(struct interpreter *in, struct selection *selection,
     if (is_slice ? !resolve_slice(in, subscript->value, size, &span)
                  : !resolve_position(in, selection->target, subscript->value, size, &span.start))
         return false;
+    struct node *count = node_count(selection->node, selection->axis);
+    if (count && is_negative(subscript->value)) {
+        struct node *place = build_binary(in->graph, OP_ADD, count,
+                                          build_integer(in->graph, DTYPE_I64, subscript->value.integer));
+        selection->node = place ? gathered(in, selection->node, place, selection->axis) : NULL;
+        return built(in, selection->node).kind;
+    }
+    struct value step = is_slice ? list_item(subscript->value, 2) : NONE;
+    bool is_whole =
+        span.count == size && span.step == 1 && !(is_slice && is_negative(list_item(subscript->value, 0)));
+    if (count && is_slice && !is_whole && !is_negative(step))
+        return slice_counted(in, selection, subscript->value, step.kind == VALUE_NONE ? 1 : step.integer);
     selection->node =
         build_slice(in->graph, selection->node, selection->axis++, span.start, span.count, span.step);
     if (is_slice)

@@ -49,7 +49,6 @@ struct interpreter {
     /* For blocks that are part of an imported model: the importer's own builtins, and what they work on. */
     const struct builtin *host_builtins;
     void *host;
-    struct node *taken; /* a bool that is false where this code is to have no effect at run time, or NULL */
 
     struct context context;
     struct location location; /* of the work in hand; always in the user's code */

@@ -208,7 +208,6 @@ static void enter_node(struct interpreter *in, struct call *call, const struct b
     in->location = is_users ? block->syntax->location : layer->location;
     in->context = (struct context){.realm = block->realm, .path = is_users ? layer->name : ""};
     in->host = call;
-    in->taken = call->importer->taken;
 }
 
 /* A standard block may leave attributes to the operators that it calls. */

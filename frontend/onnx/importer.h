@@ -45,8 +45,6 @@ struct importer {
     struct weights *states; /* of a training step */
     const struct model_options *options;
     struct evidence *evidence; /* of a training step: about each initialiser, by node id */
-    /* Inside the branches of Ifs that decide at run time: whether all of them are taken. Otherwise NULL. */
-    struct node *taken;
     struct operator_blocks *blocks;
     struct map capacities;            /* int64_t, by the node that import_size made */
     int64_t capacity;                 /* of every selection, from --set; 0 leaves the default */

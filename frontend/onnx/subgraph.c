@@ -49,14 +49,13 @@ bool subgraph_import(struct call *call, const struct subgraph *subgraph, struct 
 {
     struct importer *importer = call->importer;
     const struct layer *layer = call->graph->layer;
-    struct node *outer = importer->taken;
+    struct node *outer = call->graph->taken;
     if (condition)
-        importer->taken = call->graph->taken =
-            outer ? build_binary(call->graph, OP_AND, outer, condition) : condition;
+        call->graph->taken = outer ? build_binary(call->graph, OP_AND, outer, condition) : condition;
     struct scope scope = scope_inside(&subgraph->scope);
     bool imported = !call_failed(call) && import_once(importer, subgraph->source, &scope, inputs, outputs);
     map_release(&scope.names);
-    importer->taken = call->graph->taken = outer;
+    call->graph->taken = outer;
     call->graph->layer = layer;
     return imported;
 }

@@ -304,7 +304,7 @@ struct node *latest_statistic(const struct call *call, int index)
 void move_statistic(struct call *call, int index, struct node *next)
 {
     struct weight *state = state_at(call, index);
-    struct node *taken = call->importer->taken;
+    struct node *taken = call->graph->taken;
     if (state)
         state->next = taken ? build_where(call->graph, taken, next, latest_statistic(call, index)) : next;
 }

@@ -77,14 +77,14 @@ class Experts(nn.Module):
         y = torch.zeros_like(x)
         for number, expert in enumerate(self.experts):
             token, rank = torch.where(chosen == number)
-            y.index_add_(0, token, expert(x[token]).abs().sqrt() * shares[token, rank, None])
+            y.index_add_(0, token, expert(x[token]).tanh() * shares[token, rank, None])
         known = labels >= 0
         return functional.cross_entropy(y[known], labels[known]) + y[y > 0.5].log().mean()
 
 
 def test_gradients_pass_through_selections(device):
     model = Experts().to(device)
-    batch = torch.randn(12, 6, device=device), torch.arange(12, device=device) % 5 - 1
+    batch = torch.randn(12, 6).to(device), torch.arange(12, device=device) % 5 - 1
     optimizer = torch.optim.SGD(model.parameters(), 1)
     plan = mpc.compile(model, batch, optimizer=optimizer, precision="fp32", tune="off")
     loss = model(*batch)
@@ -93,6 +93,15 @@ def test_gradients_pass_through_selections(device):
     optimizer.step()
     for name, value in plan.state_dict().items():
         assert_same(torch.from_numpy(value), model.state_dict()[name].cpu())
+
+
+def test_several_batch_sizes():
+    def function(x):
+        return x[x[:, 0] > 0] * 2
+
+    plan = mpc.compile(Function(function), torch.randn(4, 3), set={"batch": [4, 8]}, tune="off")
+    for x in (torch.randn(4, 3), torch.randn(8, 3)):
+        assert_all_close([plan(x)], [function(x)])
 
 
 def test_a_run_fails_where_a_checked_capacity_is_too_small():

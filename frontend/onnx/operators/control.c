@@ -60,7 +60,7 @@ static bool are_known_and_inside(struct call *call, const struct node *indices, 
 
 struct node *guard_indices(struct call *call, struct node *indices, int64_t size)
 {
-    struct node *taken = call->importer->taken;
+    struct node *taken = call->graph->taken;
     if (!taken || !indices || are_known_and_inside(call, indices, size))
         return indices;
     return build_where(call->graph, taken, indices, build_integer(call->graph, indices->type.dtype, 0));
@@ -69,13 +69,13 @@ struct node *guard_indices(struct call *call, struct node *indices, int64_t size
 void guard_gradients(struct call *call, const struct onnx_operator *row)
 {
     struct importer *importer = call->importer;
-    for (int i = 0; importer->options->train && importer->taken && i < call->n_inputs; i++) {
+    for (int i = 0; importer->options->train && call->graph->taken && i < call->n_inputs; i++) {
         struct node *x = call_input(call, i);
         if (!x || !dtype_is_float(x->type.dtype) || !runtime_source(importer, x) ||
             (i < MAX_RANK && row->statistics & INPUT(i)))
             continue;
         struct node *guarded =
-            build_where(call->graph, importer->taken, x, build_unary(call->graph, OP_DETACH, x));
+            build_where(call->graph, call->graph->taken, x, build_unary(call->graph, OP_DETACH, x));
         call->inputs[i].tensor = guarded ? guarded : x;
     }
     call->x = call_input(call, 0);
