@@ -242,6 +242,8 @@ static const struct tensor_kernel *choose_kernel(const struct group *group)
     const struct tensor_kernel *best = group->kernels.list.items;
     if (group->selection.level != TUNE_OFF)
         return find_kernel(group, group->selection.data);
+    if (getenv("MPC_ALWAYS_FUSE"))
+        return best;
     return best && best->seconds < (*group->alone ? 1 : trusted_lead) * group->separate_estimate ? best
                                                                                                  : NULL;
 }

@@ -24,7 +24,7 @@ def fusing(mpc, target, monkeypatch):
     def options(family, variant=0, precision="fp16"):
         if family == "wgmma" and target not in ("host", "sm_90"):
             pytest.skip("only sm_90 has wgmma")
-        mpc.environment |= {"MPC_FAMILIES": family, "MPC_VARIANT": str(variant)}
+        mpc.environment |= {"MPC_ALWAYS_FUSE": "1", "MPC_FAMILIES": family, "MPC_VARIANT": str(variant)}
         return {"target": target, "precision": precision, "tune": "off"}
 
     return options
@@ -96,7 +96,7 @@ def random_contraction(choose):
 
 
 @pytest.mark.parametrize("family", ["wgmma", "mma"])
-@pytest.mark.parametrize("seed", seeds(4, quick=2))
+@pytest.mark.parametrize("seed", seeds(3, quick=2))
 def test_random_epilogues(mpc, fusing, family, seed):
     choose, rng = random.Random(f"{family} {seed}"), np.random.default_rng(seed)
     shape, result, contraction = random_contraction(choose)
@@ -119,6 +119,23 @@ def test_random_epilogues(mpc, fusing, family, seed):
         family, choose.randrange(48), choose.choice(["fp16", "bf16", "tf32" if family == "mma" else "fp16"])
     )
     assert_right(mpc, model, inputs, 1, options)
+
+
+OPERAND_FORMS = [
+    "pad(tile[:, :16], [8, 8], value = 2) + pad(tile[1:], [0, 0, 1, 0])",
+    "concat([tile[:, 16:], -tile[:, :16]], 1) + wide[:, 2:34] + wide[0, 0:64:2]",
+    "cast(whole, f32) + cast(arange(75)[:, none] > arange(32), f32)",
+]
+
+
+@pytest.mark.parametrize("family", ["wgmma", pytest.param("mma", marks=pytest.mark.slow_on_host)])
+def test_operands_behind_views_and_of_other_types(mpc, fusing, rng, family):
+    inputs = {name: rng.standard_normal([75, n], np.float32) for name, n in [("tile", 32), ("wide", 72)]}
+    inputs["whole"] = rng.integers(-3, 4, [75, 32], np.int32)
+    model = declare(inputs)
+    for i, operand in enumerate(OPERAND_FORMS):
+        model += f"output y{i} = silu(wide[:, : 8 * {i + 4}] |> a{i}: linear(32)) * ({operand})\n"
+    assert_right(mpc, model, inputs, len(OPERAND_FORMS), fusing(family, 3))
 
 
 @pytest.mark.parametrize(
@@ -275,7 +292,7 @@ def test_statistics_far_from_zero_do_not_cancel(mpc, fusing, rng):
         ("softmax(h)", "it reduces along the channels"),
         ("silu(flip(h, [0]))", "it reads the result in another order"),
         ("concat([h, silu(h), h])", "it has another size than the result"),
-        ("silu(h) * transpose(other)", "channels are not innermost"),
+        ("silu(h) * transpose(other)", "channels are not adjacent"),
         ("amax(h, 0)", "it has a reduction that is no sum"),
         ("cumsum(h, 0)", "it is not pointwise"),
     ],

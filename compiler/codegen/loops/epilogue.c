@@ -163,7 +163,7 @@ static struct value fetch_in_epilogue(struct emitter *emitter, const struct node
     struct value address = index_value(writer, place->address), needs = both(address, condition);
     bool of_row = needs.scope && needs.scope != writer->outermost;
     if (place->run == 1 && needs.per_element && (of_row || !address.per_element))
-        refuse(walk->writing, "reads a tensor whose channels are not innermost");
+        refuse(walk->writing, "reads a tensor whose channels are not adjacent and aligned");
     if (of_row && needs.scope->outer != writer->outermost)
         refuse(walk->writing, "reads another tensor inside a window");
     int number = walk->n_fields++;

@@ -193,6 +193,8 @@ double wgmma_estimate(const struct wgmma_problem *problem, const struct wgmma_ti
         tiling->consumers.count > 1 ? fmax(main_loop, (main_loop + epilogue) / 2) : main_loop + epilogue;
     double cycles = costs->wgmma_launch_cycles + (double)(count_waves(tiling) - 1) * fmax(period, store) +
                     main_loop + epilogue + store / 2;
+    if (problem->generated && problem->generated->sums)
+        cycles += costs->wgmma_generated_finish_cycles;
     return (cycles + (tiling->cluster > 1 ? costs->wgmma_cluster_cycles : 0)) / GEMM_HERTZ;
 }
 
