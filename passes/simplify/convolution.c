@@ -75,6 +75,15 @@ static void move_blocks_to_channels(struct graph *graph, struct conv *conv, cons
     conv->w = space_to_depth(graph, conv->w, block, channel_last);
 }
 
+/* As an image has, or the few frames that a video's first convolution stacks. Those must then fit one K step
+ * of 64, unless the result is a GEMM. */
+static bool has_few_channels(int64_t channels, const int64_t *filter, const int64_t *stride)
+{
+    bool is_patch = filter[0] == stride[0] && filter[1] == stride[1];
+    return channels <= 4 ||
+           (channels < 16 && channels != 8 && (is_patch || stride[0] * stride[1] <= 64 / channels));
+}
+
 static const char *move_pixels(struct graph *graph, struct conv *conv, const struct type *y)
 {
     const struct conv_attributes *shape = &conv->attributes.conv;
@@ -86,8 +95,8 @@ static const char *move_pixels(struct graph *graph, struct conv *conv, const str
         move_blocks_to_channels(graph, conv, y, filter, true);
         return "the filter covers its whole image, so this is a GEMM";
     }
-    if (x[1] > 4 || stride[0] * stride[1] == 1 || w[2] < stride[0] || w[3] < stride[1] ||
-        type_count(&conv->x->type) > MAX_ELEMENTS / 8)
+    if (!has_few_channels(x[1], filter, stride) || stride[0] * stride[1] == 1 || w[2] < stride[0] ||
+        w[3] < stride[1] || type_count(&conv->x->type) > MAX_ELEMENTS / 8)
         return NULL;
     move_blocks_to_channels(graph, conv, y, stride, false);
     return "each stride's block of pixels became channels, since tensor cores need more than a few";

@@ -5,6 +5,7 @@ import pytest
 
 from convolutions import Conv, assert_exact_forward, assert_exact_gradients, forward_model
 from harness import assert_close
+from random_checks import seeds
 
 
 def depthwise(shape, kernel, options="", multiplier=1, transposed=False):
@@ -56,6 +57,37 @@ def test_gradients_are_exact(mpc, target, rng, convs, precision):
     assert_exact_gradients(mpc, convs, rng, target=target, precision=precision)
 
 
+def random_depthwise(rng):
+    def pair(least, most):
+        return rng.integers(least, most + 1, 2).tolist()
+
+    kernel, dilation, transposed = (
+        pair(1, rng.choice([3, 12])),
+        pair(1, rng.choice([1, 3])),
+        rng.random() < 0.3,
+    )
+    padding = [int(rng.integers((size + 1) // 2 if transposed else size + 1)) for size in kernel]
+    least = [
+        1 if transposed else max((k - 1) * d + 1 - 2 * p, 1)
+        for k, d, p in zip(kernel, dilation, padding, strict=True)
+    ]
+    shape = [
+        int(rng.integers(1, 4)),
+        int(rng.choice([2, 3, 8, 20, 37, 72])),
+        *np.add(least, pair(0, 20)).tolist(),
+    ]
+    options = f"stride = {pair(1, rng.choice([1, 4]))}, padding = {padding}, dilation = {dilation}"
+    return depthwise(shape, kernel, options, 1 if transposed else int(rng.choice([1, 1, 2])), transposed)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 1))
+def test_random_shapes_have_exact_results_and_gradients(mpc, target, seed):
+    rng = np.random.default_rng(seed)
+    convs = [random_depthwise(rng) for _ in range(3)]
+    assert_exact_forward(mpc, convs, rng, target=target, precision="fp16")
+    assert_exact_gradients(mpc, convs, rng, target=target, precision="fp16")
+
+
 EPILOGUES = [
     "silu({y} * 0.3 + 0.1) + {x}",
     "mean(hardswish({y}), [2, 3])",
@@ -99,3 +131,13 @@ def test_an_infinity_reaches_only_the_pixels_that_it_meets(mpc, target):
     expected = np.zeros((1, 2, 9, 9))
     expected[0, 1, 2:5, 4:7] = np.inf
     np.testing.assert_array_equal(mpc.run(model, {"x": x}, target=target, precision="bf16")["y"], expected)
+
+
+def test_the_guard_repeats_an_overflow_in_fp32(mpc, target, rng):
+    model = """input x: f32[8, 64, 14, 14]
+        h = x |> a: conv2d(256, 3, 1, 1) |> relu |> d: conv2d(256, 5, 1, 2, groups = 256) |> silu
+        output y = mean(h, [2, 3]) + mean(h |> b: conv2d(256, 1), [2, 3])"""
+    plan = mpc.compile(model, target=target)
+    assert "f16[8, 256, 14, 14]" in str(mpc.explain(plan))
+    inputs = {"x": 1e5 * rng.standard_normal((8, 64, 14, 14), np.float32)}
+    assert_close(mpc.run(plan, inputs)["y"], mpc.reference(model, inputs)["y"], "auto")

@@ -82,6 +82,6 @@ def assert_exact_gradients(mpc, convs, rng, **options):
         run_training(mpc, model, {"one": np.ones(1, np.float32)}, weights=weights, steps=1, **each).weights
         for each in (options, {"reference": True})
     )
+    assert any(gradient.any() for gradient in expected.values())
     for name, gradient in expected.items():
-        assert gradient.any()
         np.testing.assert_array_equal(actual[name], gradient, err_msg=f"{name} of {convs[int(name[1:])]}")

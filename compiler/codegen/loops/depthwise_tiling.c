@@ -170,14 +170,15 @@ static void share_sums(const struct node *conv, struct depthwise_tiling *tiling,
     bool filter = conv->op == OP_CONV_FILTER;
     int64_t tap_tiles = filter ? tiling->taps[0].tiles * tiling->taps[1].tiles : 1;
     int64_t terms = pixel_tiles(tiling) * (tiling->sums_batch ? tiling->batch : 1);
-    int most_threads = tiling->sums_batch ? 512 : 128;
     tiling->tap_columns = (int)even_part(tap_tiles, 8);
     tiling->columns = tiling->lanes * tiling->tap_columns;
     int64_t tiles = divide_up(tiling->vectors, tiling->lanes) * divide_up(tap_tiles, tiling->tap_columns) *
                     (tiling->sums_batch ? 1 : tiling->batch);
-    int64_t holders = even_part(terms, most_threads / tiling->columns), steps = divide_up(terms, holders);
+    bool is_deep = tiling->sums_batch || 8 * tiles < multiprocessors; /* many blocks would share each sum */
+    int64_t holders = even_part(terms, (is_deep ? 512 : 128) / tiling->columns),
+            steps = divide_up(terms, holders);
     int64_t wanted =
-        tiling->sums_batch ? MAX(multiprocessors / tiles, 1) : divide_up(8 * (int64_t)multiprocessors, tiles);
+        is_deep ? MAX(multiprocessors / tiles, 1) : divide_up(8 * (int64_t)multiprocessors, tiles);
     tiling->iterations = divide_up(steps, MIN(wanted, steps));
     tiling->splits = (int)divide_up(steps, tiling->iterations);
     tiling->threads = (int)holders * tiling->columns;
