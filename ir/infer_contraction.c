@@ -111,6 +111,8 @@ static bool check_bias(const struct rule *rule, const struct type *scores)
     struct type period = *scores, rows = *bias;
     if (bias->rank == 4 && bias->dims[0] > 1 && scores->dims[0] % bias->dims[0] == 0)
         period.dims[0] = bias->dims[0];
+    if (bias->rank == 4 && bias->dims[3] == round_up(scores->dims[3], 8))
+        period.dims[3] = bias->dims[3];
     struct type both = period;
     if (!infer_broadcast(&both, bias) || !type_same_shape(&both, &period))
         return rule_refuse(rule, "the bias %s does not broadcast to the scores %s", NAME(bias), NAME(scores));

@@ -198,9 +198,11 @@ static void attend_tasks(void *context, int64_t begin, int64_t end)
 
 static struct tensor for_each_score(const struct tensor *operand, struct type scores)
 {
-    if (operand->type.rank == 4)
-        scores.dims[0] = operand->type.dims[0];
-    return tensor_broadcast(operand, &scores);
+    if (operand->type.rank < 4)
+        return tensor_broadcast(operand, &scores);
+    struct tensor unpadded = tensor_slice(operand, 3, 0, MIN(operand->type.dims[3], scores.dims[3]));
+    scores.dims[0] = operand->type.dims[0];
+    return tensor_broadcast(&unpadded, &scores);
 }
 
 bool evaluate_attention(const struct evaluation *evaluation)

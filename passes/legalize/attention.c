@@ -11,7 +11,7 @@
 static const double least_offset = 0x1p10; /* a kernel skips the rows whose offset is 0 */
 static const double beyond_fp16 = 0x1p17;
 
-enum { HEAD_MULTIPLE = 8 };
+enum { HEAD_MULTIPLE = 8, MOST_WINDOW_KEYS = 256, WIDEST_WINDOW_HEAD = 64 };
 enum { QUERY, KEY, VALUE, OUTPUT, OUTPUT_GRADIENT, LOG_SUM };
 
 static struct node *as_type(struct graph *graph, struct node *x, enum dtype dtype)
@@ -64,6 +64,17 @@ static struct node *row_shift(struct graph *graph, struct node *highest, bool is
     return build_where(graph, build_with_scalar(graph, OP_EQUAL, highest, -INFINITY), zero, shift);
 }
 
+/* Aligned rows are read 16 bytes at a time. cuDNN does not take the padding, so only sizes at which it would
+ * lose anyway get it. */
+static struct node *with_aligned_rows(struct graph *graph, const struct node *node, struct node *bias)
+{
+    const int64_t *k = node->inputs[KEY]->type.dims;
+    bool pays = bias && bias->type.dims[2] > 1 && dtype_is_half(node->type.dtype) && k[2] % 8 &&
+                k[2] <= MOST_WINDOW_KEYS &&
+                MAX(k[3], node->inputs[VALUE]->type.dims[3]) <= WIDEST_WINDOW_HEAD;
+    return pays ? build_pad(graph, bias, 3, 0, round_up(k[2], 8) - k[2], 0) : bias;
+}
+
 /* Gives the attention a bias of its own type. Softmax ignores a shift along its row, so subtracting the row's
  * largest bias brings any mask into FP16's range. Where that may be huge, it becomes the attention's offset.
  * A row of -inf stays, and gives zeros. */
@@ -100,7 +111,7 @@ static struct node *with_narrow_bias(struct graph *graph, const struct node *nod
         if (node->op == OP_ATTENTION_BACKWARD && !has_periodic_bias(node))
             operands[LOG_SUM] = build_where(graph, fully_masked, zero, operands[LOG_SUM]);
     }
-    operands[index] = as_type(graph, shifted, node->type.dtype);
+    operands[index] = as_type(graph, with_aligned_rows(graph, node, shifted), node->type.dtype);
     return rebuild(graph, node, operands, count, &attributes, NULL);
 }
 

@@ -55,8 +55,8 @@ struct matmul_description {
  * and d_bias? [B, H, S, T].
  * o = (softmax(q kᵀ scale + bias) * keep) v, and every last stride is 1. H / G adjacent query heads share a
  * head of k and v. The bias has dimensions of 1 where it broadcasts to [B, H, S, T], which is the shape of
- * keep. Its first may also be a divisor of B, after which it repeats. lse is the log of the softmax's
- * denominator, as a row-major f32 [B, H, S, 1] whatever math.dtype is.
+ * keep. Its first may also be a divisor of B, after which it repeats, and its last may be T rounded up to 8.
+ * lse is the log of the softmax's denominator, as a row-major f32 [B, H, S, 1] whatever math.dtype is.
  *
  * The offset is an f32 for each row of the bias, which has been subtracted from that row. It is added to each
  * score and subtracted again, in FP32, which rounds the score as the whole bias would have. */

@@ -19,9 +19,10 @@ static const struct tensor_case attention_cases[] = {
     {WITH_STATISTICS, .attention = {1, 3, 70, 3, 8, {1, 3, 70, 1}, .value_depth = 128}},
     {WITH_STATISTICS, .attention = {2, 4, 300, 300, 16, .causal = true, .key_heads = 2},
      .multiprocessors = 3},
-    {WITH_OFFSET | WITH_MASK | WITH_STATISTICS, .attention = {6, 2, 49, 49, 32, {3, 2, 49, 49}}},
+    {WITH_OFFSET | WITH_MASK | WITH_STATISTICS, .attention = {6, 2, 49, 49, 32, {3, 2, 49, 56}}},
     {WITH_OFFSET | WITH_KEEP | WITH_BF16, .attention = {3, 3, 20, 280, 24, {3, 1, 1, 280}, .key_heads = 1}},
     {WITH_STATISTICS, .attention = {1, 2, 140, 110, 256, .causal = true, .value_depth = 200, .key_heads = 1}},
+    {WITH_BF16 | WITH_MASK, .attention = {2, 2, 150, 203, 48, {1, 2, 150, 208}, true}},
     /* Only for mma. */
     {WITH_TF32 | WITH_OFFSET | WITH_MASK, .attention = {4, 2, 70, 77, 40, {2, 1, 70, 77}, true, 72, 1}},
 };
@@ -40,7 +41,7 @@ static const struct tensor_case attention_gradient_cases[] = {
     {WITH_GRADIENTS | WITH_NAN, .attention = {3, 2, 9, 1, 8, .value_depth = 104}},
     {WITH_GRADIENTS, .attention = {2, 4, 270, 270, 16, .causal = true, .key_heads = 2}, .multiprocessors = 3},
     {WITH_GRADIENTS | WITH_OFFSET | WITH_MASK | WITH_BIAS_GRADIENT,
-     .attention = {6, 2, 49, 49, 32, {3, 2, 49, 49}}},
+     .attention = {6, 2, 49, 49, 32, {3, 2, 49, 56}}},
     {WITH_GRADIENTS | WITH_OFFSET | WITH_KEEP | WITH_BIAS_GRADIENT | WITH_BF16,
      .attention = {3, 3, 20, 140, 24, {3, 1, 1, 140}, .key_heads = 1}, .multiprocessors = 2},
     /* Only for two passes. */

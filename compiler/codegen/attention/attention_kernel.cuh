@@ -44,6 +44,7 @@ enum {
     ITEMS = ALL_HEADS * PARTS,
     KEY_PANELS = (DEPTH + 63) / 64, /* and those of the queries */
     VALUE_PANELS = (VALUE_DEPTH + 63) / 64,
+    STAGES_BIAS = 0,
     OUTPUTS = (VALUE_DEPTH + 15) / 16 * 8, /* a thread's accumulators */
     VALUE_STEPS = (KEYS + 15) / 16,        /* instructions of the second product */
     QUERY_STAGES = WARPGROUPS * QUERIES_AHEAD

@@ -11,6 +11,13 @@ struct tiling {
     int64_t key_tiles, blocks, shared_bytes; /* what follows from those */
 };
 
+static bool stages_bias(const struct attention_description *attention)
+{
+    return attention->has_bias && stride_of(&attention->bias, 2) &&
+           rows_start_at_multiples(&attention->bias, 8) && element_words(attention) == 1 &&
+           MAX(attention->k.dims[3], attention->v.dims[3]) <= 128;
+}
+
 /* False if it does not fit, or a smaller one gives the same. */
 static bool complete(const struct attention_description *attention, const struct target *target,
                      int64_t row_tiles, int64_t most_keys, struct tiling *tiling)
@@ -20,8 +27,10 @@ static bool complete(const struct attention_description *attention, const struct
     int64_t keys = round_up(divide_up(v[2], key_tiles), 16);
     int64_t words = element_words(attention), key_row = round_up(2 * words * q[3], ROW_BYTES),
             value_row = round_up(2 * words * v[3], ROW_BYTES);
-    *tiling = (struct tiling){row_tiles, keys, divide_up(v[2], keys), q[0] * q[1] * divide_up(q[2], queries),
-                              queries * key_row + MIN(key_tiles, 2) * keys * (key_row + value_row)};
+    int64_t bias_bytes = stages_bias(attention) ? queries * round_up(2 * keys, ROW_BYTES) : 0;
+    *tiling =
+        (struct tiling){row_tiles, keys, divide_up(v[2], keys), q[0] * q[1] * divide_up(q[2], queries),
+                        queries * key_row + MIN(key_tiles, 2) * (keys * (key_row + value_row) + bias_bytes)};
     int64_t masks = (attention->has_bias ? 1 + (attention->bias.dims[2] > 1) : 0) + 2 * !!attention->has_keep;
     return tiling->shared_bytes <= target_shared_bytes(target) && (most_keys == 32 || 2 * keys > most_keys) &&
            row_tiles * (round_up(v[3], 32) / 2 + keys / 2 + words * masks * keys / 8) <= MOST_ACCUMULATORS &&
@@ -52,6 +61,7 @@ static const char *definitions_of(const struct plan_step *step, const struct til
     const struct definition definitions[] = {{"KEYS", tiling->keys},
                                              {"KEY_TILES", tiling->key_tiles},
                                              {"ROW_TILES", tiling->row_tiles},
+                                             {"STAGES_BIAS", stages_bias(&step->attention)},
                                              {"GRID", tiling->blocks}};
     struct text text = {0};
     define_attention_step(&text, step);

@@ -7,9 +7,10 @@
  *     turns into probabilities in its registers (attention_softmax.cuh).
  *
  * Shared memory, in the tiles of attention_tiles.cuh
- *     the queries, then two tiles of keys, then two of values
+ *     the queries, then two tiles of keys, then two of values, and with STAGES_BIAS two of the bias
  *
- * Given by attention_mma.c: KEYS, KEY_TILES, ROW_TILES, GRID, and what attention_step.cuh lists. */
+ * Given by attention_mma.c: KEYS, KEY_TILES, ROW_TILES, STAGES_BIAS, GRID, and what attention_step.cuh lists.
+ */
 #include "compiler/codegen/device/async_copy.cuh"
 #include "compiler/codegen/device/global_memory.cuh"
 #include "compiler/codegen/device/math.cuh"
@@ -24,6 +25,7 @@ enum {
     PARTS = (QUERY_COUNT + BLOCK_QUERIES - 1) / BLOCK_QUERIES,
     KEY_WIDTH = ((DEPTH << TF32) + 15) / 16 * 16, /* this and the next count 16-bit words */
     VALUE_WIDTH = ((VALUE_DEPTH << TF32) + 31) / 32 * 32,
+    BUFFERS = KEY_TILES > 1 ? 2 : 1,
     OUTPUTS = VALUE_WIDTH / 2 >> TF32, /* a thread's accumulators for 16 queries */
     KEY_PANELS = (KEY_WIDTH + 63) / 64,
     VALUE_PANELS = (VALUE_WIDTH + 63) / 64,
@@ -34,22 +36,38 @@ enum {
 enum {
     KEY_TILE = KEY_PANELS * KEYS * 128,
     VALUE_TILE = VALUE_PANELS * KEYS * 128,
+    BIAS_TILE = (KEYS + 63) / 64 * BLOCK_QUERIES * 128,
     Q_AT = 0,
     K_AT = KEY_PANELS * BLOCK_QUERIES * 128,
-    V_AT = K_AT + (KEY_TILES > 1 ? 2 : 1) * KEY_TILE
+    V_AT = K_AT + BUFFERS * KEY_TILE,
+    BIAS_AT = V_AT + BUFFERS * VALUE_TILE
 };
 
 #include "compiler/codegen/attention/attention_order.cuh"
 #include "compiler/codegen/attention/attention_softmax.cuh"
 #include "compiler/codegen/attention/attention_tiles.cuh"
 
-DEVICE void load_keys(const context *given, int head, int tile)
+DEVICE void load_keys(const context *given, int head, int first_query, int tile)
 {
     int first = tile * KEYS, valid = KEY_COUNT - first;
     load_tile(K_AT + tile % 2 * KEY_TILE, KEYS, KEY_WIDTH, 0, KEYS,
               HEAD_OF(given->k, K, head) + first * K_ROW, K_ROW, valid, DEPTH << TF32);
     load_tile(V_AT + tile % 2 * VALUE_TILE, KEYS, VALUE_WIDTH, 0, KEYS,
               HEAD_OF(given->v, V, head) + first * V_ROW, V_ROW, valid, VALUE_DEPTH << TF32);
+    if (STAGES_BIAS)
+        load_tile(BIAS_AT + tile % 2 * BIAS_TILE, BLOCK_QUERIES, KEYS, 0, BLOCK_QUERIES,
+                  HEAD_OF(given->bias, BIAS, head) + (first_query * BIAS_ROW + first), BIAS_ROW,
+                  QUERY_COUNT - first_query, valid);
+}
+
+DEVICE void read_staged_bias(tile_masks *masks, int row, int tile)
+{
+    FOR_UNROLLED (i, KEYS / 16) {
+        unsigned pairs[4];
+        load_square(pairs, BIAS_AT + tile % 2 * BIAS_TILE, BLOCK_QUERIES, row, 16 * i, DOWN_FIRST, 0);
+        EACH (4)
+            masks->bias[l % BIAS_ROWS][2 * i + l / 2] = pairs[l];
+    }
 }
 
 DEVICE void load_factor(unsigned *to, int tile, int rows, int row, int column, int order)
@@ -114,8 +132,11 @@ DEVICE void attend_keys(const context *given, query_rows *rows, int head, int ti
     EACH (ROW_TILES)
         load_masks(&masks[l], given, &rows[l], head, tile);
     multiply_keys(scores, given->warp, K_AT + tile % 2 * KEY_TILE);
-    EACH (ROW_TILES)
+    EACH (ROW_TILES) {
+        if (STAGES_BIAS)
+            read_staged_bias(&masks[l], 16 * (ROW_TILES * given->warp + l), tile);
         run_softmax(probabilities[l], scores[l], &rows[l], &masks[l], tile);
+    }
     if (TF32)
         multiply_tf32_values(rows, probabilities, V_AT + tile % 2 * VALUE_TILE);
     else
@@ -148,7 +169,7 @@ KERNEL(THREADS) heavy(OPERAND_PARAMETERS, float *workspace)
     await_producers();
     load_tile(Q_AT, BLOCK_QUERIES, KEY_WIDTH, 0, BLOCK_QUERIES, HEAD_OF(q, Q, part.head) + first * Q_ROW,
               Q_ROW, QUERY_COUNT - first, DEPTH << TF32);
-    load_keys(&given, part.head, 0);
+    load_keys(&given, part.head, first, 0);
     query_rows rows[ROW_TILES];
     EACH (ROW_TILES)
         start_rows(&rows[l], &given, part.head, own + 16 * l, 1, 1);
@@ -157,7 +178,7 @@ KERNEL(THREADS) heavy(OPERAND_PARAMETERS, float *workspace)
         async_copy_wait();
         barrier();
         if (tile + 1 < tiles)
-            load_keys(&given, part.head, tile + 1);
+            load_keys(&given, part.head, first, tile + 1);
         if (own < QUERY_COUNT && tile < tiles_seen(own + 16 * ROW_TILES))
             attend_keys(&given, rows, part.head, tile);
     }

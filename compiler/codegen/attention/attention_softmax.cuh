@@ -57,7 +57,7 @@ DEVICE void load_masks(tile_masks *masks, const context *given, const query_rows
 {
     FOR_UNROLLED (r, 2) {
         i64 row = least(rows->row + 8 * r, QUERY_COUNT - 1);
-        if (HAS_BIAS && r < BIAS_ROWS)
+        if (HAS_BIAS && !STAGES_BIAS && r < BIAS_ROWS)
             load_mask_row(masks->bias[r % BIAS_ROWS], HEAD_OF(given->bias, BIAS, head) + row * BIAS_ROW,
                           BIAS_COLUMN, BIAS_PAIRED, key_tile);
         if (HAS_KEEP)

@@ -74,7 +74,7 @@ DEVICE void load_mask(unsigned *pairs, const f16 *mask, int row, int rows, int r
         const f16 *line = mask + least(row + l % 2 * 8, rows - 1) * row_stride;
         int column = tile * STEP + l / 2 * 8 + lane() % 4 * 2, whole = columns % STEP == 0;
         if (paired)
-            pairs[l] = *(const unsigned *)(line + (whole ? column : least(column, columns - 2)));
+            pairs[l] = *(const unsigned *)(line + (whole ? column : least(column, (columns - 1) & ~1)));
         else
             pairs[l] = line[(whole ? column : least(column, columns - 1)) * column_stride] |
                        (unsigned)line[(whole ? column + 1 : least(column + 1, columns - 1)) * column_stride]
