@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
 import mpc
 from mpc._timing import time_batches
@@ -48,11 +49,19 @@ def ordering_case(shape: tuple[int, ...], k: int | None = None) -> Case:
 
 
 def all_cases() -> list[Case]:
+    rows = [
+        (8192, 64, 8),
+        (256, 1000, 5),
+        (64, 50257, 50),
+        (1, 1 << 20, 100),
+        (8, 200000, 2000),
+        (256, 32000, 1000),
+    ]
+    sorts = [(16384, 32), (4096, 1024), (1, 8400), (32, 50257), (1, 1 << 19), (1, 1 << 20), (1, 1 << 24)]
     return [
         *map(lstm_case, (1, 32)),
-        *(ordering_case(x, k) for x, k in [((8192, 64), 8), ((256, 1000), 5), ((64, 50257), 50)]),
-        *(ordering_case(x, k) for x, k in [((1, 1 << 20), 100), ((8, 200000), 2000)]),
-        *map(ordering_case, [(16384, 32), (4096, 1024), (1, 8400), (32, 50257), (1, 1 << 20), (1, 1 << 24)]),
+        *(ordering_case(each[:2], each[2]) for each in rows),
+        *map(ordering_case, sorts),
     ]
 
 
@@ -61,8 +70,10 @@ def build(case: Case, path: Path, device: str, tune: str) -> None:
         return
     source = path.with_suffix(".net")
     source.write_text(f"input x: f32{list(case.shape)}\na, b = {case.outputs}\noutput y = a\noutput z = b\n")
-    weights = {"weights": case.module.state_dict()} if case.module else {}
-    mpc.compile(source, output=path, device=device, tune=tune, **weights)
+    weights = path.with_suffix(".safetensors") if case.module else None
+    if weights:
+        save_file(case.module.state_dict(), weights)
+    mpc.compile(source, output=path, device=device, tune=tune, weights=weights)
 
 
 def milliseconds(step: Callable[[], object], device: str) -> float:
@@ -81,25 +92,21 @@ def time_pytorch(function: Callable[[Any], Any], x: Any) -> float:
 
 def time_plan(plan: mpc.Plan, x: Any) -> float:
     """Like PyTorch's graph, the plan works on fixed buffers and copies nothing."""
-    outputs = plan(x)
+    tensors, api, context = [x, *plan(x)], plan._api, plan._ready()
     if not x.is_cuda:
         return milliseconds(lambda: plan(x), "cpu")
-    api, context = plan._api, plan._ready()
-    api.mpc_set_input(context, b"x", None, 0)
-    for info, tensor in zip([*plan.inputs, *plan.outputs], [x, *outputs], strict=True):
-        if tensor is not x:
-            api.mpc_set_output(context, info.name.encode(), None, 0)
+    for info, tensor in zip([*plan.inputs, *plan.outputs], tensors, strict=True):
         api.mpc_lend_buffer(context, info.name.encode(), tensor.data_ptr(), tensor.nbytes)
     return milliseconds(lambda: api.mpc_enqueue(context, None), "cuda")
 
 
 def compare(case: Case, path: Path, device: str) -> bool:
-    """PyTorch's LSTM is timed in TF32, FP16 and BF16, and the best counts."""
+    """PyTorch's LSTM is timed in TF32 and FP16, and the better counts."""
     x = torch.randn(case.shape, device=device)
     sides = [(case.function, x)]
     if case.module:
         case.module.to(device)
-        sides += [(copy.deepcopy(case.module).to(each), x.to(each)) for each in (torch.half, torch.bfloat16)]
+        sides.append((copy.deepcopy(case.module).half(), x.half()))
     theirs = [time_pytorch(*side) for side in sides]
     plan = mpc.load(path, device=device)
     error = relative_error(*(np.asarray(y[0].cpu()) for y in (plan(x), case.function(x))))

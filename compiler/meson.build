@@ -112,6 +112,7 @@ compiler_sources += embed.process(
   'codegen/attention/attention_two_pass_scores.cuh',
   'codegen/dedicated/cells.cuh',
   'codegen/dedicated/elements.cuh',
+  'codegen/dedicated/radix.cuh',
   'codegen/dedicated/recurrence.cuh',
   'codegen/dedicated/resident.cuh',
   'codegen/dedicated/sort.cuh',

@@ -5,7 +5,14 @@ import pytest
 
 from steps import KEEP_GRADIENTS, train
 
-DTYPES = {"f32": np.float32, "f16": np.float16, "f64": np.float64, "i64": np.int64, "i8": np.int8}
+DTYPES = {
+    "f32": np.float32,
+    "f16": np.float16,
+    "f64": np.float64,
+    "i64": np.int64,
+    "i16": np.int16,
+    "i8": np.int8,
+}
 
 # (type, shape, axis, k, largest)
 SHORT = [
@@ -21,12 +28,16 @@ LONG = [
     ("i64", (5000,), 0, 5000, True),
     ("f32", (2, 9001), 1, 5, True),
     ("f32", (13000,), 0, 3000, True),
+    ("i8", (2, 17001), 1, 16500, True),
 ]
 HUGE = [
-    ("f32", (1 << 20,), 0, 1 << 20, True),
+    ("f32", (1 << 18,), 0, 1 << 18, True),
     ("f16", (3, 200001), 1, 100, True),
     ("f64", (2, 150000), 1, 700, False),
     ("f32", (5000, 64), 1, 8, True),
+    ("f32", (2100001,), 0, 2100000, False),
+    ("f16", (3, 600001), 1, 600001, True),
+    ("i16", (6, 200000), 1, 200000, False),
 ]
 
 
@@ -35,7 +46,7 @@ def values_with_ties(rng, dtype, shape):
     if x.dtype.kind == "f":
         special = rng.choice([np.nan, -np.nan, np.inf, -np.inf, -0.0, 0.0], shape)
         return np.where(rng.random(shape) < 0.003, special, x + rng.integers(0, 2, shape) / 3).astype(dtype)
-    return x * 3**33 + 1 if dtype == np.int64 else x
+    return x * (np.iinfo(dtype).max // 127) if dtype != np.int64 else x * 3**33 + 1
 
 
 def stable_order(x, axis, largest):
@@ -64,6 +75,11 @@ def check_cases(run, rng, cases):
 )
 def test_the_order_is_stable_with_nan_largest(mpc, target, rng, cases):
     check_cases(lambda model, inputs: mpc.run(model, inputs, target=target), rng, cases)
+
+
+@pytest.mark.gpu
+def test_a_radix_sort_of_wide_keys(mpc, rng):
+    check_cases(lambda model, inputs: mpc.run(model, inputs), rng, [("f64", (9000000,), 0, 9000000, True)])
 
 
 def test_the_reference_orders_alike(mpc, rng):

@@ -8,7 +8,7 @@
 
 #include "compiler/codegen/loops/kernel.h"
 
-enum { MOST_DEDICATED_LAUNCHES = 24, MOST_SCRATCH_BUFFERS = 2 };
+enum { MOST_DEDICATED_LAUNCHES = 24, MOST_SCRATCH_BUFFERS = 3 };
 
 /* What computes one node. Every tensor is row-major, without gaps, and aligned to 16 bytes. */
 struct dedicated_launches {

@@ -1,13 +1,25 @@
-/* The launches of an argsort; sort.cuh has their code. Rows that fit a block take one. In longer ones, blocks
- * sort spans and keep the first `count` of each. If that leaves few, they are sorted again in the same way.
- * Otherwise each further launch merges the runs in pairs. */
+/* The launches of an argsort. Rows that fit a block take one. In longer ones, blocks sort spans and keep the
+ * first `count` of each. If that leaves few, they are sorted again in the same way. Otherwise each further
+ * launch merges the runs in pairs (sort.cuh). Where that would take many launches, a radix sort does all of
+ * it (radix.cuh). */
 #include "compiler/codegen/dedicated/dedicated.h"
 #include "elements.cuh.h"
+#include "radix.cuh.h"
 #include "sort.cuh.h"
+
+#include <math.h>
 
 enum { ITEMS_TYPE = -1, USUAL_ITEMS = 8, FEWEST_ITEMS = 4 };
 /* Sorting again pays if a pass leaves no more than one item in so many. */
 enum { WORTHWHILE_SHRINKAGE = 4 };
+enum {
+    DIGITS = 256,
+    WARP_COUNTS_BYTES = 4 * DIGITS * STAGE_THREADS / 32,
+    RADIX_RESIDENT = 3,
+    TABLE_SCRATCH = 2
+};
+/* With more, a thread spills registers. */
+enum { RADIX_ITEMS = 12 };
 
 struct sort {
     const struct node *node;
@@ -15,11 +27,13 @@ struct sort {
     struct dedicated_launches *launches;
     int64_t rows, length; /* of what the next pass reads */
     bool is_wide;
+    int n_passes; /* so far */
 };
 
+/* As in sort.cuh. */
 struct sort_pass {
-    bool merges;
-    int64_t items, span;
+    int64_t items, span, spans, kept, result_length;
+    bool is_last;
 };
 
 static int64_t power_of_two_from(int64_t least)
@@ -30,77 +44,177 @@ static int64_t power_of_two_from(int64_t least)
     return power;
 }
 
-static struct kernel_operand scratch_operand(const struct sort *sort, int pass, int64_t length, bool written)
+static int64_t most_items(const struct sort *sort)
 {
-    uint64_t bytes = (uint64_t)(sort->rows * length) * (sort->is_wide ? 16 : 8);
-    uint64_t *size = &sort->launches->scratch_bytes[pass % 2];
-    *size = MAX(*size, bytes);
-    return (struct kernel_operand){OPERAND_SCRATCH, .written = written, .bytes = bytes, .number = pass % 2};
+    return sort->is_wide ? USUAL_ITEMS : 2 * USUAL_ITEMS;
 }
 
-/* Returns the length of the runs that it leaves. */
-static int64_t add_pass(struct sort *sort, struct sort_pass pass)
+static int tile_bytes(const struct sort *sort, int64_t items)
 {
-    const struct node *node = sort->node, *x = node->inputs[0];
-    int number = sort->launches->count;
-    int64_t spans = divide_up(sort->length, pass.span), kept = MIN(pass.span, node->attributes.sort.count);
-    int64_t length = (spans - 1) * kept + MIN(kept, sort->length - (spans - 1) * pass.span);
-    int64_t tile = STAGE_THREADS * pass.items;
-    struct kernel_operand operands[] = {
-        number ? scratch_operand(sort, number - 1, sort->length, false) : tensor_operand(x, false),
-        spans > 1 ? scratch_operand(sort, number, length, true) : tensor_operand(node, true)};
+    return (int)round_up((STAGE_THREADS * items / 16 * 17 + 1) * (sort->is_wide ? 12 : 8), 16);
+}
+
+static struct kernel_operand scratch_operand(const struct sort *sort, int number, int64_t row_bytes,
+                                             bool written)
+{
+    uint64_t bytes = (uint64_t)(sort->rows * row_bytes), *size = &sort->launches->scratch_bytes[number];
+    *size = MAX(*size, bytes);
+    return (struct kernel_operand){OPERAND_SCRATCH, .written = written, .bytes = bytes, .number = number};
+}
+
+static struct kernel_operand source_of(const struct sort *sort)
+{
+    return sort->n_passes
+               ? scratch_operand(sort, (sort->n_passes - 1) % 2, sort->length * (8 << sort->is_wide), false)
+               : tensor_operand(sort->node->inputs[0], false);
+}
+
+static struct kernel_operand destination_of(const struct sort *sort, struct sort_pass pass)
+{
+    return pass.is_last
+               ? tensor_operand(sort->node, true)
+               : scratch_operand(sort, sort->n_passes % 2, pass.result_length * (8 << sort->is_wide), true);
+}
+
+static const char *declare_pass(const struct sort *sort, struct sort_pass pass)
+{
+    return arena_format(sort->context->arena,
+                        "    const struct sort_pass pass = {%d, %d, %d, %d, %d, %d, %d, %d, %lld, %d, %d};\n",
+                        sort->n_passes ? ITEMS_TYPE : (int)sort->node->inputs[0]->type.dtype, sort->is_wide,
+                        (int)sort->node->attributes.sort.descending, pass.is_last, (int)pass.items,
+                        (int)sort->rows, (int)sort->length, (int)pass.result_length, (long long)pass.span,
+                        (int)pass.spans, (int)pass.kept);
+}
+
+/* Sorts or merges spans. Returns the length of the runs that it leaves. */
+static int64_t add_pass(struct sort *sort, bool merges, int64_t items, int64_t span)
+{
+    struct arena *arena = sort->context->arena;
+    int64_t spans = divide_up(sort->length, span), kept = MIN(span, sort->node->attributes.sort.count);
+    int64_t length = (spans - 1) * kept + MIN(kept, sort->length - (spans - 1) * span),
+            tile = STAGE_THREADS * items;
+    struct sort_pass pass = {items, span, spans, kept, length, spans == 1};
     struct kernel kernel = {
         .libraries = {elements_cuh, sort_cuh},
-        .operands = operands,
-        .n_operands = COUNT_OF(operands),
-        .blocks = (uint32_t)(pass.merges ? sort->rows * spans * divide_up(kept, tile)
-                                         : divide_up(sort->rows * spans, tile / pass.span)),
+        .operands = (struct kernel_operand[]){source_of(sort), destination_of(sort, pass)},
+        .n_operands = 2,
+        .blocks = (uint32_t)(merges ? sort->rows * spans * divide_up(kept, tile)
+                                    : divide_up(sort->rows * spans, tile / span)),
         .threads = STAGE_THREADS,
-        .pool_bytes = (int)round_up((tile / 16 * 17 + 1) * (sort->is_wide ? 12 : 8), 16),
-        .schedule = arena_format(
-            sort->context->arena, "dedicated kernel: %s spans of %lld, and keeps %lld of each",
-            pass.merges ? "merges the halves of" : "sorts", (long long)pass.span, (long long)kept)};
-    add_dedicated_launch(
-        sort->launches, sort->context, kernel,
-        arena_format(sort->context->arena,
-                     "    const struct sort_pass pass = {%d, %d, %d, %d, %d, %d, %d, %d, %lld, %d, %d};\n"
-                     "    %s(pass, p0, p1, pool, BLOCK);\n",
-                     number ? ITEMS_TYPE : (int)x->type.dtype, sort->is_wide,
-                     (int)node->attributes.sort.descending, spans == 1, (int)pass.items, (int)sort->rows,
-                     (int)sort->length, (int)length, (long long)pass.span, (int)spans, (int)kept,
-                     pass.merges ? "merge_spans" : "sort_spans"));
+        .pool_bytes = tile_bytes(sort, items),
+        .schedule =
+            arena_format(arena, "dedicated kernel: %s spans of %lld, and keeps %lld of each",
+                         merges ? "merges the halves of" : "sorts", (long long)span, (long long)kept)};
+    add_dedicated_launch(sort->launches, sort->context, kernel,
+                         arena_format(arena, "%s    %s(pass, p0, p1, pool, BLOCK);\n",
+                                      declare_pass(sort, pass), merges ? "merge_spans" : "sort_spans"));
     sort->length = length;
+    sort->n_passes++;
     return kept;
 }
 
-static bool fills_gpu(const struct sort *sort)
+static int64_t usual_items(const struct sort *sort)
 {
-    return sort->rows * sort->length >= (int64_t)sort->context->multiprocessors * STAGE_THREADS * USUAL_ITEMS;
+    int64_t filling = (int64_t)sort->context->multiprocessors * STAGE_THREADS * USUAL_ITEMS;
+    return sort->rows * sort->length >= filling ? USUAL_ITEMS : FEWEST_ITEMS;
 }
 
 /* The longest span saves a launch, unless a top-k shrinks its rows anyway. */
-static struct sort_pass sorting_pass(const struct sort *sort)
+static int64_t span_to_sort(const struct sort *sort)
 {
-    int64_t usual = (int64_t)STAGE_THREADS * USUAL_ITEMS, longest = sort->is_wide ? usual : 2 * usual;
+    int64_t usual = (int64_t)STAGE_THREADS * USUAL_ITEMS, longest = STAGE_THREADS * most_items(sort);
     bool shrinks =
-        sort->length > longest && 4 * WORTHWHILE_SHRINKAGE * sort->node->attributes.sort.count <= usual;
-    int64_t span = MIN(power_of_two_from(sort->length), shrinks ? usual : longest);
-    int64_t items = MAX(span / STAGE_THREADS, fills_gpu(sort) ? USUAL_ITEMS : FEWEST_ITEMS);
-    return (struct sort_pass){false, MIN(items, span), span};
+        sort->length > longest && sort->node->attributes.sort.count * 4 * WORTHWHILE_SHRINKAGE <= usual;
+    return MIN(power_of_two_from(sort->length), shrinks ? usual : longest);
+}
+
+static void add_merge_sort(struct sort *sort)
+{
+    int64_t span, run;
+    do {
+        span = span_to_sort(sort);
+        run = add_pass(sort, false, MIN(MAX(span / STAGE_THREADS, usual_items(sort)), span), span);
+    } while (sort->length > run && WORTHWHILE_SHRINKAGE * run <= span);
+    while (sort->length > run)
+        run = add_pass(sort, true, usual_items(sort), 2 * run);
+}
+
+/* The spans are as long as makes all blocks run at once. */
+static void add_radix_pass(struct sort *sort, int byte)
+{
+    const struct kernel_context *context = sort->context;
+    int64_t items = MIN(most_items(sort), RADIX_ITEMS),
+            at_once = (int64_t)RADIX_RESIDENT * context->multiprocessors;
+    int64_t span = round_up(divide_up(sort->length, MAX(at_once / sort->rows, 1)), STAGE_THREADS * items);
+    struct sort_pass pass = {items,
+                             span,
+                             divide_up(sort->length, span),
+                             0,
+                             byte == 7 ? sort->node->attributes.sort.count : sort->length,
+                             byte == 7};
+    int64_t table_bytes = (pass.spans + 1) * DIGITS * 4;
+    struct kernel_operand operands[] = {
+        source_of(sort), scratch_operand(sort, TABLE_SCRATCH, table_bytes, true), destination_of(sort, pass)};
+    const char *declaration = declare_pass(sort, pass);
+    struct kernel counting = {.libraries = {elements_cuh, sort_cuh, radix_cuh},
+                              .operands = operands,
+                              .n_operands = 2,
+                              .blocks = (uint32_t)(sort->rows * pass.spans),
+                              .threads = STAGE_THREADS,
+                              .resident = RADIX_RESIDENT,
+                              .pool_bytes = WARP_COUNTS_BYTES,
+                              .schedule = "dedicated kernel: counts the digits of a radix sort"};
+    add_dedicated_launch(sort->launches, context, counting,
+                         arena_format(context->arena, "%s    count_digits(pass, %d, p0, p1, pool, BLOCK);\n",
+                                      declaration, byte));
+
+    struct kernel summing = counting;
+    summing.operands = operands + 1;
+    summing.n_operands = 1;
+    summing.blocks = (uint32_t)(sort->rows * DIGITS);
+    summing.schedule = "dedicated kernel: sums the counts of a radix sort";
+    add_dedicated_launch(
+        sort->launches, context, summing,
+        arena_format(context->arena, "    sum_counts(%d, p0, pool, BLOCK);\n", (int)pass.spans));
+
+    struct kernel moving = counting;
+    operands[1].written = false;
+    moving.n_operands = 3;
+    moving.pool_bytes += tile_bytes(sort, items);
+    moving.schedule = "dedicated kernel: moves the items of a radix sort";
+    add_dedicated_launch(sort->launches, context, moving,
+                         arena_format(context->arena,
+                                      "%s    move_by_digit(pass, %d, p0, p1, p2, pool, BLOCK);\n",
+                                      declaration, byte));
+    sort->n_passes++;
+}
+
+/* An estimate, in the time that it takes to read and write all items once. Sorting the spans takes a few of
+ * those, and after the runs have reached `count`, the remaining merges take about one together. */
+static bool radix_sort_pays(const struct sort *sort, int n_bytes)
+{
+    static const double span_passes = 2.5, digit_passes = 1.6, items_per_launch = 5e5, items_per_table = 5e4;
+    double span = (double)(STAGE_THREADS * most_items(sort)),
+           count = (double)sort->node->attributes.sort.count;
+    double launch = items_per_launch / (double)(sort->rows * sort->length);
+    double merges = ceil(log2((double)sort->length / span)),
+           whole_merges = fmin(merges, log2(count / span) + 1);
+    return merges > 0 && sort->length <= MAX_ELEMENTS / 2 &&
+           n_bytes * (digit_passes + items_per_table / (double)sort->length + 3 * launch) <
+               span_passes + whole_merges + (merges + 1) * launch;
 }
 
 void generate_argsort(const struct node *node, const struct kernel_context *context,
                       struct dedicated_launches *launches)
 {
     const struct type *x = &node->inputs[0]->type;
-    int64_t length = x->dims[x->rank - 1], run;
-    struct sort sort = {node, context, launches, type_count(x) / length, length, dtype_size(x->dtype) == 8};
-    struct sort_pass pass;
-    do {
-        pass = sorting_pass(&sort);
-        run = add_pass(&sort, pass);
-    } while (sort.length > run && WORTHWHILE_SHRINKAGE * run <= pass.span);
-    while (sort.length > run)
-        run =
-            add_pass(&sort, (struct sort_pass){true, fills_gpu(&sort) ? USUAL_ITEMS : FEWEST_ITEMS, 2 * run});
+    int64_t length = x->dims[x->rank - 1];
+    int n_bytes = (int)dtype_size(x->dtype);
+    struct sort sort = {node, context, launches, type_count(x) / length, length, n_bytes == 8};
+    if (!radix_sort_pays(&sort, n_bytes)) {
+        add_merge_sort(&sort);
+        return;
+    }
+    for (int byte = 8 - n_bytes; byte < 8; byte++)
+        add_radix_pass(&sort, byte);
 }

@@ -32,20 +32,26 @@ DEVICE struct sort_item padding_item(void)
     return item;
 }
 
-/* Unsigned keys order as the values do. NaN is the largest, and the two zeros are equal. */
+/* Unsigned keys order as the values do. NaN is the largest, and the two zeros are equal. A key of fewer
+ * than 32 bits is at the top of those. */
 DEVICE u64 key_of(int type, const void *values, int at)
 {
     if (type == TYPE_I64)
         return (u64)read_integer(values, type, at) ^ 1ull << 63;
+    if (type >= TYPE_U8)
+        return (unsigned)read_integer(values, type, at) << 24;
     if (type > TYPE_I64)
-        return (unsigned)read_integer(values, type, at) ^ 1u << 31;
+        return (unsigned)read_integer(values, type, at) << (type == TYPE_I8    ? 24
+                                                            : type == TYPE_I16 ? 16
+                                                                               : 0) ^
+               1u << 31;
     if (type == TYPE_F64) {
         double value = ((const double *)values)[at];
         u64 bits = bits_from_double(value);
         return value != value ? ~0ull : value < 0 ? ~bits : bits | 1ull << 63;
     }
     float value = read_float(values, type, at);
-    unsigned bits = bits_from_float(value);
+    unsigned bits = type == TYPE_F16 ? (unsigned)((const f16 *)values)[at] << 16 : bits_from_float(value);
     return value != value ? ~0u : value < 0 ? ~bits : bits | 1u << 31;
 }
 
