@@ -1,15 +1,16 @@
-/* A radix sort of long rows, a byte at a time from the lowest. Follows sort.cuh, whose items it moves. A byte
- * takes three launches: each block counts the digits in its span of a row, the counts are summed, and each
- * block moves its items to their places.
+/* A radix sort of long rows, a byte at a time from the lowest, and a radix select, from the highest. Follows
+ * sort.cuh, whose items it moves. In the sort a byte takes three launches: each block counts the digits in
+ * its span of a row, the counts are summed, and each block moves its items to their places.
  *
  * Threads: 256, each with `items` items of a tile, and with one digit. Shared memory: a count of each digit
  * for each warp, and then the tile. The table in global memory is [rows][digits][spans + 1]. */
 enum { DIGITS = 256, SORT_WARPS = SORT_THREADS / 32 };
 
 #ifdef __CUDA_ARCH__
-DEVICE void count_in_shared(unsigned *count)
+/* Returns the old count. */
+DEVICE unsigned count_in_shared(unsigned *count)
 {
-    atomicAdd(count, 1);
+    return atomicAdd(count, 1);
 }
 
 /* The lanes whose digit is this one's. */
@@ -34,9 +35,9 @@ DEVICE void meet_warp(void)
 }
 #else
 /* A block's threads take turns, and a warp's lanes meet at a shuffle. */
-DEVICE void count_in_shared(unsigned *count)
+DEVICE unsigned count_in_shared(unsigned *count)
 {
-    ++*count;
+    return (*count)++;
 }
 
 DEVICE void meet_warp(void)
@@ -201,5 +202,68 @@ DEVICE void move_by_digit(struct sort_pass pass, int byte, const void *from, voi
                 store_item(pass, to, row, place, item);
         }
         barrier();
+    }
+}
+
+/* The items whose keys, in the bits of `mask`, are at most `prefix`. */
+struct selection {
+    u64 prefix, mask;
+    unsigned wanted, tied; /* of those that equal it */
+};
+
+/* Adds a byte to the prefix: that of the last item which is wanted. */
+DEVICE void refine_selection(struct sort_pass pass, int byte, const void *from, int row, int first, int count,
+                             unsigned *counts, struct selection *selection)
+{
+    unsigned *room = counts + DIGITS, *answer = room + SORT_WARPS, total;
+    counts[THREAD] = 0;
+    barrier();
+    for (int done = THREAD; done < count; done += SORT_THREADS * pass.items) {
+        struct sort_item own[SORT_MOST_ITEMS];
+        FOR_UNROLLED (i, pass.items)
+            own[i] = load_item(pass, from, row, first + lesser(done + i * SORT_THREADS, count - 1));
+        FOR_UNROLLED (i, pass.items)
+            if (done + i * SORT_THREADS < count && (own[i].key & selection->mask) == selection->prefix)
+                count_in_shared(&counts[digit_of(own[i], byte)]);
+    }
+    barrier();
+    unsigned size = counts[THREAD], before = sum_before(size, room, &total);
+    if (before < selection->wanted && selection->wanted <= before + size) {
+        answer[0] = THREAD;
+        answer[1] = selection->wanted - before;
+        answer[2] = size;
+    }
+    barrier();
+    selection->prefix |= (u64)answer[0] << 8 * byte;
+    selection->mask |= 0xFFull << 8 * byte;
+    selection->wanted = answer[1];
+    selection->tied = answer[2];
+}
+
+/* A radix select: keeps the first items of each span, in any order, since a sort follows. For keys of 32
+ * bits. Bit i of `bytes` is set if byte i of an item can break a tie. */
+DEVICE void select_spans(struct sort_pass pass, unsigned bytes, const void *from, void *to,
+                         unsigned char *pool, int block)
+{
+    int row = block / pass.spans, first = block % pass.spans * pass.span,
+        count = lesser(pass.length - first, pass.span);
+    struct selection selection = {0, 0, (unsigned)lesser(pass.kept, count), (unsigned)count};
+    unsigned *n_stored = (unsigned *)pool;
+    FOR_UNROLLED (i, 4)
+        if (bytes >> (7 - i) & 1 && selection.wanted < selection.tied)
+            refine_selection(pass, 7 - i, from, row, first, count, (unsigned *)pool, &selection);
+    for (int byte = 3; byte >= 0 && selection.wanted < selection.tied; byte--)
+        if (bytes >> byte & 1)
+            refine_selection(pass, byte, from, row, first, count, (unsigned *)pool, &selection);
+    if (THREAD == 0)
+        *n_stored = 0;
+    barrier();
+    for (int done = THREAD; done < count; done += SORT_THREADS * pass.items) {
+        struct sort_item own[SORT_MOST_ITEMS];
+        FOR_UNROLLED (i, pass.items)
+            own[i] = load_item(pass, from, row, first + lesser(done + i * SORT_THREADS, count - 1));
+        FOR_UNROLLED (i, pass.items)
+            if (done + i * SORT_THREADS < count && (own[i].key & selection.mask) <= selection.prefix)
+                store_item(pass, to, row, block % pass.spans * pass.kept + count_in_shared(n_stored), own[i]);
     }
 }

@@ -1,7 +1,10 @@
-/* The launches of an argsort. Rows that fit a block take one. In longer ones, blocks sort spans and keep the
- * first `count` of each. If that leaves few, they are sorted again in the same way. Otherwise each further
- * launch merges the runs in pairs (sort.cuh). Where that would take many launches, a radix sort does all of
- * it (radix.cuh). */
+/* The launches of an argsort.
+ *
+ * A merge sort (sort.cuh) takes one launch for rows that fit a block. In longer ones, blocks sort spans and
+ * keep the first `count` of each. If that leaves few, they are sorted again in the same way. Otherwise each
+ * further launch merges the runs in pairs. Where that would take many launches, a radix sort does all of it
+ * (radix.cuh). Before either, a radix select shortens the rows of a top-k, unless k is so small that sorting
+ * spans costs no more. */
 #include "compiler/codegen/dedicated/dedicated.h"
 #include "elements.cuh.h"
 #include "radix.cuh.h"
@@ -20,6 +23,12 @@ enum {
 };
 /* With more, a thread spills registers. */
 enum { RADIX_ITEMS = 12 };
+enum {
+    FEWEST_SELECTED = 17,
+    SHORTEST_SELECTED_ROW = 1024,
+    LONGEST_LONE_SPAN = 1 << 15,
+    SELECTING_RESIDENT = 4
+};
 
 struct sort {
     const struct node *node;
@@ -86,14 +95,21 @@ static const char *declare_pass(const struct sort *sort, struct sort_pass pass)
                         (int)pass.spans, (int)pass.kept);
 }
 
+/* One that keeps the first `count` of each span. */
+static struct sort_pass pass_over_spans(const struct sort *sort, int64_t items, int64_t span)
+{
+    int64_t spans = divide_up(sort->length, span), kept = MIN(span, sort->node->attributes.sort.count);
+    return (struct sort_pass){items, span, spans, kept,
+                              (spans - 1) * kept + MIN(kept, sort->length - (spans - 1) * span)};
+}
+
 /* Sorts or merges spans. Returns the length of the runs that it leaves. */
 static int64_t add_pass(struct sort *sort, bool merges, int64_t items, int64_t span)
 {
     struct arena *arena = sort->context->arena;
-    int64_t spans = divide_up(sort->length, span), kept = MIN(span, sort->node->attributes.sort.count);
-    int64_t length = (spans - 1) * kept + MIN(kept, sort->length - (spans - 1) * span),
-            tile = STAGE_THREADS * items;
-    struct sort_pass pass = {items, span, spans, kept, length, spans == 1};
+    struct sort_pass pass = pass_over_spans(sort, items, span);
+    int64_t spans = pass.spans, kept = pass.kept, tile = STAGE_THREADS * items;
+    pass.is_last = spans == 1;
     struct kernel kernel = {
         .libraries = {elements_cuh, sort_cuh},
         .operands = (struct kernel_operand[]){source_of(sort), destination_of(sort, pass)},
@@ -108,7 +124,7 @@ static int64_t add_pass(struct sort *sort, bool merges, int64_t items, int64_t s
     add_dedicated_launch(sort->launches, sort->context, kernel,
                          arena_format(arena, "%s    %s(pass, p0, p1, pool, BLOCK);\n",
                                       declare_pass(sort, pass), merges ? "merge_spans" : "sort_spans"));
-    sort->length = length;
+    sort->length = pass.result_length;
     sort->n_passes++;
     return kept;
 }
@@ -137,6 +153,47 @@ static void add_merge_sort(struct sort *sort)
     } while (sort->length > run && WORTHWHILE_SHRINKAGE * run <= span);
     while (sort->length > run)
         run = add_pass(sort, true, usual_items(sort), 2 * run);
+}
+
+/* 0 where a radix select does not pay. A span is several times what it keeps, and no longer than filling the
+ * GPU needs. */
+static int64_t span_to_select(const struct sort *sort)
+{
+    int64_t count = sort->node->attributes.sort.count, tile = STAGE_THREADS * most_items(sort);
+    int64_t share = sort->rows * sort->length / sort->context->multiprocessors;
+    int64_t shortest = MAX(WORTHWHILE_SHRINKAGE * count,
+                           usual_items(sort) == USUAL_ITEMS ? SHORTEST_SELECTED_ROW : tile + 1);
+    int64_t least = MAX(MAX(WORTHWHILE_SHRINKAGE * count, tile), share / SELECTING_RESIDENT);
+    int64_t span = divide_up(sort->length, MAX(sort->length / least, 1));
+    bool pays = !sort->is_wide && count >= FEWEST_SELECTED && sort->length >= shortest &&
+                span <= MAX(LONGEST_LONE_SPAN, share);
+    return pays ? span : 0;
+}
+
+static void add_selection(struct sort *sort, int64_t span)
+{
+    struct arena *arena = sort->context->arena;
+    const struct type *x = &sort->node->inputs[0]->type;
+    struct sort_pass pass =
+        pass_over_spans(sort, MIN(divide_up(span, STAGE_THREADS), most_items(sort)), span);
+    unsigned bytes = 0xFF00 >> dtype_size(x->dtype) & 0xFF;
+    for (int byte = 0; (x->dims[x->rank - 1] - 1) >> 8 * byte; byte++)
+        bytes |= 1u << byte;
+    struct kernel kernel = {
+        .libraries = {elements_cuh, sort_cuh, radix_cuh},
+        .operands = (struct kernel_operand[]){source_of(sort), destination_of(sort, pass)},
+        .n_operands = 2,
+        .blocks = (uint32_t)(sort->rows * pass.spans),
+        .threads = STAGE_THREADS,
+        .resident = SELECTING_RESIDENT,
+        .pool_bytes = 4 * (DIGITS + 16),
+        .schedule = arena_format(arena, "dedicated kernel: selects %lld of each span of %lld",
+                                 (long long)pass.kept, (long long)span)};
+    add_dedicated_launch(sort->launches, sort->context, kernel,
+                         arena_format(arena, "%s    select_spans(pass, %#x, p0, p1, pool, BLOCK);\n",
+                                      declare_pass(sort, pass), bytes));
+    sort->length = pass.result_length;
+    sort->n_passes++;
 }
 
 /* The spans are as long as makes all blocks run at once. */
@@ -211,7 +268,10 @@ void generate_argsort(const struct node *node, const struct kernel_context *cont
     int64_t length = x->dims[x->rank - 1];
     int n_bytes = (int)dtype_size(x->dtype);
     struct sort sort = {node, context, launches, type_count(x) / length, length, n_bytes == 8};
-    if (!radix_sort_pays(&sort, n_bytes)) {
+    for (int64_t span; (span = span_to_select(&sort));)
+        add_selection(&sort, span);
+    /* A radix sort keeps ties in the order that it finds, which a selection has lost. */
+    if (sort.n_passes || !radix_sort_pays(&sort, n_bytes)) {
         add_merge_sort(&sort);
         return;
     }
