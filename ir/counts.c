@@ -282,8 +282,8 @@ static struct node *require_entry(struct graph *graph, struct node *x, struct no
                           "an index is beyond the entries that were selected");
 }
 
-/* A slice of one entry picks it. Others start at the front, since a bound may have been counted from the
- * capacity's end. */
+/* A slice of one entry picks it. Any other part is refused, since its bounds may have been counted from the
+ * capacity's end; build_between takes those that a model asks for. */
 static struct node *count_slice(struct counting *counting)
 {
     struct graph *graph = counting->graph;
@@ -297,12 +297,10 @@ static struct node *count_slice(struct counting *counting)
             continue;
         if (size == 1)
             result = require_entry(graph, result, integer(graph, start), count);
-        else if (start || step != 1)
-            return refuse(counting, x, axis, "reverse, split or roll it");
+        else if (size < x->type.dims[axis] || step != 1)
+            return refuse(counting, x, axis, "reverse, split, crop or shift it");
         else
-            counting->counts[axis] = size == x->type.dims[axis]
-                                         ? count
-                                         : build_binary(graph, OP_MINIMUM, count, integer(graph, size));
+            counting->counts[axis] = count;
     }
     return result;
 }

@@ -102,7 +102,13 @@ def test_a_selection_from_constants_has_a_fixed_shape(mpc):
 
 
 @pytest.mark.parametrize(
-    "last", ["Reshape(places, flat)", "Tile(places, size)", "Slice(places, flat, zero, flat, flat)"]
+    "last",
+    [
+        "Reshape(places, flat)",
+        "Tile(places, size)",
+        "CumSum<exclusive = 1>(places, flat)",
+        "Slice(places, flat, zero, flat, flat)",
+    ],
 )
 def test_what_cannot_follow_a_count_is_refused(mpc, last):
     body = f"places = NonZero(x) size = Shape(places) y = {last}"

@@ -107,12 +107,17 @@ def test_sampling(device):
 
 
 def transforms(x, window):
+    like = {"dtype": x.dtype, "device": x.device}
     spectra = torch.stft(x, 64, 16, 48, window, normalized=True, return_complex=True)
     return (
         spectra.abs() ** 2,
         torch.istft(spectra * spectra.abs().sigmoid(), 64, 16, 48, window, length=1000),
         torch.view_as_real(fft.rfft(x)),  # 1042 is twice a prime
         fft.irfft(fft.rfft(x, 1024, norm="ortho") * fft.rfft(window, 1024)),
+        torch.istft(
+            spectra.abs() * torch.exp(1j * spectra.real), 64, 16, window=torch.hamming_window(64, **like)
+        ),
+        x[:, :9] * fft.fftfreq(9, 0.5, **like) * torch.blackman_window(9, False, **like),
         fft.fft2(x[:, :40]).real,
         torch.view_as_real(fft.ifftn(x[:, :9], norm="forward")),
     )

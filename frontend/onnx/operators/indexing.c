@@ -20,7 +20,7 @@ static struct node *gather_known(struct call *call, struct node *indices, int ax
     if (!known_value(call->importer, indices, &values))
         return NULL;
     int64_t count = type_count(&values.type), size = call->x->type.dims[axis], first = 0, step = 1;
-    bool even = true;
+    bool even = !node_count(call->x, axis);
     for (int64_t i = 0; i < count; i++) {
         int64_t index = tensor_integer_at(&values, i);
         if (index < 0 || index >= size)

@@ -123,7 +123,7 @@ def translate(
         return None
     if packet in TRANSFORMS:
         return _transformed(translator, operator, _schemas.by_name(operator, arguments, keywords), result)
-    if not given and packet not in (aten.view_as_complex, aten.complex, aten.polar):
+    if not given and not (packet in _FORMULAS and result.is_complex()):
         return None
     if packet in _MOVES and (
         given != [arguments[0]] or not result.is_complex() or operator is aten.view.dtype

@@ -50,6 +50,7 @@ _REDUCING |= {aten.index_put, aten.index_add, aten.index_copy, aten.index_fill, 
 _REDUCING |= {aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.copy, aten.to, aten.type_as}
 _REDUCING |= {aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty, aten.cross_entropy_loss}
 _REDUCING |= {aten.mse_loss, aten.l1_loss, aten.smooth_l1_loss, aten.huber_loss}
+_REDUCING |= {aten.binary_cross_entropy, aten.binary_cross_entropy_with_logits}
 _RESHAPES = {aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.view_as, aten.reshape_as}
 _ARITHMETIC: dict[Any, Callable[..., Any]] = {torch.sym_min: net.minimum, torch.sym_max: net.maximum}
 _ARITHMETIC |= {

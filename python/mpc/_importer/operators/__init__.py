@@ -18,6 +18,7 @@ from . import (  # noqa: F401
     reductions,
     resampling,
     sampling,
+    signals,
     special,
     statistics,
     strided,
