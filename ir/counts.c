@@ -1,27 +1,9 @@
-#include "ir/counts.h"
+#include "ir/count_rules.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <string.h>
 
-/* A node that is about to be added. While there is one, graph_add leaves counts alone. */
-struct counting {
-    struct graph *graph;
-    struct node model;
-    struct node *counts[MAX_RANK]; /* of its result */
-};
-
-static int64_t every_axis(const struct node *x)
-{
-    return ((int64_t)1 << x->type.rank) - 1;
-}
-
-static struct node *integer(struct graph *graph, int64_t value)
-{
-    return build_integer(graph, DTYPE_I64, value);
-}
-
-static struct node *positions(struct graph *graph, const struct type *type, int axis)
+struct node *count_positions(struct graph *graph, const struct type *type, int axis)
 {
     struct type line = {DTYPE_I64, type->rank};
     for (int i = 0; i < type->rank; i++)
@@ -29,21 +11,21 @@ static struct node *positions(struct graph *graph, const struct type *type, int 
     return build_iota(graph, &line, axis);
 }
 
-/* x itself if none of these axes has a count. */
-static struct node *fill_padding(struct graph *graph, struct node *x, struct node *const *counts,
-                                 int64_t axes, struct node *filler)
+struct node *fill_padding(struct graph *graph, struct node *x, struct node *const *counts, int64_t axes,
+                          struct node *filler)
 {
     struct node *exists = NULL;
     for (int axis = 0; x && counts && axis < x->type.rank; axis++) {
         if (!counts[axis] || !(axes >> axis & 1))
             continue;
-        struct node *along = build_binary(graph, OP_LESS, positions(graph, &x->type, axis), counts[axis]);
+        struct node *along =
+            build_binary(graph, OP_LESS, count_positions(graph, &x->type, axis), counts[axis]);
         exists = exists ? build_binary(graph, OP_AND, exists, along) : along;
     }
     return exists ? build_where(graph, exists, x, build_cast(graph, filler, x->type.dtype)) : x;
 }
 
-static struct node *with_counts(struct graph *graph, struct node *fresh, struct node *const *counts)
+struct node *with_counts(struct graph *graph, struct node *fresh, struct node *const *counts)
 {
     for (int axis = 0; fresh && axis < fresh->type.rank; axis++)
         if (counts[axis])
@@ -51,7 +33,7 @@ static struct node *with_counts(struct graph *graph, struct node *fresh, struct 
     return graph->error[0] ? NULL : fresh;
 }
 
-static void copy_counts(const struct node *x, struct node **counts)
+void copy_counts(const struct node *x, struct node **counts)
 {
     for (int axis = 0; axis < MAX_RANK; axis++)
         counts[axis] = axis < x->type.rank ? node_count(x, axis) : NULL;
@@ -130,7 +112,7 @@ struct node *build_between(struct graph *graph, struct node *x, int64_t axis, st
     int64_t size = x->type.dims[axis];
     struct node *count = build_count(graph, x, axis), *stride = integer(graph, MIN(step, size));
     struct node *first = slice_bound(graph, start, count), *last = slice_bound(graph, end, count);
-    struct node *places = positions(graph, &(struct type){DTYPE_I64, 1, {MAX(capacity, 2)}}, 0);
+    struct node *places = count_positions(graph, &(struct type){DTYPE_I64, 1, {MAX(capacity, 2)}}, 0);
     places = build_binary(graph, OP_ADD, build_binary(graph, OP_MUL, places, stride), first);
     struct node *picked =
         build_gather(graph, build_uncounted(graph, x, 1 << axis, integer(graph, 0)),
@@ -159,334 +141,6 @@ struct node *build_choice(struct graph *graph, struct node *condition, struct no
         yes && no && type_same_shape(&yes->type, &no->type) ? build_where(graph, condition, yes, no) : NULL;
     graph->is_counting = false;
     return with_counts(graph, chosen, counts);
-}
-
-static struct node *refuse(const struct counting *counting, const struct node *operand, int axis,
-                           const char *verb)
-{
-    return graph_fail(counting->graph,
-                      "the size of axis %d of %s depends on the data, so mpc cannot %s; give it a fixed size "
-                      "first, by padding it or by masking in place of selecting",
-                      axis, type_name(&operand->type).text, verb);
-}
-
-static struct node *add(struct counting *counting)
-{
-    const struct node *model = &counting->model;
-    return graph_add(counting->graph, model->op, model->inputs, model->n_inputs, &model->attributes,
-                     &model->type);
-}
-
-/* Both sizes are of one axis of the result. */
-static void join_counts(struct graph *graph, struct node **count, struct node *other)
-{
-    if (*count && other && *count != other)
-        other = build_required(graph, other, build_binary(graph, OP_EQUAL, *count, other),
-                               "its operands have different numbers of entries");
-    *count = other ? other : *count;
-}
-
-static void fill_operand(struct counting *counting, int index, int64_t axes, struct node *filler)
-{
-    struct node **operand = &counting->model.inputs[index];
-    *operand = fill_padding(counting->graph, *operand, (*operand)->counts, axes, filler);
-}
-
-/* The type's largest or smallest value. */
-static struct node *extreme(struct graph *graph, enum dtype dtype, bool largest)
-{
-    if (dtype_is_float(dtype))
-        return build_scalar(graph, dtype, largest ? INFINITY : -INFINITY);
-    if (dtype == DTYPE_BOOL || dtype == DTYPE_U8)
-        return integer(graph, largest ? UINT8_MAX : 0);
-    int64_t most = INT64_MAX >> (64 - 8 * dtype_size(dtype));
-    return integer(graph, largest ? most : -most - 1);
-}
-
-/* Padding stays finite, so that it spoils no gradient and does not alarm the guard. */
-static struct node *count_elementwise(struct counting *counting)
-{
-    struct node *model = &counting->model;
-    for (int i = 0; i < model->n_inputs; i++)
-        for (int axis = 0; axis < model->inputs[i]->type.rank; axis++)
-            join_counts(counting->graph, &counting->counts[axis], node_count(model->inputs[i], axis));
-    switch (model->op) {
-    case OP_DIV:
-    case OP_REM:
-    case OP_POW:
-    case OP_ATAN2:
-    case OP_SQRT:
-    case OP_RSQRT:
-    case OP_EXP:
-    case OP_EXPM1:
-    case OP_SINH:
-    case OP_COSH:
-    case OP_LOG:
-    case OP_LOG1P:
-    case OP_ASIN:
-    case OP_ACOS:
-    case OP_ACOSH:
-    case OP_ATANH:
-        for (int i = 0; i < model->n_inputs; i++)
-            fill_operand(counting, i, -1,
-                         build_scalar(counting->graph, DTYPE_F32, model->op == OP_ACOSH ? 2 : 0.5));
-        break;
-    default: break;
-    }
-    return add(counting);
-}
-
-static int64_t elements_before(const struct type *type, int axis)
-{
-    int64_t count = 1;
-    for (int i = 0; i < axis; i++)
-        count *= type->dims[i];
-    return count;
-}
-
-/* The padding must stay at the end of an axis, so the counted one has to be the outermost of those that are
- * joined. */
-static struct node *count_reshape(struct counting *counting)
-{
-    struct graph *graph = counting->graph;
-    const struct node *x = counting->model.inputs[0];
-    const struct type *type = &counting->model.type;
-    for (int axis = 0; axis < x->type.rank && type_count(type); axis++) {
-        if (!node_count(x, axis))
-            continue;
-        int own = type->rank - 1;
-        while (own >= 0 &&
-               (type->dims[own] == 1 || elements_before(type, own) != elements_before(&x->type, axis)))
-            own--;
-        int64_t from = x->type.dims[axis], to = own < 0 ? 0 : type->dims[own];
-        if (!to || (to % from && from % to))
-            return refuse(counting, x, axis, "join it to an axis before it");
-        struct node *count = node_count(x, axis), *ratio = integer(graph, MAX(to / from, from / to));
-        if (from > to)
-            count = build_required(
-                graph, count,
-                build_with_scalar(graph, OP_EQUAL, build_binary(graph, OP_REM, count, ratio), 0),
-                "the entries do not fill the new shape");
-        counting->counts[own] =
-            to == from ? count : build_binary(graph, to > from ? OP_MUL : OP_DIV, count, ratio);
-        for (int inner = axis + 1; inner < x->type.rank; inner++)
-            if (node_count(x, inner) && elements_before(&x->type, inner) < elements_before(type, own + 1))
-                return refuse(counting, x, inner, "join it to an axis before it");
-    }
-    return add(counting);
-}
-
-static struct node *require_entry(struct graph *graph, struct node *x, struct node *index, struct node *count)
-{
-    return build_required(graph, x, build_binary(graph, OP_LESS, index, count),
-                          "an index is beyond the entries that were selected");
-}
-
-/* A slice of one entry picks it. Any other part is refused, since its bounds may have been counted from the
- * capacity's end; build_between takes those that a model asks for. */
-static struct node *count_slice(struct counting *counting)
-{
-    struct graph *graph = counting->graph;
-    const struct node *model = &counting->model, *x = model->inputs[0];
-    struct node *result = add(counting);
-    for (int axis = 0; axis < x->type.rank; axis++) {
-        int64_t start = model->attributes.slice.start[axis], step = model->attributes.slice.step[axis];
-        int64_t size = model->type.dims[axis];
-        struct node *count = node_count(x, axis);
-        if (!count || !size)
-            continue;
-        if (size == 1)
-            result = require_entry(graph, result, integer(graph, start), count);
-        else if (size < x->type.dims[axis] || step != 1)
-            return refuse(counting, x, axis, "reverse, split, crop or shift it");
-        else
-            counting->counts[axis] = count;
-    }
-    return result;
-}
-
-static struct node *count_pad(struct counting *counting)
-{
-    const struct node *model = &counting->model;
-    int64_t axes = 0;
-    copy_counts(model->inputs[0], counting->counts);
-    for (int axis = 0; axis < model->type.rank; axis++) {
-        int64_t added = model->attributes.pad.before[axis] + model->attributes.pad.after[axis];
-        if (!counting->counts[axis] || !added)
-            continue;
-        counting->counts[axis] =
-            build_binary(counting->graph, OP_ADD, counting->counts[axis], integer(counting->graph, added));
-        axes |= 1 << axis;
-    }
-    fill_operand(counting, 0, axes, build_scalar(counting->graph, DTYPE_F64, model->attributes.pad.value));
-    return add(counting);
-}
-
-/* Along a counted axis, a lookup skips the padding between the parts. */
-static struct node *count_concat(struct counting *counting)
-{
-    struct graph *graph = counting->graph;
-    const struct node *model = &counting->model;
-    int along = (int)model->attributes.axis;
-    bool has_gaps = false;
-    for (int i = 0; i < model->n_inputs; i++) {
-        has_gaps |= node_count(model->inputs[i], along) != NULL;
-        for (int axis = 0; axis < model->type.rank; axis++)
-            if (axis != along)
-                join_counts(graph, &counting->counts[axis], node_count(model->inputs[i], axis));
-    }
-    if (!has_gaps)
-        return add(counting);
-    struct node *own = positions(graph, &(struct type){DTYPE_I64, 1, {model->type.dims[along]}}, 0);
-    struct node *total = integer(graph, 0), *places = own;
-    int64_t start = 0;
-    for (int i = 0; i < model->n_inputs; start += model->inputs[i++]->type.dims[along]) {
-        struct node *within = build_binary(graph, OP_SUB, own, total);
-        places = build_where(graph, build_with_scalar(graph, OP_LESS, within, 0), places,
-                             build_binary(graph, OP_ADD, within, integer(graph, start)));
-        total = build_binary(graph, OP_ADD, total, build_count(graph, model->inputs[i], along));
-    }
-    counting->counts[along] = total;
-    return build_gather(graph, add(counting),
-                        build_binary(graph, OP_MINIMUM, places, integer(graph, start - 1)), along);
-}
-
-/* The result's padding is zeros, since the first row may hold anything. */
-static struct node *count_gather(struct counting *counting)
-{
-    struct graph *graph = counting->graph;
-    struct node *table = counting->model.inputs[0], *indices = counting->model.inputs[1];
-    int at = (int)counting->model.attributes.axis, n_indexed = indices->type.rank;
-    for (int axis = 0; axis < counting->model.type.rank; axis++)
-        counting->counts[axis] = axis < at               ? node_count(table, axis)
-                                 : axis < at + n_indexed ? node_count(indices, axis - at)
-                                                         : node_count(table, axis - n_indexed + 1);
-    fill_operand(counting, 1, -1, integer(graph, 0));
-    struct node *result =
-        fill_padding(graph, add(counting), counting->counts, every_axis(indices) << at, integer(graph, 0));
-    if (!node_count(table, at))
-        return result;
-    struct node *wide = build_cast(graph, indices, DTYPE_I64);
-    return require_entry(graph, result, fill_padding(graph, wide, indices->counts, -1, integer(graph, -1)),
-                         node_count(table, at));
-}
-
-static struct node *count_reduction(struct counting *counting)
-{
-    const struct node *model = &counting->model, *x = model->inputs[0];
-    int64_t axes = model->attributes.reduce.axes;
-    for (int axis = 0; axis < model->type.rank; axis++)
-        counting->counts[axis] = axes >> axis & 1 ? NULL : node_count(model->inputs[0], axis);
-    bool is_any = model->op == OP_REDUCE_MAX && x->op == OP_CAST && x->inputs[0]->type.dtype == DTYPE_BOOL;
-    fill_operand(counting, 0, axes,
-                 model->op == OP_REDUCE_SUM || model->op == OP_REDUCE_PRODUCT || is_any
-                     ? integer(counting->graph, model->op == OP_REDUCE_PRODUCT)
-                     : extreme(counting->graph, model->type.dtype, model->op == OP_REDUCE_MIN));
-    return add(counting);
-}
-
-static struct node *count_softmax(struct counting *counting)
-{
-    struct graph *graph = counting->graph;
-    int64_t axes = (int64_t)1 << counting->model.attributes.axis;
-    copy_counts(counting->model.inputs[0], counting->counts);
-    fill_operand(counting, 0, axes, extreme(graph, counting->model.type.dtype, false));
-    return fill_padding(graph, add(counting), counting->counts, axes, integer(graph, 0));
-}
-
-/* The sort is stable, so padding that equals the last entry still comes after it. */
-static struct node *count_argsort(struct counting *counting)
-{
-    struct graph *graph = counting->graph;
-    const struct node *model = &counting->model, *x = model->inputs[0];
-    int last = x->type.rank - 1;
-    bool descending = model->attributes.sort.descending;
-    struct node *count = node_count(x, last), *wanted = integer(graph, model->attributes.sort.count);
-    copy_counts(x, counting->counts);
-    fill_operand(counting, 0, 1 << last,
-                 dtype_is_float(x->type.dtype) && !descending ? build_scalar(graph, DTYPE_F32, NAN)
-                                                              : extreme(graph, x->type.dtype, !descending));
-    if (count && model->type.dims[last] < x->type.dims[last])
-        counting->counts[last] =
-            model->type.dims[last] > 1 ? build_binary(graph, OP_MINIMUM, count, wanted) : NULL;
-    return add(counting);
-}
-
-static struct node *count_matmul(struct counting *counting)
-{
-    struct node *model = &counting->model, *a = model->inputs[0], *b = model->inputs[1];
-    int last = a->type.rank - 1, b_last = b->type.rank - 1;
-    copy_counts(a, counting->counts);
-    counting->counts[last] = node_count(b, b_last);
-    for (int axis = 0; axis < b_last - 1; axis++)
-        join_counts(counting->graph, &counting->counts[axis], node_count(b, axis));
-    for (int i = 0; i < 2; i++)
-        fill_operand(counting, i, -1, integer(counting->graph, 0));
-    return add(counting);
-}
-
-/* Whether the operation treats the entries of an operand's axis apart, and gives them on the same axis. */
-static bool keeps_apart(const struct node *node, int index, int axis)
-{
-    const struct window_attributes *window = &node->attributes.window;
-    switch (op_table[node->op].attributes) {
-    case ATTRIBUTES_NORMALIZE: return !(node->attributes.normalize.axes >> axis & 1);
-    case ATTRIBUTES_REDUCE: return !(node->attributes.reduce.axes >> axis & 1);
-    case ATTRIBUTES_WINDOW:
-        return window->size[axis] == 1 && window->stride[axis] == 1 && !window->before[axis] &&
-               !window->after[axis];
-    case ATTRIBUTES_CONV: return !index && !axis;
-    case ATTRIBUTES_ATTENTION:
-        return node->inputs[index]->type.rank == node->type.rank && (axis < 2 || (axis == 2 && !index));
-    default: return node->op == OP_BROADCAST || node->op == OP_CUMSUM;
-    }
-}
-
-static struct node *count_other(struct counting *counting)
-{
-    const struct node *model = &counting->model;
-    for (int i = 0; i < model->n_inputs; i++)
-        for (int axis = 0; axis < model->inputs[i]->type.rank; axis++) {
-            if (node_count(model->inputs[i], axis) && !keeps_apart(model, i, axis))
-                return refuse(counting, model->inputs[i], axis, "compute this along it");
-            join_counts(counting->graph, &counting->counts[axis], node_count(model->inputs[i], axis));
-        }
-    return add(counting);
-}
-
-static struct node *count_node(struct counting *counting)
-{
-    const struct node *model = &counting->model;
-    switch (model->op) {
-    case OP_TRANSPOSE:
-        for (int axis = 0; axis < model->type.rank; axis++)
-            counting->counts[axis] = node_count(model->inputs[0], model->attributes.transpose.axes[axis]);
-        return add(counting);
-    case OP_RESHAPE: return count_reshape(counting);
-    case OP_SLICE: return count_slice(counting);
-    case OP_PAD: return count_pad(counting);
-    case OP_CONCAT: return count_concat(counting);
-    case OP_GATHER: return count_gather(counting);
-    case OP_SOFTMAX:
-    case OP_LOG_SOFTMAX: return count_softmax(counting);
-    case OP_ARGSORT: return count_argsort(counting);
-    case OP_MATMUL: return count_matmul(counting);
-    default:
-        return node_class(model) == CLASS_ELEMENTWISE ? count_elementwise(counting)
-               : node_class(model) == CLASS_REDUCE    ? count_reduction(counting)
-                                                      : count_other(counting);
-    }
-}
-
-struct node *add_with_counts(struct graph *graph, const struct node *model)
-{
-    struct counting counting = {graph, *model};
-    counting.model.inputs = arena_copy(&graph->arena, (const void *)model->inputs,
-                                       (size_t)model->n_inputs * sizeof(struct node *));
-    graph->is_counting = true;
-    struct node *node = count_node(&counting);
-    graph->is_counting = false;
-    return with_counts(graph, node, counting.counts);
 }
 
 static bool publish_output(struct graph *graph, size_t index)

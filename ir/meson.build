@@ -1,5 +1,6 @@
 ir_sources = files(
   'build.c',
+  'count_rules.c',
   'counts.c',
   'gpu.c',
   'graph.c',

@@ -271,6 +271,22 @@ static struct value builtin_attention(struct interpreter *in, const struct value
     return built(in, graph_add(in->graph, OP_ATTENTION, operands, count, &attributes, NULL));
 }
 
+/* The layer is a copy, so that the pin holds for this node alone. */
+static struct value builtin_exact_matmul(struct interpreter *in, const struct value *arguments)
+{
+    struct graph *graph = in->graph;
+    const struct layer *layer = graph->layer;
+    struct layer *exact = arena_copy(&graph->arena, layer, sizeof *layer);
+    if (exact->pinned == PRECISION_AUTO) {
+        exact->pinned = PRECISION_FP32;
+        exact->pin_reason = "a spectrum's quiet frequencies need the digits";
+    }
+    graph->layer = exact;
+    struct node *product = build_matmul(graph, arguments[0].node, arguments[1].node);
+    graph->layer = layer;
+    return built(in, product);
+}
+
 const struct builtin graph_builtins[] = {
     {"_along", builtin_along},
     {"_argsort", builtin_argsort},
@@ -278,6 +294,7 @@ const struct builtin graph_builtins[] = {
     {"_axis", builtin_axis},
     {"_conv", builtin_conv},
     {"_einsum", builtin_einsum},
+    {"_exact_matmul", builtin_exact_matmul},
     {"_normalize", builtin_normalize},
     {"_pad", builtin_pad},
     {"_reduce", builtin_reduce},

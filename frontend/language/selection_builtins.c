@@ -70,27 +70,10 @@ static struct value builtin_between(struct interpreter *in, const struct value *
                                    arguments[3].node, arguments[4].integer, arguments[5].integer));
 }
 
-/* The layer is a copy, so that the pin holds for this node alone. */
-static struct value builtin_exact_matmul(struct interpreter *in, const struct value *arguments)
-{
-    struct graph *graph = in->graph;
-    const struct layer *layer = graph->layer;
-    struct layer *exact = arena_copy(&graph->arena, layer, sizeof *layer);
-    if (exact->pinned == PRECISION_AUTO) {
-        exact->pinned = PRECISION_FP32;
-        exact->pin_reason = "a spectrum's quiet frequencies need the digits";
-    }
-    graph->layer = exact;
-    struct node *product = build_matmul(graph, arguments[0].node, arguments[1].node);
-    graph->layer = layer;
-    return built(in, product);
-}
-
 const struct builtin selection_builtins[] = {
     {"_between", builtin_between},
     {"_count", builtin_count},
     {"_counted", builtin_counted},
-    {"_exact_matmul", builtin_exact_matmul},
     {"_scatter_reduce", builtin_scatter_reduce},
     {"_scattered_elements", builtin_scattered_elements},
     {"_search", builtin_search},

@@ -39,13 +39,16 @@ static void scatter(const struct evaluation *evaluation, const struct tensor *up
     const int64_t *dims = updates->type.dims, *own = indices->type.dims;
     int64_t rows = evaluation->node->attributes.scatter.rows;
     fill_with_identity(evaluation);
-    for (int64_t i = 0, count = type_count(&updates->type); i < count; i++) {
-        int64_t inner = i % dims[2], along = i / dims[2] % dims[1], outer = i / dims[2] / dims[1];
-        int64_t row =
-            ((const int64_t *)indices->data)[(outer % own[0] * own[1] + along) * own[2] + inner % own[2]];
-        if (row >= 0 && row < rows)
-            combine(evaluation, (outer * rows + row) * dims[2] + inner, updates, i);
-    }
+    for (int64_t outer = 0, i = 0; outer < dims[0]; outer++)
+        for (int64_t along = 0; along < dims[1]; along++) {
+            const int64_t *line =
+                (const int64_t *)indices->data + ((own[0] > 1 ? outer : 0) * own[1] + along) * own[2];
+            for (int64_t inner = 0; inner < dims[2]; inner++, i++) {
+                int64_t row = line[own[2] > 1 ? inner : 0];
+                if (row >= 0 && row < rows)
+                    combine(evaluation, (outer * rows + row) * dims[2] + inner, updates, i);
+            }
+        }
 }
 
 static void reduce_segments(const struct evaluation *evaluation, const struct tensor *x, const int64_t *begin,
@@ -79,14 +82,13 @@ static void search(const struct tensor *result, const struct tensor *sorted, con
 bool evaluate_scatter(const struct evaluation *evaluation)
 {
     struct widened operands[3] = {0};
-    bool ok = true;
-    for (int i = 0; ok && i < evaluation->node->n_inputs; i++)
-        ok = evaluation_widen(&evaluation->operands[i], &operands[i], evaluation->diag);
+    bool ok = evaluation_widen(&evaluation->operands[0], &operands[0], evaluation->diag) &&
+              evaluation_widen(&evaluation->operands[1], &operands[1], evaluation->diag);
     if (ok && evaluation->node->op == OP_SEARCH)
         search(evaluation->result, &operands[0].tensor, &operands[1].tensor);
     else if (ok && evaluation->node->op == OP_SCATTER_REDUCE)
         scatter(evaluation, &operands[0].tensor, &operands[1].tensor);
-    else if (ok)
+    else if ((ok = ok && evaluation_widen(&evaluation->operands[2], &operands[2], evaluation->diag)))
         reduce_segments(evaluation, &operands[0].tensor, operands[1].tensor.data, operands[2].tensor.data);
     for (size_t i = 0; i < COUNT_OF(operands); i++)
         free(operands[i].owned);

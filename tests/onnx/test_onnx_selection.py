@@ -128,3 +128,14 @@ def test_a_detector_gives_its_final_boxes(mpc, target, rng, ending, exporter):
     expected = export_module(Detector(ending), inputs, model, exporter)
     assert expected[5, 4] > 0
     assert_same_outputs(mpc.run(model, inputs, target=target), {"y": expected}, "auto")
+
+
+@pytest.mark.large
+@pytest.mark.slow_on_host
+def test_a_two_stage_detector(mpc, target, rng):
+    from detectors import TwoStages
+
+    model, inputs = mpc.path(".onnx"), {"x": rng.standard_normal((1, 3, 64, 64), np.float32)}
+    expected = export_module(TwoStages(), inputs, model, "script")
+    assert len(expected) == 10
+    assert_same_outputs(mpc.run(model, inputs, target=target), {"y": expected}, "auto")

@@ -1,8 +1,9 @@
-"""Detectors in the style of YOLO, with the steps that turn their heads into final boxes."""
+"""Small detectors, most in the style of YOLO, with the steps that turn their heads into final boxes."""
 
 import torch
 from torch import nn
-from torchvision.ops import batched_nms, nms
+from torchvision.models import detection
+from torchvision.ops import MultiScaleRoIAlign, batched_nms, nms
 
 CLASSES, BINS = 6, 8
 
@@ -66,6 +67,31 @@ def every_class(rows):
 
 
 ENDINGS = {"filtered": filtered, "padded": padded, "every_class": every_class}
+
+
+class TwoStages(nn.Module):
+    """torchvision's Faster R-CNN on a small pyramid. It gives the boxes."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        body = nn.Sequential(nn.Conv2d(3, 8, 3, 4, 1), nn.Conv2d(8, 8, 3, 2, 1))
+        self.model = detection.FasterRCNN(
+            detection.backbone_utils.BackboneWithFPN(body, {"0": "0", "1": "1"}, [8, 8], 8),
+            num_classes=3,
+            min_size=256,
+            rpn_anchor_generator=detection.anchor_utils.AnchorGenerator(
+                [(32,), (128,), (200,)], [(1.0,)] * 3
+            ),
+            box_roi_pool=MultiScaleRoIAlign(["0", "1"], 3, 2),
+            rpn_pre_nms_top_n_test=40,
+            rpn_post_nms_top_n_test=30,
+            box_detections_per_img=10,
+        )
+        self.eval()
+
+    def forward(self, x):
+        return self.model([x[0]])[0]["boxes"]
 
 
 class Detector(nn.Module):

@@ -25,7 +25,7 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.add: lambda a, b, alpha=1: [x + alpha * y for x, y in zip(_pair(a), _pair(b), strict=True)],
     aten.sub: lambda a, b, alpha=1: [x - alpha * y for x, y in zip(_pair(a), _pair(b), strict=True)],
     aten.mul: lambda a, b: _product(*_pair(a), *_pair(b)),
-    aten.div: lambda a, b: _quotient(*_pair(a), b),
+    aten.div: lambda a, b: _quotient(_pair(a), b),
     aten.exp: lambda z: (z[0].exp() * z[1].cos(), z[0].exp() * z[1].sin()),
     aten.angle: lambda z: _angle(*z),
     aten._conj: lambda z: (z[0].clone(), -z[1]),
@@ -50,7 +50,8 @@ def _product(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
     return a * c - b * d, a * d + b * c
 
 
-def _quotient(a: Any, b: Any, divisor: Any) -> tuple[Any, Any]:
+def _quotient(dividend: Any, divisor: Any) -> tuple[Any, Any]:
+    a, b = dividend
     if not isinstance(divisor, tuple | complex):
         return a / divisor, b / divisor
     c, d = _pair(divisor)

@@ -240,7 +240,7 @@ class Counting:
         ):
             if named["start"] != 0:
                 raise Unsupported("with a size that depends on the data it must start at 0; use a slice")
-            return self._slice(*given, 1)
+            return self._slice(given[0], named["dim"], 0, named["length"], 1)
         if (
             packet in (aten.pad, aten.constant_pad_nd)
             and cells_in(given[1])

@@ -53,8 +53,8 @@ def _stft(
     centring, (normalized, onesided, _, aligns) = rest[:-4] or (False, "reflect"), rest[-4:]
     if x.shape[-1] == 2 or aligns:
         raise Unsupported("it takes a real signal, without align_to_window")
-    window = _window(window, length, n_fft, x.dtype)
-    return net.stft(x[..., 0], n_fft, hop or n_fft // 4, window, *centring, normalized, onesided is not False)
+    taper = _window(window, length, n_fft, x.dtype)
+    return net.stft(x[..., 0], n_fft, hop or n_fft // 4, taper, *centring, normalized, onesided is not False)
 
 
 def _istft(
@@ -63,8 +63,8 @@ def _istft(
     center, normalized, _, samples, is_complex = rest
     if is_complex:
         raise Unsupported("it gives only a real signal")
-    window = _window(window, length, n_fft, x.dtype)
-    return net.istft(x, n_fft, hop or n_fft // 4, window, center, normalized, length=samples)[..., None]
+    taper = _window(window, length, n_fft, x.dtype)
+    return net.istft(x, n_fft, hop or n_fft // 4, taper, center, normalized, length=samples)[..., None]
 
 
 def _family(name: str) -> Sequence[Any]:
