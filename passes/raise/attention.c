@@ -1,5 +1,5 @@
-/* Raises softmax(q kᵀ, then any scales, additions and masks) v to an attention node. The result is the same
- * wherever q kᵀ is finite. */
+/* Raises softmax(q kᵀ, then any scales, additions and masks) v, with any dropout, to an attention node. The
+ * result is the same wherever q kᵀ is finite. */
 #include "passes/raise/raise.h"
 
 #include "passes/bias_size.h"
@@ -10,6 +10,8 @@ enum { MOST_STEPS = 8 };
 
 /* A score that is added to this vanishes in rounding, so an additive mask and a `where` mean the same. */
 static const double absorbing_score = -1e30;
+
+static const double largest_dropout_scale = 1e4; /* it is stored in 16 bits */
 
 /* From the softmax's operand down to the matmul of queries and keys, which is the last. */
 struct path {
@@ -215,14 +217,28 @@ static bool has_own_matrices(const struct node *matmul)
            (b->rank > 2 || type_count(a) == a->dims[a->rank - 2] * a->dims[a->rank - 1]);
 }
 
+/* Of weights * where(random >= p, 1 / (1 - p), 0). NULL for anything else. */
+static struct node *dropout_mask_of(const struct node *node)
+{
+    struct node *mask = node->op == OP_MUL && node->n_users <= 1 ? node->inputs[1] : NULL;
+    double kept = 0, dropped = 1;
+    if (!mask || mask->op != OP_WHERE || mask->inputs[0]->op != OP_LESS_EQUAL ||
+        mask->inputs[0]->inputs[1]->op != OP_RANDOM)
+        return NULL;
+    bool fits = is_uniform(mask->inputs[1], &kept) && is_uniform(mask->inputs[2], &dropped) && dropped == 0 &&
+                fabs(kept) < largest_dropout_scale && type_same_shape(&mask->type, &node->type) &&
+                type_same_shape(&node->inputs[0]->type, &node->type);
+    return fits ? mask : NULL;
+}
+
 static struct node *build_attention(struct graph *graph, const struct node *node, const struct node *softmax,
-                                    const struct path *path, enum guard guard)
+                                    const struct path *path, enum guard guard, struct node *keep)
 {
     const struct node *matmul = path->nodes[path->count - 1];
     struct scores scores = {1};
     for (int i = path->count - 1; i-- > 0;)
         scores = take_step(graph, path->nodes[i], path->nodes[i + 1], scores);
-    struct node *operands[4] = {without_scale(matmul->inputs[0], &scores.scale),
+    struct node *operands[5] = {without_scale(matmul->inputs[0], &scores.scale),
                                 untransposed(graph, matmul->inputs[1], &scores.scale), node->inputs[1]};
     struct type shape = scores_shape(operands[0], softmax);
     for (int i = 0; i < 3; i++)
@@ -234,16 +250,21 @@ static struct node *build_attention(struct graph *graph, const struct node *node
     attributes.attention.scale = scores.scale;
     enum mask_kind kind = bias ? mask_kind(bias) : MASK_EMPTY;
     attributes.attention.causal = kind == MASK_CAUSAL;
+    attributes.attention.has_keep = keep != NULL;
+    int count = 3;
     if (kind == MASK_OTHER)
-        operands[3] = with_same_dead_rows(graph, bias, guard);
-    struct node *attention = graph_add(graph, OP_ATTENTION, operands, operands[3] ? 4 : 3, &attributes, NULL);
+        operands[count++] = with_same_dead_rows(graph, bias, guard);
+    if (keep)
+        operands[count++] = build_reshape(graph, keep, 4, shape.dims);
+    struct node *attention = graph_add(graph, OP_ATTENTION, operands, count, &attributes, NULL);
     struct node *smaller = attention ? shrink_attention_operands(graph, attention) : NULL;
     return smaller ? smaller : attention;
 }
 
 struct node *raise_attention(struct graph *graph, struct node *node)
 {
-    struct node *weights = see_through(node->inputs[0]);
+    struct node *weights = see_through(node->inputs[0]), *keep = dropout_mask_of(weights);
+    weights = keep ? see_through(weights->inputs[0]) : weights;
     enum guard guard = guard_of(weights);
     struct node *softmax = guard == GUARD_NONE ? weights : weights->inputs[2];
     struct path path = {0};
@@ -255,7 +276,7 @@ struct node *raise_attention(struct graph *graph, struct node *node)
     if (!has_own_matrices(node) || !has_own_matrices(matmul) ||
         matmul->layer->pinned != node->layer->pinned || softmax->layer->pinned != node->layer->pinned)
         return NULL;
-    struct node *attention = build_attention(graph, node, softmax, &path, guard);
+    struct node *attention = build_attention(graph, node, softmax, &path, guard, keep);
     if (!attention)
         return NULL;
     attention->type.dtype = node->type.dtype;

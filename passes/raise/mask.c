@@ -243,6 +243,18 @@ static bool is_stored_triangle(const struct tensor *value, bool shown_if, int64_
     return fits;
 }
 
+/* Models that pack sequences compare the numbers of the key's and the query's, which are often all 0. */
+static bool is_always(const struct node *condition, bool truth)
+{
+    double a, b;
+    condition = node_under_views(condition);
+    if (condition->op != OP_EQUAL)
+        return is_uniform(condition, &a) && (a != 0) == truth;
+    return is_uniform(condition->inputs[0], &a) &&
+           is_uniform(condition->inputs[1], &b) && fabs(a) < LARGEST_MASK &&
+           (a == b) == truth;
+}
+
 static enum triangle triangle_of(const struct node *node, bool shown_if, int64_t count, int depth)
 {
     int rank = node->type.rank;
@@ -251,11 +263,11 @@ static enum triangle triangle_of(const struct node *node, bool shown_if, int64_t
     bool is_whole = false;
     if (node->op == OP_RESHAPE || node->op == OP_BROADCAST)
         return triangle_of(node->inputs[0], shown_if, count, depth - 1);
-    if (node->op == (shown_if ? OP_AND : OP_OR))
-        return triangle_of(node->inputs[0], shown_if, count, depth - 1) ||
-                       triangle_of(node->inputs[1], shown_if, count, depth - 1)
-                   ? WITHIN_TRIANGLE
-                   : NO_TRIANGLE;
+    for (int i = 0; node->op == (shown_if ? OP_AND : OP_OR) && i < 2; i++) {
+        enum triangle triangle = triangle_of(node->inputs[i], shown_if, count, depth - 1);
+        if (triangle != NO_TRIANGLE)
+            return is_always(node->inputs[1 - i], shown_if) ? triangle : WITHIN_TRIANGLE;
+    }
     if (node->op == (shown_if ? OP_LESS_EQUAL : OP_LESS))
         is_whole = compares_positions(node->inputs[!shown_if], node->inputs[shown_if], count);
     else if (is_fixed_constant(node))

@@ -238,3 +238,21 @@ def test_a_long_causal_mask_becomes_the_flag(mpc, mask, operands, is_causal):
     dump = mpc(*mpc.arguments(model, target="host", precision="fp16", dump_after="raise")).stdout
     found = re.search(r"= attention\((.*)\)(.*)", dump)
     assert (len(found[1].split()), " causal" in found[2]) == (operands, is_causal)
+
+
+def test_spelled_out_dropout_is_fused_and_drops_the_same_keys(mpc, package, target, rng):
+    inputs = draw(dict.fromkeys("qkv", (2, 2, 16, 16)), rng)
+    model = source(inputs, "output y = dropout(softmax(q @ transpose(k) / 4), 0.25) @ v")
+    given = inputs | {"random.key": np.array(7), "y.grad": inputs["q"] + 1}
+    results = {}
+    for precision, disable in [("bf16", None), ("fp32", "raise")]:
+        options = {"target": target, "precision": precision, "disable": disable, "gradients": list("qkv")}
+        path = mpc.path(".plan")
+        dump = mpc("compile", *mpc.arguments(model, dump_after="legalize", **options), "-o", path).stdout
+        assert ("= attention_backward(" in dump) == (not disable)
+        plan = package_.load(path)
+        forward, backward = plan.entries["forward"], plan.entries["backward"]
+        y = forward(*[given[info.name] for info in forward.inputs])
+        results[precision] = [y, *backward(*[given[info.name] for info in backward.inputs])]
+    for found, expected in zip(results["bf16"], results["fp32"], strict=True):
+        assert_close(found, expected, "bf16")

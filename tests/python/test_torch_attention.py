@@ -1,0 +1,82 @@
+"""Well-known modules get fused attention with its operands in their smallest form."""
+
+import re
+
+import pytest
+import torch
+
+from mpc._importer import translate
+
+transformers = pytest.importorskip("transformers")
+timm = pytest.importorskip("timm")
+
+pytestmark = pytest.mark.slow
+
+SMALL = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+
+
+def tokens(length):
+    return {"input_ids": torch.randint(64, (2, length))}
+
+
+def padded(length):
+    return tokens(length) | {"attention_mask": torch.ones(2, length, dtype=torch.long)}
+
+
+def gpt2(form):
+    config = transformers.GPT2Config(
+        vocab_size=64, n_embd=64, n_layer=1, n_head=2, use_cache=False, attn_implementation=form
+    )
+    return transformers.GPT2Model(config)
+
+
+def llama(form="sdpa"):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 8192}
+    return transformers.LlamaModel(
+        transformers.LlamaConfig(use_cache=False, attn_implementation=form, **heads, **SMALL)
+    )
+
+
+def bert():
+    config = transformers.BertConfig(num_attention_heads=2, **SMALL)
+    return transformers.BertModel(config, add_pooling_layer=False)
+
+
+def whisper():
+    sizes = {"d_model": 64, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    config = transformers.WhisperConfig(encoder_layers=1, decoder_layers=1, max_source_positions=50, **sizes)
+    return transformers.WhisperModel(config).encoder
+
+
+def swin():
+    return timm.create_model("swin_tiny_patch4_window7_224", img_size=56, depths=(2,), num_heads=(3,))
+
+
+# The module, its inputs, and of its last attention: the keys' shape, the bias's, and whether it is causal.
+CASES = {
+    "gpt2": (lambda: gpt2("sdpa"), tokens(1024), "2, 2, 1024, 32", None, True),
+    "gpt2-spelled": (lambda: gpt2("eager"), tokens(1024), "2, 2, 1024, 32", None, True),
+    "llama": (llama, tokens(8192), "2, 2, 8192, 16", None, True),
+    "llama-spelled": (lambda: llama("eager"), tokens(512), "2, 2, 512, 16", None, True),
+    "llama-padded": (llama, padded(512), "2, 2, 512, 16", "2, 1, 512, 512", True),
+    "bert": (bert, padded(32), "2, 2, 32, 32", "2, 1, 1, 32", False),
+    "whisper": (whisper, {"input_features": torch.zeros(2, 80, 100)}, "2, 2, 50, 32", None, False),
+    "swin": (swin, {"x": torch.zeros(3, 3, 56, 56)}, "12, 3, 49, 32", "4, 3, 49, 56", False),
+}
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("case", CASES)
+def test_attention_is_fused(mpc, case, training):
+    make, inputs, keys, bias, is_causal = CASES[case]
+    options = {"target": "host", "precision": "bf16", "dump_after": "legalize"}
+    options |= {"train": True, "loss": "mse", "optimizer": "sgd"} if training else {}
+    with translate(make().train(training), inputs, training=training).saved() as (path, weights):
+        dump = mpc(*mpc.arguments(path, **weights, **options)).stdout
+    assert "= softmax(" not in dump
+    assert ("= attention_backward(" in dump) == training
+    operands, attributes = re.findall(r"= attention\((.*?)\)(.*)", dump)[-1]
+    shapes = [re.search(rf"^{name} = .*? bf16\[(.*?)\]", dump, re.M)[1] for name in operands.split(", ")]
+    shapes = shapes[:-1] if " keep" in attributes else shapes
+    assert shapes[1:] == [keys, keys, *([bias] if bias else [])]
+    assert (" causal" in attributes) == is_causal
