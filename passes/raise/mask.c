@@ -250,9 +250,8 @@ static bool is_always(const struct node *condition, bool truth)
     condition = node_under_views(condition);
     if (condition->op != OP_EQUAL)
         return is_uniform(condition, &a) && (a != 0) == truth;
-    return is_uniform(condition->inputs[0], &a) &&
-           is_uniform(condition->inputs[1], &b) && fabs(a) < LARGEST_MASK &&
-           (a == b) == truth;
+    return is_uniform(condition->inputs[0], &a) && is_uniform(condition->inputs[1], &b) &&
+           fabs(a) < LARGEST_MASK && (a == b) == truth;
 }
 
 static enum triangle triangle_of(const struct node *node, bool shown_if, int64_t count, int depth)

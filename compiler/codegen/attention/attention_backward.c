@@ -21,7 +21,7 @@ static void define_sizes(struct text *text, const struct backward_tiling *tiling
         {"WIDTH", tiling->width},
         {"KEYS", tiling->keys},
         {"CHUNKS", tiling->chunks},
-        {"STAGE", BACKWARD_STAGE},
+        {"STAGE", tiling->stage},
         {"STEP", tiling->step},
         {"DQ_COLUMNS", tiling->uses_wgmma ? BACKWARD_PANEL : 32},
         {"WARPS", tiling->warps},

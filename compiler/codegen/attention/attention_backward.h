@@ -8,7 +8,7 @@
 extern const struct kernel_family attention_backward_family, attention_two_pass_family;
 
 enum {
-    BACKWARD_STAGE = 64, /* queries */
+    BACKWARD_STAGE = 64, /* queries; half as many where shared memory is short */
     BACKWARD_PANEL = 64  /* elements of a tile's row that lie together */
 };
 
@@ -22,7 +22,7 @@ struct backward_tiling {
     int64_t key_buffers;     /* with two, the next keys arrive during the work on these */
 
     /* What follows from it. */
-    int64_t width, keys, chunks, warps, resident, blocks;
+    int64_t stage, width, keys, chunks, warps, resident, blocks;
     enum mask_form bias, keep;
     int64_t key_tile, query_tile, mask_tile;
     int64_t v_at, q_at, d_o_at, o_at, ds_at, bias_at, keep_at, statistics_at, shared_bytes;

@@ -165,7 +165,7 @@ DEVICE void compute_dq(const context *given, task now, int stage, int buffer, in
 #pragma unroll 1
     for (int panel = (WARPS - 1 - given->warp) >> 2; panel < WIDTH / DQ_COLUMNS; panel += WARPS / 4) {
         int row = (given->warp & 3) * 16, column = panel * DQ_COLUMNS;
-        if (!USES_WGMMA && stage * STAGE + row >= QUERY_COUNT)
+        if (!USES_WGMMA && (row >= STAGE || stage * STAGE + row >= QUERY_COUNT))
             continue;
         ALIGNED float dq[DQ_COLUMNS / 2];
         start_products();

@@ -21,8 +21,8 @@ static void lay_out_shared_memory(struct backward_tiling *tiling)
 {
     int64_t panels = divide_up(tiling->width, BACKWARD_PANEL);
     tiling->key_tile = panels * tiling->keys * ROW_BYTES;
-    tiling->query_tile = panels * BACKWARD_STAGE * ROW_BYTES;
-    tiling->mask_tile = divide_up(tiling->keys, BACKWARD_PANEL) * BACKWARD_STAGE * ROW_BYTES;
+    tiling->query_tile = panels * tiling->stage * ROW_BYTES;
+    tiling->mask_tile = divide_up(tiling->keys, BACKWARD_PANEL) * tiling->stage * ROW_BYTES;
     tiling->v_at = tiling->key_buffers * tiling->key_tile;
     tiling->q_at = 2 * tiling->v_at;
     tiling->d_o_at = tiling->q_at + 2 * tiling->query_tile;
@@ -31,7 +31,7 @@ static void lay_out_shared_memory(struct backward_tiling *tiling)
     tiling->bias_at = tiling->ds_at + 2 * tiling->keys * ROW_BYTES;
     tiling->keep_at = tiling->bias_at + (tiling->bias == MASK_STAGED ? 2 * tiling->mask_tile : 0);
     tiling->statistics_at = tiling->keep_at + (tiling->keep == MASK_STAGED ? 2 * tiling->mask_tile : 0);
-    tiling->shared_bytes = tiling->statistics_at + (int64_t)sizeof(float[2][BACKWARD_STAGE][2]);
+    tiling->shared_bytes = tiling->statistics_at + 2 * tiling->stage * (int64_t)sizeof(float[2]);
 }
 
 bool backward_complete(const struct attention_description *attention, const struct target *target,
@@ -46,7 +46,14 @@ bool backward_complete(const struct attention_description *attention, const stru
                        ? MASK_PER_KEY
                        : form_of(attention->has_bias, &attention->bias);
     tiling->keep = form_of(attention->has_keep, &attention->keep);
+    tiling->stage = BACKWARD_STAGE;
     lay_out_shared_memory(tiling);
+    if (tiling->shared_bytes > target_shared_bytes(target) && tiling->most_keys == 64 && tiling->width > 64 &&
+        !tiling->uses_wgmma && tiling->key_buffers == 1) {
+        tiling->stage /= 2;
+        tiling->keep = tiling->bias == MASK_STAGED && tiling->keep ? MASK_DIRECT : tiling->keep;
+        lay_out_shared_memory(tiling);
+    }
 
     int64_t masks = (tiling->bias >= MASK_STAGED) + (tiling->keep >= MASK_STAGED);
     int64_t registers = tiling->width + tiling->step + masks * tiling->step / 4 + SPARE_REGISTERS;
@@ -54,8 +61,8 @@ bool backward_complete(const struct attention_description *attention, const stru
                            (target_shared_bytes(target) + RESERVED_SHARED_BYTES) /
                                (tiling->shared_bytes + RESERVED_SHARED_BYTES));
     tiling->blocks = MIN(v[0] * v[1], tiling->resident * target->multiprocessors);
-    return tiling->resident && registers <= MOST_REGISTERS && 16 * tiling->warps == tiling->most_keys &&
-           (tiling->step == 16 || tiling->step < 2 * q[2]) &&
+    return tiling->resident && tiling->step <= tiling->stage && registers <= MOST_REGISTERS &&
+           16 * tiling->warps == tiling->most_keys && (tiling->step == 16 || tiling->step < 2 * q[2]) &&
            (tiling->key_buffers == 1 || tiling->chunks > 1 || tiling->blocks < q[0] * q[1]);
 }
 
@@ -86,7 +93,7 @@ double backward_estimate(const struct attention_description *attention, const st
     int64_t masks = (tiling->bias >= MASK_STAGED) + (tiling->keep >= MASK_STAGED);
     double visited = attention->causal ? 0.5 + 0.5 / (double)tiling->chunks : 1;
     double steps = visited * (double)divide_up(q[2], tiling->step);
-    double stages = visited * (double)divide_up(q[2], BACKWARD_STAGE);
+    double stages = visited * (double)divide_up(q[2], tiling->stage);
     double busy = steps * step_cycles(tiling, costs) +
                   (double)(tiling->keys * tiling->width) / costs->backward_stored_elements_per_cycle +
                   (tiling->chunks > 1 ? costs->backward_carry_cycles * stages * (double)tiling->width : 0);

@@ -39,6 +39,20 @@ static void two_passes_match_the_host_device(void **state)
     check_family(&attention_two_pass_family, COUNT_OF(attention_gradient_cases));
 }
 
+static void wide_heads_fit_the_least_shared_memory(void **state)
+{
+    (void)state;
+    const struct tensor_case given = {
+        WITH_GRADIENTS | WITH_OFFSET | WITH_MASK | WITH_KEEP,
+        .attention = {1, 2, 75, 136, 128, {1, 1, 75, 136}, true, .key_heads = 1}};
+    struct arena arena = {0};
+    struct tensor_kernels kernels = offered(given, (struct target){86, .multiprocessors = 1}, &arena);
+    assert_true(kernels.list.count > 0);
+    for (size_t i = 0; i < kernels.list.count; i++)
+        check_kernel(given, 0, &kernels.list.items[i], &arena);
+    arena_release(&arena);
+}
+
 static void offered_kernels_compile(void **state)
 {
     (void)state;
@@ -77,6 +91,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(two_passes_match_the_host_device),
         cmocka_unit_test(one_pass_matches_the_host_device),
+        cmocka_unit_test(wide_heads_fit_the_least_shared_memory),
         cmocka_unit_test(offered_kernels_compile),
         cmocka_unit_test(other_steps_are_declined),
     };
