@@ -37,6 +37,7 @@ def selections(x):
             rows * rows.shape[0],
         ),
         x.new_zeros(9).index_add(0, first[0], x[first]),
+        x[0].masked_select(x > 0),
         torch.nonzero_static(x > 1, size=6),
     )
 

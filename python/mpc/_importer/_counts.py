@@ -226,7 +226,10 @@ class Counting:
             x, mask = self.translator.record(
                 lambda *both: [each.flatten() for each in torch.broadcast_tensors(*both)], given, {}
             )
-            return self._index(x, [mask])
+            # PyTorch's bound is the operand's size, which is too low if that is broadcast.
+            is_whole = statically_known_true(x.value.shape[0] == math.prod(given[0].value.shape))
+            places = self._columns(mask, self.result.shape[0] if is_whole else None)
+            return self.translator.record(aten.index.Tensor, [x, places], {})
         if self.target is aten.index.Tensor:
             return self._index(*given)
         if str(packet) in ("torchvision.nms", "mpc_importer.nms"):
