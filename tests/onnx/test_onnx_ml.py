@@ -23,8 +23,8 @@ PIPELINES = {
     "svc": (3, "preprocessing.StandardScaler", ("svm.SVC", {"probability": True})),
     "binary_logistic": (2, "preprocessing.RobustScaler", "linear_model.LogisticRegression"),
     "ridge": (0, "preprocessing.MinMaxScaler", "preprocessing.PolynomialFeatures", "linear_model.Ridge"),
-    "linear_svc": (3, "preprocessing.Normalizer", "svm.LinearSVC"),
-    "binary_linear_svc": (2, "preprocessing.StandardScaler", "svm.LinearSVC"),
+    "linear_svc": (3, "svm.LinearSVC"),
+    "binary_ridge": (2, "preprocessing.Normalizer", "linear_model.RidgeClassifier"),
     "sgd": (3, "preprocessing.StandardScaler", ("linear_model.SGDClassifier", {"loss": "log_loss"})),
     "mlp": (3, "preprocessing.StandardScaler", "decomposition.PCA", "neural_network.MLPClassifier"),
     "binary_mlp": (2, "feature_selection.VarianceThreshold", "neural_network.MLPClassifier"),
@@ -75,6 +75,7 @@ def convert(mpc, rng, name):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         pipeline = make_pipeline(*map(stage, stages)).fit(x[:120], y[:120])
+        pipeline = pipeline if len(stages) > 1 else pipeline[0]
         types = [("X", skl2onnx.common.data_types.FloatTensorType([None, 5]))]
         model = skl2onnx.convert_sklearn(
             pipeline, initial_types=types, target_opset={"": 18, "ai.onnx.ml": 3}
