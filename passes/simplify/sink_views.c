@@ -96,9 +96,9 @@ static struct node *undo_views(struct graph *graph, struct node *x, const struct
         int64_t axes[MAX_RANK] = {0};
         for (int axis = 0; view->op == OP_TRANSPOSE && axis < below->rank; axis++)
             axes[view->attributes.transpose.axes[axis]] = axis;
-        bool is_same =
-            x && x->op == view->op && type_same_shape(&x->inputs[0]->type, below) &&
-            (x->op == OP_RESHAPE || !memcmp(&x->attributes, &view->attributes, sizeof x->attributes));
+        bool is_same = x && x->op == view->op && type_same_shape(&x->inputs[0]->type, below) &&
+                       (x->op == OP_RESHAPE ||
+                        !memcmp(x->attributes.transpose.axes, view->attributes.transpose.axes, sizeof axes));
         x = is_same                    ? x->inputs[0]
             : view->op == OP_TRANSPOSE ? build_transpose(graph, x, axes)
                                        : build_reshape(graph, x, below->rank, below->dims);

@@ -36,6 +36,10 @@ static const struct tensor_case large_cases[] = {
     {WITH_BF16 | WITH_CHANGING_WEIGHTS, {3, 40, 136, 17, 3, 2, 1}, .direction = CONV_FILTER},
     {WITH_BF16 | WITH_CHANGING_WEIGHTS, {3, 8, 64, 45, 3, 1, 1}, .direction = CONV_FILTER},
     {WITH_F32_RESULT | WITH_CHANGING_WEIGHTS, .matmul = {1, 88, 200, 2077, true, .gap = 8}},
+    {WITH_BIAS | WITH_RELU, {3, 136, 136, 15, 3, 1, 1, 17}, .multiprocessors = 3},
+    {WITH_BIAS | WITH_RESIDUAL, {3, 120, 200, 15, 3, 2, 1, 5}},
+    {WITH_CHANGING_WEIGHTS, {3, 120, 200, 9, 3, 1, 1, 5}, .direction = CONV_DATA},
+    {WITH_CHANGING_WEIGHTS, {3, 88, 152, 13, 3, 1, 1, 8}, .direction = CONV_FILTER},
 };
 
 struct check {
