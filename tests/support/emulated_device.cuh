@@ -290,7 +290,8 @@ DEVICE int count_box_rows(map_handle map)
 {
     int rows = 1;
     for (int axis = 1; axis < (map->im2col ? 2 : map->rank); axis++)
-        rows *= map->box[axis];
+        rows *=
+            map->im2col || !map->steps[axis] ? map->box[axis] : (map->box[axis] - 1) / map->steps[axis] + 1;
     return rows;
 }
 

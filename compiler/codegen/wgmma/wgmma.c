@@ -20,6 +20,11 @@ static int64_t count_threads(const struct wgmma_tiling *tiling)
     return (count_warpgroups(tiling) + 1) * WARPGROUP_THREADS;
 }
 
+static int64_t count_stored_taps(const struct wgmma_problem *problem)
+{
+    return problem->stored_filter[0] * problem->stored_filter[1];
+}
+
 static struct tensor_map input_map(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
 {
     if (tiling->input == INPUT_PATCH)
@@ -45,7 +50,7 @@ static int64_t weight_box_rows(const struct wgmma_problem *problem, const struct
  * first. */
 static struct tensor_map weight_map(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
 {
-    int64_t taps = problem->weights_per_image ? problem->images : wgmma_taps(problem),
+    int64_t taps = problem->weights_per_image ? problem->images : count_stored_taps(problem),
             inputs = problem->in.channels, outputs = problem->out.channels;
     bool transposed = problem->weights_transposed;
     struct tensor_map map = {
@@ -71,6 +76,10 @@ static struct tensor_map result_map(const struct wgmma_problem *problem, const s
             : wgmma_with_box(wgmma_matrix_map(problem, &problem->out), tiling->subtile_channels,
                              tiling->warpgroup_pixels, 0);
     map.operand = operand;
+    for (int axis = 0; wgmma_phases(problem) > 1 && axis < 2; axis++) {
+        map.steps[2 - axis] = problem->phases[axis];
+        map.box[2 - axis] *= problem->phases[axis];
+    }
     return map;
 }
 
@@ -95,7 +104,7 @@ static struct generated_launch launch_of(const struct wgmma_problem *problem,
 /* Only weights without gaps, that no kernel writes, and that L2 holds with ease. */
 static int64_t prefetched_bytes(const struct wgmma_problem *problem)
 {
-    int64_t all = wgmma_taps(problem) * problem->in.channels * problem->out.channels / problem->groups;
+    int64_t all = count_stored_taps(problem) * problem->in.channels * problem->out.channels / problem->groups;
     int64_t outer = problem->weights_transposed ? problem->in.channels : problem->out.channels;
     bool dense = outer * problem->outer_stride == all;
     return problem->constant_weights && dense && 2 * all <= MOST_PREFETCHED_BYTES ? 2 * all : 0;
@@ -119,6 +128,10 @@ static void define_problem(struct text *text, const struct wgmma_problem *proble
         {"WEIGHTS_TRANSPOSED", problem->weights_transposed},
         {"WEIGHTS_PER_IMAGE", problem->weights_per_image},
         {"FLIPPED", problem->flipped},
+        {"PHASES_Y", problem->phases[0]},
+        {"PHASES_X", problem->phases[1]},
+        {"STORED_FILTER_HEIGHT", problem->stored_filter[0]},
+        {"STORED_FILTER_WIDTH", problem->stored_filter[1]},
     };
     define_operands(text, operands, COUNT_OF(operands));
     define_epilogue(text, &problem->epilogue);
@@ -145,8 +158,8 @@ static void define_tiling(struct text *text, const struct wgmma_problem *problem
         {"PATCH_HEIGHT", patch.size[0]},
         {"PATCH_WIDTH", patch.size[1]},
         {"PATCH_PITCH", patch.pitch},
-        {"PATCHES_DOWN", divide_up(problem->out.size[0], patch.size[0])},
-        {"PATCHES_ACROSS", divide_up(problem->out.size[1], patch.size[1])},
+        {"PATCHES_DOWN", divide_up(wgmma_phase_size(problem, 0), patch.size[0])},
+        {"PATCHES_ACROSS", divide_up(wgmma_phase_size(problem, 1), patch.size[1])},
         {"INPUT_LOADS", tiling->input_loads},
         {"K_STEPS_PER_LOAD", tiling->k_steps_per_load},
         {"INPUT_ROW_BYTES", tiling->input_row_bytes},

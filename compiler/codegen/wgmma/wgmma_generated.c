@@ -25,9 +25,10 @@ static int64_t segment_parts(const struct wgmma_problem *problem, const struct w
 {
     int64_t rows = problem->generated->segment_rows, image = problem->out.size[0] * problem->out.size[1];
     if (tiling->input == INPUT_PATCH)
-        return rows % image ? 0
-                            : rows / image * divide_up(problem->out.size[0], tiling->patch.size[0]) *
-                                  divide_up(problem->out.size[1], tiling->patch.size[1]);
+        return rows % image || wgmma_phases(problem) > 1
+                   ? 0
+                   : rows / image * divide_up(problem->out.size[0], tiling->patch.size[0]) *
+                         divide_up(problem->out.size[1], tiling->patch.size[1]);
     return rows == wgmma_pixels(problem) || rows % tiling->warpgroup_pixels == 0
                ? divide_up(rows, tiling->warpgroup_pixels)
                : 0;
@@ -37,8 +38,8 @@ static bool holds_whole_windows(const struct wgmma_problem *problem, const struc
 {
     const int *window = problem->generated->window;
     return window[0] * window[1] == 1 ||
-           (tiling->input == INPUT_PATCH && tiling->patch.size[0] % window[0] == 0 &&
-            tiling->patch.size[1] % window[1] == 0);
+           (tiling->input == INPUT_PATCH && wgmma_phases(problem) == 1 &&
+            tiling->patch.size[0] % window[0] == 0 && tiling->patch.size[1] % window[1] == 0);
 }
 
 bool wgmma_generated_fits(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)

@@ -61,11 +61,11 @@ DEVICE int result_row(tile at, int pass)
     const int has_columns = OUT_CHANNELS % TILE_CHANNELS == 0 || vector_of(at) < ROW_VECTORS;
     const int first = USES_PATCH ? (at.image * IMAGE_DOWN + at.y) * IMAGE_ACROSS + at.x : at.pixel;
     const int row = row_in_pass(pass);
-    if (!USES_PATCH || PATCH_WIDTH == OUT_WIDTH)
+    if (!USES_PATCH || (PATCH_WIDTH == OUT_WIDTH && PHASES_X * PHASES_Y == 1))
         return row < (has_columns ? count_rows(at) : 0) ? first + row : -1;
-    const int y = (unsigned)row / PATCH_ACROSS, x = (unsigned)row % PATCH_ACROSS;
-    const int height = has_columns && at.image < IMAGES ? min(IMAGE_DOWN - at.y, PATCH_DOWN) : 0;
-    return y < height && (OUT_WIDTH % PATCH_WIDTH == 0 || at.x + x < IMAGE_ACROSS)
+    const int y = (unsigned)row / PATCH_ACROSS * PHASES_Y, x = (unsigned)row % PATCH_ACROSS * PHASES_X;
+    const int height = has_columns && at.image < IMAGES ? min(IMAGE_DOWN - at.y, PATCH_DOWN * PHASES_Y) : 0;
+    return y < height && (OUT_WIDTH % (PATCH_WIDTH * PHASES_X) == 0 || at.x + x < IMAGE_ACROSS)
                ? first + y * IMAGE_ACROSS + x
                : -1;
 }

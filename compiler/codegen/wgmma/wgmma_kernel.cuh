@@ -44,11 +44,13 @@
  *     WEIGHTS_TRANSPOSED    their innermost axis is the output channel
  *     WEIGHTS_PER_IMAGE     a batch of GEMMs, each an image of one row, which is loaded as patches
  *     FLIPPED               the taps are taken backwards, for a data gradient
+ *     PHASES_Y, PHASES_X    a data gradient's strides. A patch then has every stride-th pixel of the result,
+ *                           and meets every stride-th tap of STORED_FILTER_HEIGHT x STORED_FILTER_WIDTH
  *     MULTIPLY              the wgmma instruction, of 64 x MMA_N x 16
  *     CHANNELS_ON_M         channels take its M axis and pixels its N axis, else the reverse
  *     M_BLOCKS              a warpgroup's accumulators are so many blocks of 64 x MMA_N
  *     CONSUMERS, CONSUMER_WARPGROUPS    1 or 2, and the warpgroups of each
- *     GRID, TILES, CHANNEL_TILES        the blocks, all tiles, and the tiles along the channels
+ *     GRID, TILES, CHANNEL_TILES        the blocks, all tiles, and those along the channels and phases
  *     CLUSTER, MULTICASTS_WEIGHTS, MULTICASTS_INPUT    2 blocks may each load half of an operand for both
  *     PATCH_HEIGHT, PATCH_WIDTH, PATCH_PITCH, PATCHES_DOWN, PATCHES_ACROSS
  *     INPUT_LOADS, K_STEPS_PER_LOAD     a tile's loads of input, and the K steps that each serves
@@ -128,10 +130,12 @@ DEVICE tile tile_at(int wave)
     const unsigned together = MULTICASTS_WEIGHTS ? CLUSTER : 1;
     unsigned index = (unsigned)BLOCK + wave * GRID;
     unsigned run = index / together / CHANNEL_TILES * together + index % together;
-    tile at = {(int)(index / together % CHANNEL_TILES * TILE_CHANNELS), (int)(run * TILE_PIXELS),
-               (int)(run % PATCHES_ACROSS * PATCH_WIDTH),
-               (int)(run / PATCHES_ACROSS % PATCHES_DOWN * PATCH_HEIGHT),
-               (int)(run / (PATCHES_ACROSS * PATCHES_DOWN))};
+    unsigned column = index / together % CHANNEL_TILES;
+    tile at = {
+        (int)(column / (PHASES_X * PHASES_Y) * TILE_CHANNELS), (int)(run * TILE_PIXELS),
+        (int)(run % PATCHES_ACROSS * PATCH_WIDTH * PHASES_X + column % PHASES_X),
+        (int)(run / PATCHES_ACROSS % PATCHES_DOWN * PATCH_HEIGHT * PHASES_Y + column / PHASES_X % PHASES_Y),
+        (int)(run / (PATCHES_ACROSS * PATCHES_DOWN))};
     return at;
 }
 

@@ -4,6 +4,8 @@
 
 /* TMA takes addresses and strides in units of 16 bytes. */
 enum { UNIT = 8 };
+/* The most pixels that it advances by. */
+enum { MOST_TMA_STEP = 8 };
 
 /* The stride of an axis of extent 1 means nothing, but must still be one that TMA takes. */
 static int64_t stride_or(int64_t extent, int64_t stride, int64_t otherwise)
@@ -79,7 +81,8 @@ static bool take_product(const struct plan_step *step, struct wgmma_problem *pro
     problem->weights_transposed = !backward && !gemm.b.transposed;
     problem->tap_stride = problem->outer_stride = backward ? gemm.d.leading : gemm.b.leading;
     for (int i = 0; i < 2; i++)
-        problem->filter[i] = problem->stride[i] = problem->dilation[i] = 1;
+        problem->filter[i] = problem->stride[i] = problem->dilation[i] = problem->phases[i] =
+            problem->stored_filter[i] = 1;
     return gemm.batch == 1 || take_batch(&gemm, problem);
 }
 
@@ -90,6 +93,25 @@ static bool take_filter(const struct contraction_tensor *w, struct wgmma_problem
     problem->outer_stride = filter.image_stride;
     problem->weights_transposed = problem->flipped;
     return w->strides[1] == 1 && filter.strides[0] == w->dims[3] * problem->tap_stride;
+}
+
+/* With phases, `before` counts the result's pixels, and may be negative. */
+static bool take_axis(const struct conv_description *conv, int i, struct wgmma_problem *problem)
+{
+    bool backward = conv->direction == CONV_DATA;
+    problem->phases[i] = backward ? conv->stride[i] : 1;
+    problem->stored_filter[i] = conv->w.dims[2 + i];
+    problem->filter[i] = divide_up(conv->w.dims[2 + i], problem->phases[i]);
+    problem->stride[i] = backward ? 1 : conv->stride[i];
+    problem->dilation[i] = conv->dilation[i];
+    int64_t reach = wgmma_reach(problem, i);
+    problem->before[i] = backward ? reach * problem->phases[i] - conv->before[i] : conv->before[i];
+    if (problem->phases[i] > 1)
+        return conv->dilation[i] == 1 && problem->phases[i] <= MOST_TMA_STEP;
+    problem->after[i] = backward ? reach - conv->after[i] : conv->after[i];
+    /* The prologue would turn padding into its shift. */
+    return problem->before[i] >= 0 && problem->after[i] >= 0 &&
+           !(conv->has_prologue && (problem->before[i] || problem->after[i] || reach));
 }
 
 static bool take_conv(const struct conv_description *conv, struct wgmma_problem *problem)
@@ -104,20 +126,7 @@ static bool take_conv(const struct conv_description *conv, struct wgmma_problem 
     problem->groups = conv->groups;
     problem->in = image_of(backward ? &conv->y : &conv->x);
     problem->out = image_of(backward ? &conv->x : &conv->y);
-    for (int i = 0; i < 2; i++) {
-        problem->filter[i] = conv->w.dims[2 + i];
-        problem->stride[i] = conv->stride[i];
-        problem->dilation[i] = conv->dilation[i];
-        int64_t reach = wgmma_reach(problem, i);
-        problem->before[i] = backward ? reach - conv->before[i] : conv->before[i];
-        problem->after[i] = backward ? reach - conv->after[i] : conv->after[i];
-        /* The prologue would turn padding into its shift. */
-        bool padded = problem->before[i] || problem->after[i];
-        if ((backward && conv->stride[i] != 1) || problem->before[i] < 0 || problem->after[i] < 0 ||
-            (conv->has_prologue && (padded || reach)))
-            return false;
-    }
-    return take_filter(&conv->w, problem);
+    return take_axis(conv, 0, problem) && take_axis(conv, 1, problem) && take_filter(&conv->w, problem);
 }
 
 /* TMA loads each group's weights on their own. A grouped filter gradient is stored by plain writes. */
@@ -169,8 +178,8 @@ int64_t wgmma_window(const struct wgmma_problem *problem, int64_t tile_channels)
 bool wgmma_has_runs(const struct wgmma_problem *problem)
 {
     for (int i = 0; i < 2; i++)
-        if (problem->stride[i] > 8 || problem->before[i] > 127 || problem->after[i] > 127 ||
+        if (problem->stride[i] > MOST_TMA_STEP || problem->before[i] > 127 || problem->after[i] > 127 ||
             wgmma_reach(problem, i) > 127)
             return false;
-    return is_even(&problem->out) && !problem->weights_per_image;
+    return is_even(&problem->out) && !problem->weights_per_image && wgmma_phases(problem) == 1;
 }

@@ -1,5 +1,8 @@
 /* A step as the wgmma kernels see it: a forward convolution from pixels to pixels, with channels innermost.
- * A matmul is one row of pixels under a 1x1 filter, and a data gradient has its filter flipped. */
+ * A matmul is one row of pixels under a 1x1 filter, and a data gradient has its filter flipped.
+ *
+ * A strided data gradient is several such convolutions of stride 1, its *phases*. Each takes every stride-th
+ * tap, and gives every stride-th pixel. */
 #ifndef COMPILER_CODEGEN_WGMMA_WGMMA_PROBLEM_H
 #define COMPILER_CODEGEN_WGMMA_WGMMA_PROBLEM_H
 
@@ -35,7 +38,8 @@ struct wgmma_problem {
     int64_t images, groups;
     struct wgmma_image in, out;
     int64_t filter[2], stride[2], dilation[2], before[2], after[2];
-    int64_t tap_stride, outer_stride; /* of the weights; the outer axis is the other channel */
+    int64_t phases[2], stored_filter[2]; /* `filter` is one phase's */
+    int64_t tap_stride, outer_stride;    /* of the weights; the outer axis is the other channel */
 };
 
 /* False for a step that TMA cannot address, or that is not in 16 bits. */
@@ -51,6 +55,17 @@ int64_t wgmma_window(const struct wgmma_problem *problem, int64_t tile_channels)
 static inline int64_t wgmma_taps(const struct wgmma_problem *problem)
 {
     return problem->filter[0] * problem->filter[1];
+}
+
+static inline int64_t wgmma_phases(const struct wgmma_problem *problem)
+{
+    return problem->phases[0] * problem->phases[1];
+}
+
+/* The result's height or width in one phase. */
+static inline int64_t wgmma_phase_size(const struct wgmma_problem *problem, int axis)
+{
+    return divide_up(problem->out.size[axis], problem->phases[axis]);
 }
 
 static inline int64_t wgmma_pixels(const struct wgmma_problem *problem)

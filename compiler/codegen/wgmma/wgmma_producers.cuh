@@ -19,6 +19,27 @@ DEVICE void prefetch_weights(const void *weights)
         tma_prefetch_to_l2((const char *)weights + first, left < share ? left : share);
 }
 
+/* Along one axis: the first input pixel of a patch that starts at this pixel of the result. */
+DEVICE int patch_start(int pixel, int padding, int taps, int phases)
+{
+    return phases == 1 ? pixel - padding
+                       : (int)((unsigned)(pixel + (taps - 1) * phases - padding) / phases) - (taps - 1);
+}
+
+/* The stored tap for a tap of a tile's phase. One that the filter lacks lies past the weights, and is zero.
+ */
+DEVICE int stored_tap(tile at, unsigned tap)
+{
+    if (PHASES_X * PHASES_Y == 1)
+        return tap;
+    const int row = (unsigned)(at.y + (FILTER_HEIGHT - 1) * DILATION_Y * PHASES_Y - PAD_TOP) % PHASES_Y +
+                    tap / FILTER_WIDTH * PHASES_Y;
+    const int column = (unsigned)(at.x + (FILTER_WIDTH - 1) * DILATION_X * PHASES_X - PAD_LEFT) % PHASES_X +
+                       tap % FILTER_WIDTH * PHASES_X;
+    return column < STORED_FILTER_WIDTH ? row * STORED_FILTER_WIDTH + column
+                                        : STORED_FILTER_HEIGHT * STORED_FILTER_WIDTH;
+}
+
 /* K steps take all taps of 64 input channels, then those of the next 64. With groups, a stage is filled in
  * boxes whose rows belong to one group. Each is placed so that the other groups' channels lie outside the
  * tensor, where TMA gives zeros: the stage is a block-diagonal matrix that is never stored. */
@@ -29,7 +50,10 @@ DEVICE void load_weights(map_handle map, pipeline to, tile at, unsigned step)
     const int share = TILE_CHANNELS / (multicast ? CLUSTER : 1);
     const int first = multicast ? (unsigned)BLOCK % CLUSTER * share : 0;
     int k = window_start(channel) + (THIN_INPUT ? step : step / TAPS) * 64;
-    int tap = WEIGHTS_PER_IMAGE ? at.image : THIN_INPUT ? 0 : FLIPPED ? TAPS - 1 - step % TAPS : step % TAPS;
+    int tap = WEIGHTS_PER_IMAGE ? at.image
+              : THIN_INPUT      ? 0
+              : FLIPPED         ? stored_tap(at, TAPS - 1 - step % TAPS)
+                                : step % TAPS;
     mbarrier_arrive_expecting(stage_full(to), WEIGHT_BYTES);
     if (!WEIGHTS_TRANSPOSED) {
         FOR_UNROLLED (box, share / WEIGHT_BOX_ROWS) {
@@ -76,7 +100,8 @@ DEVICE void load_input(map_handle map, pipeline to, tile at, unsigned load)
     mbarrier_arrive_expecting(stage_full(to), INPUT_BOX_BYTES);
     if (USES_PATCH)
         tma_load_4d(stage_data(to), map, stage_full(to), 0, window_start(at.channel) + load * 64,
-                    at.x - PAD_LEFT, at.y - PAD_TOP, at.image);
+                    patch_start(at.x, PAD_LEFT, FILTER_WIDTH, PHASES_X),
+                    patch_start(at.y, PAD_TOP, FILTER_HEIGHT, PHASES_Y), at.image);
     else
         load_run(stage_data(to) + first * 128, map, stage_full(to), multicast,
                  window_start(at.channel) + load / TAPS * 64, at.pixel + first, load % TAPS);

@@ -74,11 +74,11 @@ static bool size_grid(const struct search *search, struct wgmma_tiling *tiling)
     const struct wgmma_problem *problem = search->problem;
     int64_t runs = divide_up(wgmma_pixels(problem), tiling->tile_pixels);
     if (tiling->input == INPUT_PATCH)
-        runs = problem->images * divide_up(problem->out.size[0], tiling->patch.size[0]) *
-               divide_up(problem->out.size[1], tiling->patch.size[1]);
+        runs = problem->images * divide_up(wgmma_phase_size(problem, 0), tiling->patch.size[0]) *
+               divide_up(wgmma_phase_size(problem, 1), tiling->patch.size[1]);
     tiling->cluster = tiling->multicast == MULTICAST_NOTHING ? 1 : 2;
     int64_t together = tiling->multicast == MULTICAST_WEIGHTS ? tiling->cluster : 1;
-    tiling->channel_tiles = divide_up(problem->out.channels, tiling->tile_channels);
+    tiling->channel_tiles = divide_up(problem->out.channels, tiling->tile_channels) * wgmma_phases(problem);
     tiling->tiles = round_up(runs, together) * tiling->channel_tiles;
     tiling->grid = MIN(tiling->tiles, search->target->multiprocessors / tiling->cluster * tiling->cluster);
     if (!tiling->grid || (tiling->consumers.count > 1 && count_waves(tiling) == 1))
@@ -269,7 +269,7 @@ static struct wgmma_patch patch_of(const struct wgmma_problem *problem, int64_t 
 {
     struct wgmma_patch patch = {
         {height, width}, height + wgmma_reach(problem, 0), width + wgmma_reach(problem, 1)};
-    int64_t after = problem->after[1];
+    int64_t after = wgmma_phases(problem) > 1 ? 0 : problem->after[1];
     if (width == problem->out.size[1] && width <= 16 && after > 0 && after <= problem->before[1] &&
         patch.pitch - after >= width) {
         patch.pitch -= after;
@@ -280,12 +280,13 @@ static struct wgmma_patch patch_of(const struct wgmma_problem *problem, int64_t 
 
 static void try_patch_heights(struct search *search, struct wgmma_tiling tiling, int64_t width)
 {
-    int64_t all = search->problem->out.size[0];
+    int64_t all = wgmma_phase_size(search->problem, 0);
     for (int64_t height = 1; height <= all; height++) {
         tiling.patch = patch_of(search->problem, height, width);
         int64_t positions = (height - 1) * tiling.patch.pitch + width;
         if (positions > (tiling.consumers.channels_on_m ? MOST_MMA_N : 64 * tiling.consumers.m_blocks) ||
-            tiling.patch.pitch > MOST_BOX || tiling.patch.rows > MOST_BOX)
+            tiling.patch.pitch > MOST_BOX || tiling.patch.rows > MOST_BOX ||
+            height * search->problem->phases[0] > MOST_BOX || width * search->problem->phases[1] > MOST_BOX)
             return;
         tiling.mma_n = round_up(positions, 8);
         if (divide_up(all, divide_up(all, height)) != height)
@@ -300,7 +301,7 @@ static void try_patch_heights(struct search *search, struct wgmma_tiling tiling,
 /* Only sizes that cut the image evenly are worth trying. */
 static void try_patches(struct search *search, struct wgmma_tiling tiling)
 {
-    int64_t all = search->problem->out.size[1];
+    int64_t all = wgmma_phase_size(search->problem, 1);
     tiling.input = INPUT_PATCH;
     int64_t widest = search->problem->weights_per_image ? MOST_BOX : 128;
     for (int64_t width = MIN(all, 14); width <= MIN(all, widest); width++)

@@ -47,6 +47,15 @@ static const struct variant_case forward_cases[] = {
     {"*", {WITH_BF16, {1, 144, 176, 6, 1, 1, 0, 2}, .multiprocessors = 2}},
     {"*, patch *",
      {WITH_CHANGING_WEIGHTS, {2, 120, 200, 7, 3, 1, 1, 5}, .direction = CONV_DATA, .multiprocessors = 2}},
+    /* Strided data gradients: with taps that a phase lacks, with padding beyond its reach, and in groups. */
+    {"*, patch *",
+     {WITH_CHANGING_WEIGHTS,
+      {2, 40, 72, 13, 3, 2, 1, .extra_width = 7},
+      .direction = CONV_DATA,
+      .multiprocessors = 4}},
+    {"*, patch *",
+     {WITH_BF16, {2, 72, 24, 10, 2, 3, 1, .x_gap = 8}, .direction = CONV_DATA, .multiprocessors = 2}},
+    {"*, patch *", {0, {1, 96, 48, 12, 4, 2, 1, 3}, .direction = CONV_DATA, .multiprocessors = 3}},
 };
 
 static const struct variant_case filter_cases[] = {
