@@ -16,7 +16,7 @@ STRIDED = [
 
 
 def test_results_are_exact(mpc, target, rng):
-    assert_exact_forward(mpc, STRIDED, rng, target=target, precision="fp16")
+    assert_exact_forward(mpc, STRIDED, rng, target=target, precision="fp16", no_libraries=True)
 
 
 def test_an_epilogue_finds_each_phase_s_pixels(mpc, target, rng, monkeypatch):

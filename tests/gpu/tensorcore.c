@@ -40,6 +40,11 @@ static const struct tensor_case large_cases[] = {
     {WITH_BIAS | WITH_RESIDUAL, {3, 120, 200, 15, 3, 2, 1, 5}},
     {WITH_CHANGING_WEIGHTS, {3, 120, 200, 9, 3, 1, 1, 5}, .direction = CONV_DATA},
     {WITH_CHANGING_WEIGHTS, {3, 88, 152, 13, 3, 1, 1, 8}, .direction = CONV_FILTER},
+    {WITH_CHANGING_WEIGHTS,
+     {3, 40, 72, 29, 3, 2, 1, .extra_width = 7},
+     .direction = CONV_DATA,
+     .multiprocessors = 8},
+    {WITH_BF16, {3, 136, 24, 22, 2, 3, 1, .x_gap = 8}, .direction = CONV_DATA},
 };
 
 struct check {

@@ -14,12 +14,13 @@ GROUPED = [
 ]
 
 
-def test_groups_of_any_width_are_exact(mpc, target, rng):
-    assert_exact_forward(mpc, GROUPED, rng, target=target, precision="fp16")
+@pytest.mark.parametrize("own", [False, True], ids=["any", "own-kernels"])
+def test_groups_of_any_width_are_exact(mpc, target, rng, own):
+    assert_exact_forward(mpc, GROUPED, rng, target=target, precision="fp16", no_libraries=own)
 
 
 def test_gradients_of_groups_are_exact(mpc, target, rng):
-    assert_exact_gradients(mpc, GROUPED, rng, target=target, precision="fp16")
+    assert_exact_gradients(mpc, GROUPED, rng, target=target, precision="fp16", no_libraries=True)
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(128, 32), (168, 7), (60, 3), (464, 2)])

@@ -352,7 +352,7 @@ void write_depthwise(const struct group *group, const struct kernel_context *con
     kernel->blocks = (uint32_t)tiling.blocks;
     kernel->threads = (uint32_t)tiling.threads;
     /* Left to itself, NVRTC may save registers for more blocks, and then waits for each load in turn. */
-    kernel->resident = 512 / (int)round_up(tiling.threads, 128);
+    kernel->resident = 512 / (int)round_up(tiling.threads, 32);
     kernel->cooperates = tiling.sums;
     kernel->schedule =
         arena_format(context->arena,

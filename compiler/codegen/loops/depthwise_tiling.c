@@ -6,13 +6,17 @@
 
 #include <math.h>
 
-enum { WARP = 32, SCHEDULERS = 4, CACHE_LINE = 128 };
+enum { WARP = 32, SCHEDULERS = 4, CACHE_LINE = 128, RESIDENT_WARPS = 16 /* of 128 registers */ };
 enum { MOST_ACCUMULATORS = 64, LONGEST_TAP_ROW = 9, LONGEST_TILE = 16, TALLEST_TILE = 8 };
+/* Pairs of channels have registers for a whole filter of this size, under a tile of so many pixels. */
+enum { MOST_WHOLE_TAPS = 25, PIXELS_UNDER_WHOLE = 14 };
+/* Later loads reuse the registers of earlier ones. */
+enum { MOST_LIVE_LOADS = 72 };
 
 /* In cycles: a round trip to the L2 cache, and the instructions that find a thread's place. */
 static const double load_latency = 700, thread_overhead = 50;
-/* Instructions for each result, beyond its products. */
-static const double epilogue_instructions = 6;
+/* Instructions for each result, beyond its products, and those that take as long as a load. */
+static const double epilogue_instructions = 6, load_instructions = 3;
 
 static struct tile_axis tile_axis(int64_t extent, int64_t size, int64_t spacing)
 {
@@ -82,12 +86,12 @@ static double estimate(const struct node *conv, const struct depthwise_tiling *t
     double loads =
         (double)(source_pixels(conv, tiling, 0) * source_pixels(conv, tiling, 1)) + (filter ? pixels : taps);
     double words = ceil(width * bytes / 4), conversions = bytes < 4 ? width : 0;
-    double instructions = pixels * taps * width + loads * (1 + words + conversions);
+    double instructions = pixels * taps * width + loads * (load_instructions + words + conversions);
     double cache_cycles = SCHEDULERS * loads * fmax(1, WARP * width * bytes / CACHE_LINE);
     double work =
         tap_tiles * fmax(instructions, cache_cycles) +
         (filter ? tap_tiles * thread_overhead : thread_overhead + epilogue_instructions * pixels * width);
-    double registers = 24 + (filter ? taps : pixels) * width + loads * words;
+    double registers = 24 + (filter ? taps : pixels) * width + fmin(loads, MOST_LIVE_LOADS) * words;
     double threads = (double)(tiling->batch * tiling->vectors * pixel_tiles(tiling));
     double warps = threads / WARP / SCHEDULERS / multiprocessors;
     double resident = fmin(floor(512 / fmin(registers, 255)), 16);
@@ -103,8 +107,8 @@ struct search {
     double least;
 };
 
-/* Tries the tiles of pixels for a tiling that has its vector width. */
-static void try_tiles(struct search *search, struct depthwise_tiling tiling)
+/* Tries the tiles of pixels for a tiling that has its vector width and its taps. */
+static void try_pixels(struct search *search, struct depthwise_tiling tiling, int most_pixels)
 {
     const struct node *conv = search->conv;
     bool filter = conv->op == OP_CONV_FILTER;
@@ -112,7 +116,7 @@ static void try_tiles(struct search *search, struct depthwise_tiling tiling)
     /* Without channels innermost, a warp's lanes run along the rows. */
     int64_t longest = MIN(image[1], tiling.channels_last ? LONGEST_TILE : 2);
     for (int64_t rows = 1; rows <= MIN(image[0], TALLEST_TILE); rows++) {
-        for (int64_t columns = 1; columns <= MIN(longest, search->most_pixels / rows); columns++) {
+        for (int64_t columns = 1; columns <= MIN(longest, most_pixels / rows); columns++) {
             int64_t sums = filter ? (int64_t)tiling.taps[0].size * tiling.taps[1].size : rows * columns;
             tiling.pixels[0] = tile_axis(image[0], rows, pixel_spacing(conv, 0));
             tiling.pixels[1] = tile_axis(image[1], columns, pixel_spacing(conv, 1));
@@ -123,6 +127,16 @@ static void try_tiles(struct search *search, struct depthwise_tiling tiling)
             }
         }
     }
+}
+
+static void try_tiles(struct search *search, struct depthwise_tiling tiling)
+{
+    try_pixels(search, tiling, search->most_pixels);
+    if (search->conv->op == OP_CONV_FILTER || tiling.vector_width != 2 || tiling.taps[1].tiles > 1 ||
+        tiling.taps[0].extent * tiling.taps[1].extent > MOST_WHOLE_TAPS)
+        return;
+    tiling.taps[0] = tile_axis(tiling.taps[0].extent, tiling.taps[0].extent, 1);
+    try_pixels(search, tiling, MIN(search->most_pixels, PIXELS_UNDER_WHOLE));
 }
 
 /* A launch shape whose width does not fit leaves the choice to the estimate. */
@@ -163,8 +177,8 @@ static int choose_lanes(const struct depthwise_tiling *tiling, size_t element_by
     return (int)even_part(tiling->vectors, line);
 }
 
-/* A filter gradient's block holds several tap tiles, which read the same pixels. The last block adds up what
- * the others leave, so they are few and large. */
+/* A filter gradient's block holds several tap tiles, which read the same pixels. Sharing a sum between blocks
+ * costs microseconds, so they are as large as one wave allows, and share only where they would be too few. */
 static void share_sums(const struct node *conv, struct depthwise_tiling *tiling, int multiprocessors)
 {
     bool filter = conv->op == OP_CONV_FILTER;
@@ -174,11 +188,9 @@ static void share_sums(const struct node *conv, struct depthwise_tiling *tiling,
     tiling->columns = tiling->lanes * tiling->tap_columns;
     int64_t tiles = divide_up(tiling->vectors, tiling->lanes) * divide_up(tap_tiles, tiling->tap_columns) *
                     (tiling->sums_batch ? 1 : tiling->batch);
-    bool is_deep = tiling->sums_batch || 8 * tiles < multiprocessors; /* many blocks would share each sum */
-    int64_t holders = even_part(terms, (is_deep ? 512 : 128) / tiling->columns),
-            steps = divide_up(terms, holders);
-    int64_t wanted =
-        is_deep ? MAX(multiprocessors / tiles, 1) : divide_up(8 * (int64_t)multiprocessors, tiles);
+    int64_t warps = MAX(RESIDENT_WARPS / divide_up(tiles, multiprocessors), SCHEDULERS);
+    int64_t holders = even_part(terms, MAX(warps * WARP / tiling->columns, 1));
+    int64_t steps = divide_up(terms, holders), wanted = MAX(multiprocessors / tiles, 1);
     tiling->iterations = divide_up(steps, MIN(wanted, steps));
     tiling->splits = (int)divide_up(steps, tiling->iterations);
     tiling->threads = (int)holders * tiling->columns;
