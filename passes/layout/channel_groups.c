@@ -21,6 +21,8 @@
  * fits the block's registers and its runs fill sectors of memory. */
 enum { FEWEST_ELEMENTS = 1 << 15, FEWEST_PIXELS = 9, LONGEST_HELD_GROUP = 32768, SECTOR_BYTES = 32 };
 
+static const char by_channel[] = "each channel is reduced first, since a group's elements lie far apart";
+
 struct grouped_shape {
     struct type grouped, whole;
     int channel_axis; /* of `whole`; the axes after it are the pixels */
@@ -194,7 +196,7 @@ static struct node *reduce_in_two_steps(struct graph *graph, const struct groupe
     x = widen(build_reduce(graph, node->op, x, pixels));
     if (!x)
         return NULL;
-    node_explain(graph, x, "each channel is reduced first, since a group's elements lie far apart");
+    node_explain(graph, x, "%s", by_channel);
     struct type members = node->type; /* keeps the groups' axes, so that what follows can share the launch */
     int last = varying_rank(&members);
     members.dims[last] = -1;
@@ -267,6 +269,46 @@ static bool continue_sums(struct graph *graph, const struct pass_context *contex
     return changed;
 }
 
+/* The innermost axes in memory, if they are reduced, are short, and have kept and then long reduced axes
+ * outside them, as where a model groups the channels of a channels-last tensor itself. Else 0. */
+static int64_t short_inner_axes(const struct node *reduction)
+{
+    const struct node *x = reduction->inputs[0];
+    int64_t axes = long_axes(reduction), inner = 0, run = 1;
+    int8_t order[MAX_RANK];
+    memory_order(x, order);
+    for (int i = x->type.rank - 1; i >= 0 && (axes >> order[i] & 1 || x->type.dims[order[i]] == 1); i--) {
+        inner |= axes & (int64_t)1 << order[i];
+        run *= x->type.dims[order[i]];
+    }
+    int64_t elements = type_count(&x->type), length = elements ? elements / type_count(&reduction->type) : 0;
+    bool is_short = run < 8 || (run < 16 && length > LONGEST_HELD_GROUP);
+    return is_short && elements >= FEWEST_ELEMENTS && length >= FEWEST_PIXELS * run ? inner : 0;
+}
+
+static struct node *reduce_outer_axes_first(struct graph *graph, struct node *node, void *inner_axes)
+{
+    int64_t inner = ((const int64_t *)inner_axes)[node->id];
+    if (!inner)
+        return NULL;
+    struct node *outer = widen(build_reduce(graph, node->op, node->inputs[0], long_axes(node) & ~inner));
+    if (outer)
+        node_explain(graph, outer, "%s", by_channel);
+    return rebuild(graph, node, &outer, 1, &(union attributes){.reduce.axes = inner}, NULL);
+}
+
+static bool split_interleaved(struct graph *graph, const struct pass_context *context)
+{
+    int64_t *inner_axes = allocate(graph->nodes.count, sizeof *inner_axes);
+    foresee_layout(graph, context);
+    FOR_NODES (node, graph)
+        inner_axes[node->id] = node_class(node) == CLASS_REDUCE ? short_inner_axes(node) : 0;
+    forget_layout(graph);
+    bool changed = graph_rewrite(graph, reduce_outer_axes_first, inner_axes);
+    free(inner_axes);
+    return changed;
+}
+
 bool reduce_channels_first(struct graph *graph, const struct pass_context *context)
 {
     struct grouped_shapes shapes = {0};
@@ -275,6 +317,7 @@ bool reduce_channels_first(struct graph *graph, const struct pass_context *conte
     forget_layout(graph);
     bool changed = shapes.list.count && graph_rewrite(graph, ungroup_node, &shapes);
     free(shapes.list.items);
+    changed |= split_interleaved(graph, context);
     if (changed)
         eliminate_common_subexpressions(graph, context);
     if (graph_has_gradients(graph) && continue_sums(graph, context))

@@ -94,11 +94,16 @@ void forget_layout(struct graph *graph)
             memcpy(node->order, row_major, MAX_RANK);
 }
 
+void memory_order(const struct node *node, int8_t order[MAX_RANK])
+{
+    if (!order_of(node, order))
+        memcpy(order, row_major, MAX_RANK);
+}
+
 int innermost_axis(const struct node *node)
 {
     int8_t order[MAX_RANK];
-    if (!order_of(node, order))
-        memcpy(order, row_major, MAX_RANK);
+    memory_order(node, order);
     for (int i = node->type.rank - 1; i >= 0; i--)
         if (node->type.dims[order[i]] > 1)
             return order[i];

@@ -12,6 +12,8 @@ void follow_operands(struct node *node);
 void foresee_layout(struct graph *graph, const struct pass_context *context);
 void forget_layout(struct graph *graph);
 
+/* The node's axes in memory, outermost first; row-major for a view that has no order. */
+void memory_order(const struct node *node, int8_t order[MAX_RANK]);
 /* The node's innermost axis in memory that is longer than 1; -1 if it has none. */
 int innermost_axis(const struct node *node);
 

@@ -22,6 +22,12 @@ from variants import assert_matches_reference, floats
         ([11, 68001], "softmax(x, 0)", "column reduction, 1 element"),
         ([3, 13, 22804], "x - amax(x, 1, true)", "column reduction, held in registers"),
         ([9, 34001], "sum(x * x, 0) + amax(x, 0)", "column reduction"),
+        ([140003, 11], "softmax(x, 1)", "row reduction, held in registers, 1 element"),
+        (
+            [2, 53, 47, 8, 3],
+            "x - mean(x * x, [1, 2, 4], true) * amax(x, [1, 2, 4], true)",
+            "each channel is reduced first",
+        ),
         ([33, 50], "softmax(x, 0)", "column reduction, held in registers"),
         ([37, 100], "softmax(x, 1)", "row reduction, held in registers"),
         ([40, 48], "transpose(x, 0, 1) + 1", "tiled transpose"),

@@ -11,6 +11,12 @@ enum { MOST_ACCESSES_PER_BLOCK = 6144 };
 
 enum { MOST_THREADS = 1024 };
 
+/* An H200 starts 0.8 blocks in a nanosecond, so one that moves fewer bytes than this wastes bandwidth. */
+enum { FEWEST_BLOCK_BYTES = 8 << 10 };
+
+/* Vectors of up to so many elements, as an odd length leaves, need more loads in flight. */
+enum { NARROW_VECTOR = 2 };
+
 /* Elements up to this far apart still share sectors of memory. */
 enum { NEAR_STEP = 4 };
 
@@ -191,6 +197,18 @@ static int64_t span_of_points(const struct tiling *tiling, const struct access_p
     return span / (side->digits[0].size / side->vector_width) % unroll ? side->vectors : span;
 }
 
+/* Doubles a block along the kept side while there are many blocks that each move little. `elements` are those
+ * of one thread on that side. */
+static void enlarge_blocks(struct tiling *tiling, const struct access_profile *profile, int64_t positions,
+                           int64_t elements, int64_t multiprocessors)
+{
+    int64_t bytes = elements * (int64_t)profile->narrowest * MAX(profile->n_large, 1);
+    while (tiling->kept.threads * tiling->reduced.threads < MOST_THREADS / 2 && !profile->loops &&
+           tiling->kept.threads * bytes < FEWEST_BLOCK_BYTES &&
+           positions / tiling->kept.threads > 32 * multiprocessors)
+        tiling->kept.threads *= 2;
+}
+
 /* A thread takes several vectors, to have more loads in flight or to reuse per-channel values. */
 static void tile_pointwise(struct tiling *tiling, const struct access_profile *profile, bool several,
                            int64_t gpu_threads, struct launch_shape shape)
@@ -204,33 +222,49 @@ static void tile_pointwise(struct tiling *tiling, const struct access_profile *p
                  : profile->n_along_rows >= 2 && profile->n_large <= 4 ? 4
                  : profile->n_along_rows || profile->n_large <= 3      ? 2
                                                                        : 1;
+    if (side->vector_width <= NARROW_VECTOR && !profile->loops && !several && profile->n_large <= 4)
+        unroll = LARGEST_UNROLL / side->vector_width;
     if (shape.unroll)
         unroll = profile->loops ? MIN(shape.unroll, 2) : shape.unroll;
     while (unroll > 1 && (rows % unroll || (!shape.unroll && side->vectors / unroll < gpu_threads / 4)))
         unroll /= 2;
     tiling->unroll = unroll;
     tiling->spacing = span_of_points(tiling, profile, unroll) / unroll;
-    tiling->kept.threads =
-        (side->vectors / unroll < gpu_threads / 2 && !several ? 128 : 256) >> shape.thread_halves;
+    tiling->kept.threads = side->vectors / unroll < gpu_threads / 2 && !several ? 128 : 256;
+    if (!several)
+        enlarge_blocks(tiling, profile, side->vectors / unroll, (int64_t)unroll * side->vector_width,
+                       gpu_threads / 2048);
+    tiling->kept.threads >>= shape.thread_halves;
     tiling->tiles = divide_up(side->vectors / unroll, tiling->kept.threads);
 }
 
-/* A row is held in registers where it fits: up to four vectors in each of its threads. */
-static void tile_rows(struct tiling *tiling, const struct group *group, int64_t multiprocessors,
-                      struct launch_shape shape)
+/* Only where there are enough elements for every thread of the GPU to take many. */
+static bool has_narrow_rows(const struct tiling *tiling, const struct access_profile *profile,
+                            int64_t multiprocessors)
+{
+    return tiling->along_rows && tiling->reduced.vector_width <= NARROW_VECTOR && !profile->loops &&
+           tiling->kept.vectors * tiling->reduced.vectors >= 4096 * multiprocessors;
+}
+
+/* A row is held in registers where it fits: up to four vectors in each of its threads, or eight narrow ones.
+ */
+static void tile_rows(struct tiling *tiling, const struct group *group, const struct access_profile *profile,
+                      int64_t multiprocessors, struct launch_shape shape)
 {
     int64_t rows = tiling->kept.vectors, length = tiling->reduced.vectors;
-    int64_t threads = power_of_two_above(divide_up(length, 4));
-    while (threads < length && (threads < 8 || rows * threads < 128 * multiprocessors))
+    bool is_narrow = has_narrow_rows(tiling, profile, multiprocessors);
+    int64_t threads = power_of_two_above(divide_up(length, is_narrow ? LARGEST_UNROLL : 4));
+    while (threads < length && (threads < (is_narrow ? 4 : 8) || rows * threads < 128 * multiprocessors))
         threads *= 2;
     /* A row that no block holds is read again from the cache. Two blocks then share an SM, so that one loads
      * while the other computes. */
-    bool is_reread = threads > MOST_THREADS && rows >= 2 * multiprocessors;
+    bool is_reread = threads > MOST_THREADS && rows >= 2 * multiprocessors && !is_narrow;
     threads = MIN(threads, !group->revisits ? 256 : is_reread ? MOST_THREADS / 2 : MOST_THREADS);
     if (shape.thread_halves)
         threads = shape.thread_halves > 0 ? MAX(threads / 2, 1) : MIN(2 * threads, MOST_THREADS);
     tiling->reduced.threads = (int)threads;
     tiling->kept.threads = MAX(128 / tiling->reduced.threads, 1);
+    enlarge_blocks(tiling, profile, rows, length * tiling->reduced.vector_width, multiprocessors);
     int64_t tiles = divide_up(rows, tiling->kept.threads), steps = divide_up(length, tiling->reduced.threads);
     if (!group->revisits && steps >= 16 && tiles < 2 * multiprocessors)
         tiling->splits = (int)MIN(steps / 4, 4 * multiprocessors / tiles);
@@ -293,7 +327,8 @@ static void tile_columns(struct tiling *tiling, const struct group *group,
         return;
     }
     width = columns >= 32 ? 8 : 4;
-    shape_columns(tiling, width, 256, 2 * multiprocessors / divide_up(columns, width));
+    int64_t blocks = tiling->kept.vector_width <= NARROW_VECTOR ? 4 : 2; /* for each SM */
+    shape_columns(tiling, width, 256, blocks * multiprocessors / divide_up(columns, width));
 }
 
 /* The unrolling, from `least` on, that leaves the fewest idle steps in a loop's last iteration. */
@@ -313,7 +348,7 @@ static void tile_reduction(struct tiling *tiling, const struct group *group,
     int64_t columns = tiling->kept.vectors;
     bool is_split = shape.blocks && !group->revisits;
     if (tiling->along_rows)
-        tile_rows(tiling, group, context->multiprocessors, shape);
+        tile_rows(tiling, group, profile, context->multiprocessors, shape);
     else if (is_split)
         shape_columns(tiling, shape.width, 256,
                       (int64_t)shape.blocks * context->multiprocessors / divide_up(columns, shape.width));
@@ -328,7 +363,10 @@ static void tile_reduction(struct tiling *tiling, const struct group *group,
     /* Columns have few blocks, so each thread hides latency with as many loads as 128 registers hold. */
     int n_live = profile->n_reduced_reads + group->n_reductions;
     int unroll = tiling->along_rows ? 4 : n_live <= 3 ? LARGEST_UNROLL : n_live <= 6 ? 4 : 2;
-    if (!tiling->along_rows && tiling->tiles <= 2 * (int64_t)context->multiprocessors)
+    if (has_narrow_rows(tiling, profile, context->multiprocessors))
+        unroll = LARGEST_UNROLL;
+    if (!tiling->along_rows && tiling->kept.vector_width > NARROW_VECTOR &&
+        tiling->tiles <= 2 * (int64_t)context->multiprocessors)
         tiling->resident = MIN(512 / (tiling->kept.threads * tiling->reduced.threads), 4);
     if (tiling->along_rows && steps > LARGEST_UNROLL && profile->n_reduced_reads <= 1)
         unroll = fitting_unroll(steps, unroll);
