@@ -112,15 +112,33 @@ static bool leads_its_family(const struct tensor_kernels *kernels, size_t index)
     return true;
 }
 
+/* Multicast changes the time far less than a tile's shape does. */
+static bool has_new_shape(const struct tensor_kernels *kernels, size_t index)
+{
+    const char *name = kernels->list.items[index].name;
+    for (size_t i = 0; i < index; i++) {
+        const struct generated_launch *a = &kernels->list.items[i].launch,
+                                      *b = &kernels->list.items[index].launch;
+        const char *other = kernels->list.items[i].name;
+        if (a->threads == b->threads && a->cluster != b->cluster &&
+            !strncmp(name, other, strcspn(name, ",") + 1))
+            return false;
+    }
+    return true;
+}
+
 /* The best estimates, each family's best, and the tiling that won without the epilogue. */
 static void add_attempts(struct choosing *choosing, struct group *group)
 {
     enum tune_level level = choosing->options->tune;
-    for (size_t i = 0; i < group->kernels.list.count; i++) {
+    for (size_t i = 0, n_taken = 0; i < group->kernels.list.count; i++) {
         const struct tensor_kernel *kernel = &group->kernels.list.items[i];
+        bool is_wanted =
+            leads_its_family(&group->kernels, i) ||
+            (n_taken < budgets[level].kernels && (level == TUNE_FULL || has_new_shape(&group->kernels, i)));
+        n_taken += is_wanted;
         if (!strcmp(kernel->name, group->alone) ||
-            ((i < budgets[level].kernels || leads_its_family(&group->kernels, i)) &&
-             kernel->seconds < budgets[level].hopeless * group->separate_estimate))
+            (is_wanted && kernel->seconds < budgets[level].hopeless * group->separate_estimate))
             LIST_PUSH(choosing->attempts, (struct attempt){group, kernel});
     }
 }

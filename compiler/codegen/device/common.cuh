@@ -45,12 +45,12 @@ DEVICE double sigmoid(double x)
  * erff a GELU kernel is bound by arithmetic instead of by memory. */
 DEVICE float normal_densityf(float x)
 {
-    return 0.39894228f * quick_exp(-0.5f * x * x);
+    return 0.39894228f * flushed_exp(-0.5f * x * x);
 }
 
 DEVICE float normal_belowf(float x)
 {
-    float t = quick_divide(1.0f, 1.0f + 0.2316419f * fabsf(x));
+    float t = flushed_reciprocal(1.0f + 0.2316419f * fabsf(x));
     float tail =
         normal_densityf(x) * t *
         (0.31938153f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));

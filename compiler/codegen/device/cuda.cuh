@@ -166,14 +166,19 @@ DEVICE float flushed_exp(float x)
     return x;
 }
 
+/* In one instruction, to within a unit in the last place. Subnormal operands and results are zero. */
+DEVICE float flushed_reciprocal(float x)
+{
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 /* 1 / (1 + exp(-x)) in four instructions, as accurate as quick_exp. Subnormal results are zero. */
 DEVICE float quick_sigmoid(float x)
 {
     x *= -1.44269504f;
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    x += 1.0f;
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
+    return flushed_reciprocal(x + 1.0f);
 }
 
 #if __CUDA_ARCH__ >= 800

@@ -221,6 +221,11 @@ DEVICE float quick_divide(float a, float b)
     return a / b;
 }
 
+DEVICE float flushed_reciprocal(float x)
+{
+    return 1.0f / x;
+}
+
 DEVICE float quick_sigmoid(float x)
 {
     return 1.0f / (1.0f + expf(-x));
