@@ -1,13 +1,18 @@
 /* The second kernel of a step whose generated epilogue has sums (codegen/epilogue.h).
  *
  * The first kernel cuts the rows into parts, none of which crosses a segment. For each it leaves its sums in
- * the workspace, as double [part][sum][column]. A block of this kernel adds those of one segment and a few
+ * the workspace, as double [part][column][sum]. A block of this kernel adds those of one segment and a few
  * columns, always in the same order, and hands each group's totals to the epilogue.
  *
  * Given
  *     SUM_COLUMNS, GROUP_COLUMNS, SEGMENT_PARTS    all columns, those that are added together, and the parts
  *     FINISH_COLUMNS, FINISH_SLICES                a block's columns, and its threads for each
  *     FINISH_MAPS                                  the parameters after the workspace */
+
+enum {
+    ROUNDS = (SEGMENT_PARTS + FINISH_SLICES - 1) / FINISH_SLICES,
+    BATCH_ROUNDS = ROUNDS < 16 / EPILOGUE_SUMS ? ROUNDS : 16 / EPILOGUE_SUMS
+};
 
 KERNEL(FINISH_COLUMNS *FINISH_SLICES)
 finish(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, const double *partial FINISH_MAPS)
@@ -17,17 +22,27 @@ finish(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, const double *partial FINISH_MAPS
     const unsigned first = (unsigned)BLOCK % across * FINISH_COLUMNS, thread = THREAD;
     SHARED double slices[EPILOGUE_SUMS][FINISH_COLUMNS * FINISH_SLICES];
     double totals[EPILOGUE_SUMS] = {0};
-    partial += (u64)segment * SEGMENT_PARTS * EPILOGUE_SUMS * SUM_COLUMNS + first + thread % FINISH_COLUMNS;
+    partial += ((u64)segment * SEGMENT_PARTS * SUM_COLUMNS + first + thread % FINISH_COLUMNS) * EPILOGUE_SUMS;
     await_producers();
-#pragma unroll 8
-    for (unsigned part = thread / FINISH_COLUMNS; part < SEGMENT_PARTS; part += FINISH_SLICES)
-        FOR_UNROLLED (sum, EPILOGUE_SUMS)
-            totals[sum] += partial[(u64)(part * EPILOGUE_SUMS + sum) * SUM_COLUMNS];
+    /* A batch's loads are all in flight at once. */
+#pragma unroll 1
+    for (unsigned batch = 0; batch < ROUNDS; batch += BATCH_ROUNDS) {
+        double loaded[BATCH_ROUNDS][EPILOGUE_SUMS];
+        FOR_UNROLLED (i, BATCH_ROUNDS) {
+            const unsigned part = (batch + i) * FINISH_SLICES + thread / FINISH_COLUMNS;
+            FOR_UNROLLED (sum, EPILOGUE_SUMS)
+                loaded[i][sum] =
+                    part < SEGMENT_PARTS ? partial[(u64)part * SUM_COLUMNS * EPILOGUE_SUMS + sum] : 0;
+        }
+        FOR_UNROLLED (i, BATCH_ROUNDS)
+            FOR_UNROLLED (sum, EPILOGUE_SUMS)
+                totals[sum] += loaded[i][sum];
+    }
     FOR_UNROLLED (sum, EPILOGUE_SUMS)
         slices[sum][thread] = totals[sum];
     barrier();
-    /* Up to 8 slices are left, and then added with the columns of their group. */
-    const int left = FINISH_SLICES < 8 ? FINISH_SLICES : 8;
+    /* Up to 16 slices are left, and then added with the columns of their group. */
+    const int left = FINISH_SLICES < 16 ? FINISH_SLICES : 16;
     if (FINISH_SLICES > left) {
         if (thread < left * FINISH_COLUMNS)
             FOR_UNROLLED (sum, EPILOGUE_SUMS) {

@@ -8,6 +8,8 @@ enum {
     RING_REGISTERS = 32,
     /* Rows with so many instructions for each element take long enough to hide a load behind few of them. */
     HEAVY_INSTRUCTIONS = 12,
+    MOST_FINISH_BLOCKS = 64,
+    MOST_FINISH_SLICES = 256,
     MOST_FINISH_THREADS = 1024,
     FINISH_PARTS = 4 /* that a thread of the second kernel adds, if there are threads enough */
 };
@@ -77,21 +79,23 @@ double wgmma_generated_traffic(const struct wgmma_problem *problem)
            (epilogue->loaded_bytes + epilogue->stored_bytes) / 2 / epilogue_reads(epilogue);
 }
 
-/* The fewest that hold whole groups and whole sectors of memory. */
-static int64_t finish_columns(const struct generated_epilogue *epilogue)
+/* Whole groups, and few enough that many multiprocessors share the loads. */
+static int64_t finish_columns(const struct wgmma_problem *problem)
 {
+    const struct generated_epilogue *epilogue = problem->generated;
+    int64_t all = wgmma_pixels(problem) / epilogue->segment_rows * problem->out.channels;
     int64_t columns = epilogue->group_columns;
-    while (columns % 8)
+    while (columns % 8 && (columns == 1 || all / columns > MOST_FINISH_BLOCKS))
         columns *= 2;
     return columns;
 }
 
-/* A power of two, which makes whole warps. */
+/* A power of two, which makes whole warps where it can. */
 static int64_t finish_slices(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
 {
-    int64_t slices = 4;
-    while (slices * FINISH_PARTS < segment_parts(problem, tiling) &&
-           2 * slices * finish_columns(problem->generated) <= MOST_FINISH_THREADS)
+    int64_t slices = 1, columns = finish_columns(problem);
+    while ((slices * columns % 32 || slices * FINISH_PARTS < segment_parts(problem, tiling)) &&
+           slices < MOST_FINISH_SLICES && 2 * slices * columns <= MOST_FINISH_THREADS)
         slices *= 2;
     return slices;
 }
@@ -107,7 +111,7 @@ void wgmma_define_generated(struct text *text, const struct wgmma_problem *probl
             {"SUM_COLUMNS", problem->out.channels},
             {"GROUP_COLUMNS", epilogue->group_columns},
             {"SEGMENT_PARTS", segment_parts(problem, tiling)},
-            {"FINISH_COLUMNS", finish_columns(epilogue)},
+            {"FINISH_COLUMNS", finish_columns(problem)},
             {"FINISH_SLICES", finish_slices(problem, tiling)},
         };
         define_all(text, sums, COUNT_OF(sums));
@@ -123,6 +127,6 @@ void wgmma_launch_generated(const struct wgmma_problem *problem, const struct wg
     int64_t segments = wgmma_pixels(problem) / epilogue->segment_rows, columns = problem->out.channels;
     launch->workspace_bytes =
         segments * segment_parts(problem, tiling) * epilogue->sums * columns * (int64_t)sizeof(double);
-    launch->finish_blocks = segments * columns / finish_columns(epilogue);
-    launch->finish_threads = finish_columns(epilogue) * finish_slices(problem, tiling);
+    launch->finish_blocks = segments * columns / finish_columns(problem);
+    launch->finish_threads = finish_columns(problem) * finish_slices(problem, tiling);
 }

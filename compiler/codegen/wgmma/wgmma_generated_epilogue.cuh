@@ -132,7 +132,7 @@ DEVICE void leave_sums(double *partial, float sums[HELD_SUMS][8], const unsigned
         USES_PATCH ? (at.image * PATCHES_DOWN + at.y / PATCH_HEIGHT) * PATCHES_ACROSS + at.x / PATCH_WIDTH
                    : at.pixel / WARPGROUP_PIXELS;
     FOR_UNROLLED (sum, EPILOGUE_SUMS)
-        partial[(u64)(part * EPILOGUE_SUMS + sum) * OUT_CHANNELS + at.channel + thread] = totals[sum];
+        partial[((u64)part * OUT_CHANNELS + at.channel + thread) * EPILOGUE_SUMS + sum] = totals[sum];
 }
 #endif
 
@@ -214,7 +214,9 @@ DEVICE void consume_tiles_with_epilogue(int warpgroup, const f16 *bias, const ep
 #pragma unroll 1
     for (int wave = warpgroup / CONSUMER_WARPGROUPS; wave < count_waves(); wave += CONSUMERS) {
         const int first = wave / CONSUMERS * SUBTILES;
-        float accumulators[M_BLOCKS][MMA_N / 2];
+        /* Without a first value ptxas keeps all of them from tile to tile. The epilogue is then left so few
+         * registers that it computes one element at a time. */
+        float accumulators[M_BLOCKS][MMA_N / 2] = {0};
         f16 biases[BIAS_PAIRS][2];
         if (HAS_BIAS)
             load_biases(biases, bias,
