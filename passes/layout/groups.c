@@ -5,6 +5,8 @@
  *
  * Where the groups do not come out even, groups of zeros are added and sliced off again. A filter gradient
  * needs only that, since its kernel takes any width. */
+#include "passes/layout/groups.h"
+
 #include "passes/pass.h"
 #include "passes/rewrite.h"
 
@@ -57,7 +59,7 @@ static bool can_grow(const struct node *node)
     return fits;
 }
 
-static struct node *regroup(struct graph *graph, struct node *node, void *context)
+struct node *regroup(struct graph *graph, struct node *node, const struct pass_context *context)
 {
     bool is_filter = node->op == OP_CONV_FILTER;
     if (op_table[node->op].attributes != ATTRIBUTES_CONV || node->attributes.conv.groups == 1 ||
@@ -84,7 +86,12 @@ static struct node *regroup(struct graph *graph, struct node *node, void *contex
     return build_slice(graph, whole, !is_filter, 0, node->type.dims[!is_filter], 1);
 }
 
+static struct node *regroup_node(struct graph *graph, struct node *node, void *context)
+{
+    return regroup(graph, node, context);
+}
+
 bool join_groups(struct graph *graph, const struct pass_context *context)
 {
-    return graph_rewrite(graph, regroup, (void *)context);
+    return graph_rewrite(graph, regroup_node, (void *)context);
 }

@@ -7,6 +7,7 @@
  * A depthwise convolution goes to a loop kernel too: it is bound by memory, and fuses with its neighbours
  * there. */
 #include "passes/fusion/fusion.h"
+#include "passes/layout/groups.h"
 #include "passes/layout/pad.h"
 #include "passes/legalize/attention.h"
 #include "passes/pass.h"
@@ -100,11 +101,16 @@ static struct node *legalize_node(struct graph *graph, struct node *node, void *
             return replace_empty_operand(graph, node);
     if (is_attention(node) || node->op == OP_RESULT)
         return legalize_attention(graph, node, &legalizing->spelled, legalizing->context);
-    /* mpc's own kernels take only whole 16-byte words of channels, and the pad pass would come too late. */
-    bool is_refused = op_table[node->op].attributes == ATTRIBUTES_CONV && !node->in_loop_kernel &&
-                      node->attributes.conv.groups == 1 && pass_enabled(legalizing->context, "pad") &&
-                      !library_accepts(node, legalizing->context);
-    return is_refused ? pad_contraction(graph, node, legalizing->context) : NULL;
+    if (op_table[node->op].attributes != ATTRIBUTES_CONV || node->in_loop_kernel ||
+        (node->attributes.conv.groups > 1 &&
+         (node->op == OP_CONV_FILTER ? node : node->inputs[1])->type.dims[1] == 1))
+        return NULL;
+    /* mpc's own kernels take only whole 16-byte words of channels, and these passes would come too late. */
+    bool is_grouped = node->attributes.conv.groups > 1;
+    if (!pass_enabled(legalizing->context, is_grouped ? "groups" : "pad") ||
+        library_accepts(node, legalizing->context))
+        return NULL;
+    return (is_grouped ? regroup : pad_contraction)(graph, node, legalizing->context);
 }
 
 bool legalize_contractions(struct graph *graph, const struct pass_context *context)

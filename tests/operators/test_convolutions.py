@@ -24,10 +24,11 @@ def test_gradients_of_groups_are_exact(mpc, target, rng):
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(128, 32), (168, 7), (60, 3), (464, 2)])
-def test_groups_of_any_width_get_a_tensor_core_kernel(mpc, channels, groups):
+@pytest.mark.parametrize("own", [False, True], ids=["any", "own-kernels"])
+def test_groups_of_any_width_get_a_tensor_core_kernel(mpc, channels, groups, own):
     model = f"""input x: f32[16, {channels}, 56, 56]
         output y = x |> conv2d({channels}, 3, 1, 1, groups = {groups}) |> relu"""
-    steps = mpc.explain(model, target="sm_90", precision="fp16")["steps"]
+    steps = mpc.explain(model, target="host", precision="fp16", no_libraries=own)["steps"]
     assert any("generated wgmma" in note for step in steps for note in step["notes"])
 
 
