@@ -23,6 +23,7 @@ static const struct tensor_case attention_cases[] = {
     {WITH_OFFSET | WITH_KEEP | WITH_BF16, .attention = {3, 3, 20, 280, 24, {3, 1, 1, 280}, .key_heads = 1}},
     {WITH_STATISTICS, .attention = {1, 2, 140, 110, 256, .causal = true, .value_depth = 200, .key_heads = 1}},
     {WITH_BF16 | WITH_MASK, .attention = {2, 2, 150, 203, 48, {1, 2, 150, 208}, true}},
+    {WITH_STATISTICS | WITH_MASK, .attention = {2, 1, 70, 610, 80, {2, 1, 1, 610}}},
     /* Only for mma. */
     {WITH_TF32 | WITH_OFFSET | WITH_MASK, .attention = {4, 2, 70, 77, 40, {2, 1, 70, 77}, true, 72, 1}},
 };

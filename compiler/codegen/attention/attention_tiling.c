@@ -9,6 +9,7 @@ enum {
     MOST_WARPGROUPS = 4,
     MOST_KEYS = 256,
     CAUSAL_KEYS = 128, /* smaller tiles waste less on the diagonal */
+    FEWEST_PIPELINED_KEYS = 96,
     MOST_STAGES = 4,
     SPARE_REGISTERS = 32 /* for addresses, counters and temporaries */
 };
@@ -90,8 +91,9 @@ static double compute_seconds(const struct attention_description *attention,
     if (attention->causal) /* no block is quicker than the longest item */
         key_tiles = fmax(key_tiles, fmin((double)tiling->key_tiles, (double)q[2] / keys) /
                                         (double)divide_up(items, tiling->blocks));
-    double alone = key_tiles * ((tiling->pipelined ? products / 2 : products) + softmax +
-                                costs->attention_key_tile_cycles) +
+    double waits =
+        costs->attention_key_tile_cycles + (tiling->key_tiles > 1 ? costs->attention_online_cycles : 0);
+    double alone = key_tiles * ((tiling->pipelined ? products / 2 : products) + softmax + waits) +
                    costs->attention_epilogue_cycles;
     double together = key_tiles * costs->attention_contention * fmax(products, softmax) * (double)tiles;
     return fmax(together, alone * (double)divide_up(tiles, tiling->warpgroups)) / ATTENTION_HERTZ;
@@ -143,7 +145,8 @@ static int choose_query_tiles(const struct attention_description *attention, int
 static int add_tilings(const struct attention_description *attention, const struct target *target,
                        struct attention_tiling tiling, struct attention_tiling *tilings)
 {
-    if (!choose_keys(attention, target, MOST_KEYS, &tiling) || (tiling.pipelined && tiling.key_tiles < 3))
+    if (!choose_keys(attention, target, MOST_KEYS, &tiling) ||
+        (tiling.pipelined && (tiling.key_tiles < 3 || tiling.keys < FEWEST_PIPELINED_KEYS)))
         return 0;
     int count = choose_query_tiles(attention, target->multiprocessors, tiling, tilings);
     if (attention->causal && tiling.keys > CAUSAL_KEYS &&
