@@ -47,6 +47,8 @@ struct node *shrink_attention_operands(struct graph *graph, struct node *node)
     for (int i = 0; i < node->n_inputs; i++)
         if (!type_count(&node->inputs[i]->type))
             return NULL;
+    if (attention_offset_index(node)) /* it is in its final form */
+        return NULL;
     struct node *operands[5];
     int count = node->n_inputs, bias = attention_bias_index(node);
     union attributes attributes = node->attributes;
