@@ -108,3 +108,16 @@ def test_set_settles_a_count(mpc):
     assert "no value of its type, i64" in mpc.error(*arguments, "--set", "n=2.5")
     assert "only an input with one element" in mpc.error(*arguments, "--set", "x=1")
     assert_close(mpc.reference(path, X, set={"n": 3})["y"], 1 + abs(X["x"][:3]).sum(0), "fp32")
+
+
+def test_a_decoder_with_and_without_its_cache(mpc, rng, target):
+    """At the default precision."""
+    attend = """t = Transpose<perm=[0, 2, 1]>(k) s = MatMul(x, t) p = Softmax(s)
+        m = MatMul(p, k) o = MatMul(m, w)"""
+    body = f"""y, present = If(cached) <
+        then_branch = a () => (o, k) {{ new = MatMul(x, w) k = Concat<axis=1>(past, new) {attend} }},
+        else_branch = b () => (o, k) {{ k = MatMul(x, w) {attend} }}>"""
+    inputs = {name: rng.standard_normal((1, n, 16), np.float32) for name, n in (("x", 1), ("past", 6))}
+    inputs["cached"] = np.array([True])
+    path = save(mpc, body, inputs, "y, present", w=rng.standard_normal((16, 16), np.float32) / 4)
+    assert_as_onnxruntime(mpc, path, inputs, target, "auto", set={"cached": "true"})
