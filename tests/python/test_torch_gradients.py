@@ -355,3 +355,13 @@ def test_dropout_of_whole_channels(backend, with_gradients):
     assert set(map(tuple, y.flatten(0, 1).tolist())) == {(0, 0, 0), (4, 4, 4)}
     assert 0.7 < (y == 0).float().mean() < 0.8
     assert (len(backend.plans), backend.warnings) == (1, [])
+
+
+@pytest.mark.parametrize("with_gradients", [True, False])
+def test_convolutions_with_biases_under_autocast_stay_in_one_plan(backend, with_gradients):
+    layers = [nn.Conv2d(2, 4, 2), nn.ReLU(), nn.Conv2d(4, 4, 2), nn.ConvTranspose2d(4, 2, 2)]
+    theirs, _, compiled = twins(nn.Sequential(*layers), backend)
+    x = torch.randn(2, 2, 5, 5)
+    with torch.autocast("cpu"), torch.set_grad_enabled(with_gradients):
+        assert_same(compiled(x).detach(), theirs(x).detach(), "bf16")
+    assert (len(backend.plans), backend.warnings) == (1, [])

@@ -28,6 +28,7 @@ _ARITHMETIC: set[Any] = {
 _ARITHMETIC |= {operator.neg, operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
 # Beside the pointwise operators, these take a tensor's element for a number.
 _TAKE_NUMBERS = {aten.full, aten.full_like, aten.new_full, aten.fill, aten.fill_, aten.scalar_tensor}
+_HALVES = (torch.float16, torch.bfloat16)
 _DATA_DEPENDENT = "a size or a setting depends on the data"
 
 
@@ -251,10 +252,26 @@ def refusals(roots: Sequence[Expression]) -> dict[str, list[str]]:
 
 
 def refusal(node: Any, *, training: bool = True) -> str | None:
-    """Why one node of an ATen graph or of dynamo's cannot be translated, or None if it can."""
+    """Why one node of an ATen graph or of dynamo's cannot be translated, or None if it can.
+
+    Under autocast its operands may mix 16 bits with 32, which the operator by itself would refuse.
+    """
+    reason = _refusal(node, _example, training)
+    dtypes = {each.dtype for each in tensors_in([_example(each) for each in node.all_input_nodes])}
+    is_mixed = torch.float32 in dtypes and not dtypes.isdisjoint(_HALVES)
+    return _refusal(node, _widened_example, training) if reason and is_mixed else reason
+
+
+def _widened_example(node: Any) -> Any:
+    return pytree.tree_map_only(
+        torch.Tensor, lambda x: x.float() if x.dtype in _HALVES else x, _example(node)
+    )
+
+
+def _refusal(node: Any, example: Callable[[Any], Any], training: bool) -> str | None:
     if node.op not in ("call_function", "call_method"):
         return "it calls a module" if node.op == "call_module" else None
-    arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), _example)
+    arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), example)
     examples = tensors_in((arguments, keywords))
     if unknown := [each.dtype for each in examples if each.dtype not in DTYPES]:
         return f"{_schemas.display_name(node.target)}: mpc has no {unknown[0]}"
