@@ -24,6 +24,9 @@ static const struct {
 /* Without timing, a library gives way to a kernel that is estimated under this fraction of the two launches.
  */
 static const double trusted_lead = 0.8;
+/* But not in a step that keeps the tensor cores busy for longer. There a library can beat its estimate by
+ * more than the epilogue saves. */
+static const double longest_trusted_seconds = 20e-6;
 /* In a plan, the loop kernel's launch overlaps a library's call by about this much. It is timed without. */
 static const double overlap_seconds = 1e-6;
 
@@ -262,8 +265,9 @@ static const struct tensor_kernel *choose_kernel(const struct group *group)
         return find_kernel(group, group->selection.data);
     if (getenv("MPC_ALWAYS_FUSE"))
         return best;
-    return best && best->seconds < (*group->alone ? 1 : trusted_lead) * group->separate_estimate ? best
-                                                                                                 : NULL;
+    if (!best || (!*group->alone && peak_estimate(group->pair->contraction) > longest_trusted_seconds))
+        return NULL;
+    return best->seconds < (*group->alone ? 1 : trusted_lead) * group->separate_estimate ? best : NULL;
 }
 
 static const struct attempt *find_attempt(const struct choosing *choosing, const struct tensor_kernel *kernel)
