@@ -358,10 +358,27 @@ def test_dropout_of_whole_channels(backend, with_gradients):
 
 
 @pytest.mark.parametrize("with_gradients", [True, False])
-def test_convolutions_with_biases_under_autocast_stay_in_one_plan(backend, with_gradients):
+def test_convolutions_with_biases_under_autocast_stay_in_one_plan(backend, device, with_gradients):
     layers = [nn.Conv2d(2, 4, 2), nn.ReLU(), nn.Conv2d(4, 4, 2), nn.ConvTranspose2d(4, 2, 2)]
-    theirs, _, compiled = twins(nn.Sequential(*layers), backend)
-    x = torch.randn(2, 2, 5, 5)
-    with torch.autocast("cpu"), torch.set_grad_enabled(with_gradients):
+    theirs, _, compiled = twins(nn.Sequential(*layers).to(device), backend)
+    x = torch.randn(2, 2, 5, 5, device=device)
+    with torch.autocast(device, torch.bfloat16), torch.set_grad_enabled(with_gradients):
         assert_same(compiled(x).detach(), theirs(x).detach(), "bf16")
     assert (len(backend.plans), backend.warnings) == (1, [])
+
+
+def test_a_node_with_mixed_widths_is_taken_where_autocast_does_not_reach():
+    """A GPU's nodes are tried on another device, and so outside of its autocast."""
+    from mpc._importer import refusal
+
+    nodes = []
+
+    def keep(graph, _):
+        nodes.extend(graph.graph.nodes)
+        return graph.forward
+
+    with torch.autocast("cpu"):
+        torch.compile(nn.Sequential(nn.Conv2d(2, 4, 2), nn.Conv2d(4, 4, 2)), backend=keep)(
+            torch.randn(1, 2, 4, 4)
+        )
+    assert set(map(refusal, nodes)) == {None}
