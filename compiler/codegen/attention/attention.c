@@ -27,7 +27,6 @@ static const char *definitions_of(const struct plan_step *step, const struct att
     const struct definition definitions[] = {
         {"PREFETCHES_KEEP", attention->has_keep && keep->dims[3] <= MOST_PREFETCHED_KEYS &&
                                 rows_start_at_multiples(keep, 8) && keep->strides[2] == keep->dims[3]},
-        {"PIPELINED", tiling->pipelined},
         {"KEYS", tiling->keys},
         {"KEY_TILES", tiling->key_tiles},
         {"QUERY_TILES", tiling->query_tiles},
@@ -60,9 +59,9 @@ static void offer(const struct plan_step *step, const struct target *target, con
     struct attention_tiling tilings[ATTENTION_MOST_TILINGS];
     for (int i = 0, count = attention_tilings(attention, target, tilings); i < count; i++) {
         const struct attention_tiling *tiling = &tilings[i];
-        const char *name = arena_format(arena, "%s %dq x %dk, %d groups%s", attention_family.name,
+        const char *name = arena_format(arena, "%s %dq x %dk, %d groups", attention_family.name,
                                         (int)tiling->query_tiles * ATTENTION_TILE_QUERIES, (int)tiling->keys,
-                                        (int)tiling->warpgroups, tiling->pipelined ? ", pipelined" : "");
+                                        (int)tiling->warpgroups);
         double seconds = attention_estimate_tiling(attention, tiling, costs);
         LIST_PUSH(kernels->list,
                   (struct tensor_kernel){name, definitions_of(step, tiling, arena),

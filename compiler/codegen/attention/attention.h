@@ -7,13 +7,12 @@
 
 extern const struct kernel_family attention_family, attention_mma_family;
 
-enum { ATTENTION_TILE_QUERIES = 64, ATTENTION_MOST_TILINGS = 24 };
+enum { ATTENTION_TILE_QUERIES = 64, ATTENTION_MOST_TILINGS = 12 };
 
 struct attention_tiling {
     int64_t warpgroups;  /* the consumers */
     int64_t keys;        /* in a tile */
     int64_t query_tiles; /* the tiles of queries that one load of the keys serves */
-    bool pipelined;
 
     /* What follows from those. */
     int64_t key_tiles, parts; /* of a head; a part is one work item */

@@ -26,7 +26,6 @@
  *
  * Given by attention.c, beside what attention_step.cuh lists
  *     PREFETCHES_KEEP             a producer brings the dropout mask into L2
- *     PIPELINED                   a warpgroup's softmax also overlaps its own product with the values
  *     KEYS, KEY_TILES             the keys of a tile, and the tiles of a head
  *     QUERY_TILES, PARTS          the tiles of an item, and the items of a head
  *     MULTIPLY_KEYS, MULTIPLY_VALUES    the wgmma instructions
@@ -189,41 +188,10 @@ DEVICE void add_values(unsigned (*probabilities)[4], query_rows *rows, unsigned 
     take_output(rows->output, uses);
 }
 
-/* Both at once: this tile's softmax runs while the tensor cores add the previous tile's values. */
-DEVICE void weigh_keys_and_add_values(unsigned (*probabilities)[4], query_rows *rows, const context *given,
-                                      int head, int key_tile, int key_tiles, stage queries, unsigned uses)
-{
-    float scores[KEYS / 2];
-    tile_masks masks;
-    load_masks(&masks, given, rows, head, key_tile);
-    pin_values_product(rows->output, probabilities);
-    multiply_keys(scores, queries, key_stage(uses));
-    multiply_values(rows->output, probabilities, value_stage(uses - 1));
-    WGMMA_WAIT(1);
-    take_scores(scores, queries, key_tile == key_tiles - 1, uses);
-    exponentiate(scores, rows, &masks, key_tile);
-    FOR_UNROLLED (i, KEYS / 2)
-        pin_accumulator(&scores[i]);
-    do /* without a loop, ptxas moves the wait above the softmax */
-        WGMMA_WAIT(0);
-    while (never());
-    take_output(rows->output, uses - 1);
-    pack_probabilities(probabilities, scores, rows);
-}
-
 DEVICE void attend_keys(query_rows *rows, const context *given, int head, int key_tiles, stage queries,
                         unsigned uses)
 {
     unsigned probabilities[VALUE_STEPS][4];
-    if (PIPELINED) {
-        weigh_keys(probabilities, rows, given, head, 0, key_tiles, queries, uses);
-#pragma unroll 1
-        for (int tile = 1; tile < key_tiles; tile++)
-            weigh_keys_and_add_values(probabilities, rows, given, head, tile, key_tiles, queries,
-                                      uses + tile);
-        add_values(probabilities, rows, uses + key_tiles - 1);
-        return;
-    }
     int tile = 0;
 #pragma unroll 1
     do {

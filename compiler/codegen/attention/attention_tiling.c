@@ -9,7 +9,6 @@ enum {
     MOST_WARPGROUPS = 4,
     MOST_KEYS = 256,
     CAUSAL_KEYS = 128, /* smaller tiles waste less on the diagonal */
-    FEWEST_PIPELINED_KEYS = 96,
     MOST_STAGES = 4,
     SPARE_REGISTERS = 32 /* for addresses, counters and temporaries */
 };
@@ -23,7 +22,7 @@ static bool fits_registers(const struct attention_description *attention,
     int64_t rows = (attention->has_keep ? 2 : 0) + (!attention->has_bias          ? 0
                                                     : attention->bias.dims[2] > 1 ? 2
                                                                                   : 1);
-    int64_t scores = keys / 2 + rows * keys / 8 + (tiling->pipelined ? keys / 4 : 0);
+    int64_t scores = keys / 2 + rows * keys / 8;
     return SPARE_REGISTERS +
                (keys < attention->k.dims[2] ? scores + output + 8 : MAX(scores, keys / 4 + output)) <=
            tiling->registers;
@@ -93,8 +92,7 @@ static double compute_seconds(const struct attention_description *attention,
                                         (double)divide_up(items, tiling->blocks));
     double waits =
         costs->attention_key_tile_cycles + (tiling->key_tiles > 1 ? costs->attention_online_cycles : 0);
-    double alone = key_tiles * ((tiling->pipelined ? products / 2 : products) + softmax + waits) +
-                   costs->attention_epilogue_cycles;
+    double alone = key_tiles * (products + softmax + waits) + costs->attention_epilogue_cycles;
     double together = key_tiles * costs->attention_contention * fmax(products, softmax) * (double)tiles;
     return fmax(together, alone * (double)divide_up(tiles, tiling->warpgroups)) / ATTENTION_HERTZ;
 }
@@ -145,8 +143,7 @@ static int choose_query_tiles(const struct attention_description *attention, int
 static int add_tilings(const struct attention_description *attention, const struct target *target,
                        struct attention_tiling tiling, struct attention_tiling *tilings)
 {
-    if (!choose_keys(attention, target, MOST_KEYS, &tiling) ||
-        (tiling.pipelined && (tiling.key_tiles < 3 || tiling.keys < FEWEST_PIPELINED_KEYS)))
+    if (!choose_keys(attention, target, MOST_KEYS, &tiling))
         return 0;
     int count = choose_query_tiles(attention, target->multiprocessors, tiling, tilings);
     if (attention->causal && tiling.keys > CAUSAL_KEYS &&
@@ -165,8 +162,6 @@ int attention_tilings(const struct attention_description *attention, const struc
     for (int i = 0; i < MOST_WARPGROUPS; i++) {
         struct attention_tiling tiling = {i + 1, .registers = registers[i][0],
                                           .producer_registers = registers[i][1]};
-        count += add_tilings(attention, target, tiling, tilings + count);
-        tiling.pipelined = true;
         count += add_tilings(attention, target, tiling, tilings + count);
     }
     return count;
