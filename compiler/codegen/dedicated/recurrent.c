@@ -16,7 +16,7 @@ enum { THREADS = 256, WARPS = 8, MOST_OPERANDS = 8 };
  * the kernel's PTX also runs on later GPUs. */
 enum { MOST_SHARED_BYTES = 99 << 10, MOST_CLUSTER = 8 };
 /* A piece is 8 registers of each thread of a warp. A backward cell needs more of the others. */
-enum { PIECE_BYTES = 32 * THREADS, REGISTER_PIECES = 23, BACKWARD_REGISTER_PIECES = 20, MOST_PIECES = 50 };
+enum { PIECE_BYTES = 32 * THREADS, REGISTER_PIECES = 22, BACKWARD_REGISTER_PIECES = 20, MOST_PIECES = 50 };
 enum { MOST_WARP_TILES = 8, VECTORS_AT = 16 };
 
 /* Estimates in cycles: a round's fixed part, and sending its vectors around a cluster. */
