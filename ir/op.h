@@ -127,6 +127,8 @@ union attributes {
         /* x stands for relu(x * scale + shift); the two vectors, along its channels, are the last operands.
          */
         int64_t has_prologue;
+        /* If not 0, each group is this many of the model's, under block-diagonal weights. */
+        int64_t joined;
     } conv;
     struct {
         struct contraction_epilogue epilogue;

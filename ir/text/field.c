@@ -38,6 +38,7 @@ static const struct field fields[] = {
     FIELD(CONV, "before", conv.before, FIELD_PAIR),
     FIELD(CONV, "after", conv.after, FIELD_PAIR),
     FIELD(CONV, "groups", conv.groups, FIELD_INTEGER, .usual = 1),
+    FIELD(CONV, "joined", conv.joined, FIELD_INTEGER),
     FIELD(CONV, "prologue", conv.has_prologue, FIELD_FLAG),
     FIELD(CONV, "bias", conv.epilogue.has_bias, FIELD_FLAG),
     FIELD(CONV, "residual", conv.epilogue.has_residual, FIELD_FLAG),

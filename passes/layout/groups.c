@@ -45,10 +45,7 @@ static struct regrouping plan_regrouping(const struct node *node)
             joined = 1;
     while (w->dims[0] / groups * joined % word || w->dims[1] * joined % word)
         joined *= 2;
-    if (is_filter)
-        return (struct regrouping){groups, 1, round_up(groups, joined)};
-    /* As one group, it is left to the pad pass. */
-    return (struct regrouping){groups, MIN(joined, groups), round_up(groups, MIN(joined, groups))};
+    return (struct regrouping){groups, is_filter ? 1 : joined, round_up(groups, joined)};
 }
 
 static bool can_grow(const struct node *node)
@@ -76,6 +73,7 @@ struct node *regroup(struct graph *graph, struct node *node, const struct pass_c
                           : add_groups(graph, node->inputs[i], node->inputs[i]->type.rank > 1, plan);
     union attributes attributes = node->attributes;
     attributes.conv.groups = plan.padded / plan.joined;
+    attributes.conv.joined = plan.joined > 1 ? plan.joined : 0;
     struct type type = node->type;
     type.dims[!is_filter] = type.dims[!is_filter] / plan.groups * plan.padded;
     struct node *whole = rebuild(graph, node, operands, node->n_inputs, &attributes, &type);

@@ -190,6 +190,23 @@ def test_the_fallback_keeps_hidden_keys_hidden(mpc, target, rng):
     assert_right(mpc, model, plan, inputs, True)
 
 
+@pytest.mark.parametrize(
+    ("channels", "layer"),
+    [
+        (128, "conv2d(128, 3, padding = 1, groups = 32)"),
+        (36, "conv2d(60, 3, groups = 3)"),
+        (128, "conv_transpose2d(64, 3, stride = 2, groups = 16)"),
+    ],
+)
+def test_a_nan_stays_in_its_group(mpc, target, channels, layer, rng):
+    model = f"input x: f16[8, {channels}, 28, 28]\noutput y = x |> a: {layer} |> relu"
+    plan = mpc.compile(model, target=target)
+    assert "groups became" in mpc("explain", plan, "--no-variants").stdout
+    x = normal(rng, 8, channels, 28, 28).astype(np.float16)
+    x[0, 5, 5, 5] = np.nan
+    assert_right(mpc, model, plan, {"x": x}, True)
+
+
 def test_values_behind_a_norm_need_no_guard(mpc):
     model = TOKENS.format(shape="8, 64") + "output y = h |> a: layer_norm |> b: multihead_attention(2)"
     assert "guard" not in labels(mpc, mpc.compile(model, target="sm_90"))

@@ -10,6 +10,7 @@ struct gemm {
     int stride[2], dilation[2], before[2],
         divisor[2]; /* input = (output * stride + tap * dilation - before) / divisor */
     int x_strides[5], w_strides[5], y_strides[5]; /* batch, then image or filter, channel, row and column */
+    int joined, joined_stride; /* that many groups lie along the diagonal of one block of weights */
     int bias, residual, scale, shift, result, bias_stride, activation;
     int dtypes[7];
 };
@@ -58,8 +59,9 @@ DEVICE float weight_element(const struct gemm *gemm, void **operands, int entry,
     return filter >= gemm->columns || tap.image >= gemm->channels
                ? 0
                : load_element(operands[1], gemm->dtypes[1],
-                              entry * strides[0] + filter * strides[1] + tap.image * strides[2] +
-                                  tap.row * strides[3] + tap.column * strides[4]);
+                              entry * strides[0] + entry % gemm->joined * gemm->joined_stride +
+                                  filter * strides[1] + tap.image * strides[2] + tap.row * strides[3] +
+                                  tap.column * strides[4]);
 }
 
 /* The input channel, in `image`, and the tap of step k. Past the end of K the channel is out of range. */

@@ -8,6 +8,7 @@ struct gemm_shape {
     int64_t result[5], k[3], input[2];
     int64_t stride[2], dilation[2], before[2], divisor[2];
     int64_t x_strides[5], w_strides[5], y_strides[5];
+    int64_t joined, joined_stride;
 };
 
 static void write_numbers(struct text *table, const int64_t *numbers, size_t count)
@@ -24,24 +25,28 @@ static struct gemm_shape matmul_shape(const struct matmul_description *matmul)
                                .input = {1, 1},
                                .x_strides = {a[0], a[1], a[2]},
                                .w_strides = {b[0], b[2], b[1]},
-                               .y_strides = {d[0], d[1], d[2]}};
+                               .y_strides = {d[0], d[1], d[2]},
+                               .joined = 1};
 }
 
-/* A transposed convolution swaps the two activations, and the weight's two channel axes. */
-static struct gemm_shape conv_shape(const struct conv_description *conv)
+/* A transposed convolution swaps the two activations, and the weight's two channel axes. Joined groups
+ * are computed apart, since their zero weights would spread a NaN. */
+static struct gemm_shape conv_shape(const struct conv_description *conv, int64_t joined)
 {
     bool transposed = conv->direction == CONV_DATA;
     const struct contraction_tensor *in = transposed ? &conv->y : &conv->x,
                                     *out = transposed ? &conv->x : &conv->y;
     const int64_t *x = in->strides, *w = conv->w.strides, *y = out->strides;
-    int64_t groups = conv->groups, channels = in->dims[1] / groups, columns = out->dims[1] / groups;
+    int64_t groups = conv->groups * joined, channels = in->dims[1] / groups, columns = out->dims[1] / groups;
     struct gemm_shape shape = {.result = {groups, out->dims[0], out->dims[2], out->dims[3], columns},
                                .k = {channels, conv->w.dims[2], conv->w.dims[3]},
                                .input = {in->dims[2], in->dims[3]},
                                .x_strides = {groups > 1 ? channels * x[1] : 0, x[0], x[1], x[2], x[3]},
                                .w_strides = {groups > 1 ? conv->w.dims[0] / groups * w[0] : 0, w[transposed],
                                              w[!transposed], w[2], w[3]},
-                               .y_strides = {groups > 1 ? columns * y[1] : 0, y[0], y[1], y[2], y[3]}};
+                               .y_strides = {groups > 1 ? columns * y[1] : 0, y[0], y[1], y[2], y[3]},
+                               .joined = joined,
+                               .joined_stride = conv->w.dims[1] / joined * w[1]};
     for (int axis = 0; axis < 2; axis++) {
         shape.stride[axis] = transposed ? 1 : conv->stride[axis];
         shape.divisor[axis] = transposed ? conv->stride[axis] : 1;
@@ -53,8 +58,9 @@ static struct gemm_shape conv_shape(const struct conv_description *conv)
 
 int64_t write_gemm_shape(struct text *table, const struct node *node, const struct plan_step *step)
 {
-    struct gemm_shape shape =
-        step->kind == STEP_MATMUL ? matmul_shape(&step->matmul) : conv_shape(&step->conv);
+    struct gemm_shape shape = step->kind == STEP_MATMUL
+                                  ? matmul_shape(&step->matmul)
+                                  : conv_shape(&step->conv, MAX(node->attributes.conv.joined, 1));
     struct contraction_epilogue epilogue =
         node_epilogue(node) ? *node_epilogue(node) : (struct contraction_epilogue){0};
     bool has_prologue = node->op == OP_CONV && node->attributes.conv.has_prologue;
