@@ -131,6 +131,7 @@ class TestCompile:
             "precision",
             "checked",
             "memory",
+            "needs",
             "seconds",
         ]
 

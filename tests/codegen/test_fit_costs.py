@@ -63,7 +63,7 @@ def test_other_constants_change_every_estimate_but_not_the_offers():
     steps = GEMMS + OTHERS
     usual = estimates(steps, {})
     slower = estimates(steps, {name: 2 * x for name, x in fit_costs.read_costs().items() if "launch" in name})
-    assert len({name.split()[0] for _, name in usual}) == 5
+    assert len({name.split()[0] for _, name in usual}) == 7
     assert slower.keys() == usual.keys()
     assert all(slower[kernel] > usual[kernel] for kernel in usual)
 
