@@ -106,6 +106,20 @@ def test_sampling(device):
     assert_right_with_gradients(device, samplings, values, [boxes])
 
 
+def test_roi_align_keeps_nan_and_infinities_to_their_bins(device):
+    x = torch.randn(2, 3, 9, 11)
+    x[0, 0, 1, 1], x[1, 1, 4, 5], x[1, 1, 4, 8], x[1, 2, 8, 10] = torch.nan, torch.inf, -torch.inf, torch.nan
+    boxes = torch.tensor(
+        [[0, 0.2, 0.1, 7.3, 6], [1, 0.2, 0.1, 10.6, 8.8], [1, 3.1, 2.2, 30.3, 7.1], [0, 20, 20, 25, 25]]
+    )
+    model, given = (
+        OfParameters(lambda x, boxes: roi_align(x, boxes, (2, 3)), []),
+        (x.to(device), boxes.to(device)),
+    )
+    actual = mpc.compile(model, given, precision="fp32", tune="off")(*given)
+    torch.testing.assert_close(actual.cpu(), model(x, boxes), equal_nan=True)
+
+
 def transforms(x, window):
     like = {"dtype": x.dtype, "device": x.device}
     spectra = torch.stft(x, 64, 16, 48, window, normalized=True, return_complex=True)
