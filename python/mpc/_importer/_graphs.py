@@ -135,6 +135,8 @@ class Walker:
             return self._with_autocast(*arguments)
         if target is _higher_order.cond:
             return self._cond(result, *arguments)
+        if getattr(target, "overloadpacket", None) is aten._assert_async:
+            return self._assert(*arguments, **keywords)
         if target is torch._C._set_grad_enabled:
             self._translator.has_gradients = arguments[0]
         if not tensors_in(result) and not (hasattr(target, "_schema") and _schemas.written(target)):
@@ -164,6 +166,10 @@ class Walker:
             )
         return cells
 
+    def _assert(self, condition: Cell, assert_msg: str = "an assertion of the model failed") -> None:
+        holds, taken = net.cast(condition.read(), torch.bool), self._translator.taken
+        self._translator.assertions.append((holds if taken is None else holds | ~taken, assert_msg))
+
     def _simplify(
         self, cell: Cell, target: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> None:
@@ -183,7 +189,7 @@ class Walker:
         return cells
 
     def _compute_number(self, target: Any, arguments: Sequence[Any], result: Any) -> Any:
-        """One that follows from the shapes is known already, and an assertion gives none."""
+        """One that follows from the shapes is known already, and an assertion about numbers gives none."""
         if type(result) not in _SYMBOLS or not free_unbacked_symbols(result):
             return result
         if size := _counts.number(target, arguments, result):

@@ -84,6 +84,10 @@ class Trace:
         results = Walker(translator, captured.path_of, constants).run(program.graph_module, arguments)
         targets = {spec.target or spec.arg.name: cell for spec, cell in zip(specs, arguments, strict=True)}
         self._collect_outputs(results, targets)
+        for condition, message in translator.assertions:  # on every output, since a plan may use any one
+            for name, output in self.body.outputs.items():
+                self.body.outputs[name] = net.require(output, condition, message)
+                self.body.outputs[name].path = ""
         self.body.effects = translator.effects
         changed = {leaf: cell.read() for cell, leaf in self._leaves.items() if cell.read().source is not leaf}
         if places := refusals([*self.body.roots(), *changed.values()]):

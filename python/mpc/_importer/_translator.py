@@ -156,6 +156,7 @@ class Translator:
         self.path = ""  # of the module that is running
         self.taken: Expression | None = None  # in a branch of a cond, whether it is the one
         self.effects: list[Expression] = []  # the layers that update their own statistics
+        self.assertions: list[tuple[Expression, str]] = []  # what a run must meet, each with its message
         self.weights: dict[str, Value] = {}
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env)
         self._decomposing: list[Any] = []
