@@ -208,6 +208,7 @@ bool node_passes_gradients(const struct node *node)
 {
     switch (node->op) {
     case OP_DETACH:
+    case OP_QUANTIZE:
     case OP_SIGN:
     case OP_FLOOR:
     case OP_CEIL:

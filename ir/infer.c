@@ -140,9 +140,24 @@ static bool common_dtype(const struct rule *rule)
     return true;
 }
 
+static bool quantization_dtype(const struct rule *rule)
+{
+    bool narrows = rule->node->op == OP_QUANTIZE;
+    const struct type *x = rule_operand(rule, 0), *scale = rule_operand(rule, 1);
+    enum dtype dtype = rule->result->dtype = narrows ? rule->node->type.dtype : scale->dtype;
+    if (!check_kind(rule, x) || !check_kind(rule, rule_operand(rule, 2)))
+        return false;
+    if (!dtype_is_float(scale->dtype) || dtype_is_fp8(scale->dtype))
+        return rule_refuse(rule, "the scale must be a float of 16 bits or more, not %s", NAME(scale));
+    return !narrows || dtype_is_fp8(dtype) || (dtype_is_integer(dtype) && dtype_bits(dtype) <= 16) ||
+           rule_refuse(rule, "gives FP8 or integers of up to 16 bits, not %s", dtype_name(dtype));
+}
+
 static bool infer_dtype(const struct rule *rule)
 {
     const struct node *node = rule->node;
+    if (node->op == OP_QUANTIZE || node->op == OP_DEQUANTIZE)
+        return quantization_dtype(rule);
     if (node->op == OP_WHERE && rule_operand(rule, 0)->dtype != DTYPE_BOOL)
         return rule_refuse(rule, "the condition must be boolean, not %s", NAME(rule_operand(rule, 0)));
     if (takes_indices(node) && !dtype_is_integer(rule_operand(rule, 1)->dtype))

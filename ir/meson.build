@@ -11,6 +11,7 @@ ir_sources = files(
   'infer_training.c',
   'lookups.c',
   'op.c',
+  'quantize.c',
   'recipe.c',
   'recurrence.c',
   'reference/attention.c',

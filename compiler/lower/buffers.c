@@ -2,6 +2,7 @@
 #include "base/bulk.h"
 #include "compiler/lower/lowering.h"
 
+#include "ir/quantize.h"
 #include "ir/recipe.h"
 
 #include <stdlib.h>
@@ -64,14 +65,15 @@ static size_t constant_buffer(struct lowering *lowering, const struct node *node
         }
     }
     struct shared_lowering *shared = lowering->shared;
+    uint64_t bytes = node_bytes(node, type_count(&node->type));
     void **slot = map_slot(&shared->constant_offsets, key, sizeof key);
     if (!*slot) {
-        uint64_t offset = take_bytes(&shared->constant_bytes, type_bytes(&node->type));
+        uint64_t offset = take_bytes(&shared->constant_bytes, bytes);
         LIST_PUSH(shared->constants, (struct stored_constant){node, offset});
         *slot = arena_copy(&shared->constant_offsets.keys, &offset, sizeof offset);
     }
     LIST_PUSH(lowering->tasks.buffers,
-              (struct buffer){type_bytes(&node->type), SPACE_CONSTANTS, false, *(const uint64_t *)*slot});
+              (struct buffer){bytes, SPACE_CONSTANTS, false, *(const uint64_t *)*slot});
     return lowering->tasks.buffers.count - 1;
 }
 
@@ -83,6 +85,10 @@ struct access tensor_access(struct lowering *lowering, const struct type *type,
     if (!*buffer)
         *buffer = 1 + (base->op == OP_CONSTANT ? constant_buffer(lowering, base)
                                                : add_buffer(lowering, SPACE_ARENA, type_bytes(&base->type)));
+    if (node_is_packed(base))
+        return (struct access){*buffer - 1, (uint64_t)placement->offset / 2,
+                               node_bytes(base, placement->offset % 2 + placement_span(type, placement)),
+                               written};
     return (struct access){*buffer - 1, (uint64_t)placement->offset * size,
                            (uint64_t)placement_span(type, placement) * size, written};
 }
@@ -139,12 +145,27 @@ void write_leaf(const struct node *leaf, void *bytes)
     tensor_copy(&stored, &leaf->attributes.constant.value);
 }
 
+static void write_packed(const struct node *constant, unsigned char *bytes)
+{
+    size_t count = type_bytes(&constant->type);
+    unsigned char *elements = allocate(count + 1, 1);
+    write_leaf(constant, elements);
+    for (size_t i = 0; i < count; i += 2)
+        bytes[i / 2] = (unsigned char)((elements[i] & 15) | elements[i + 1] << 4);
+    free(elements);
+}
+
 bool write_constants(struct lowering *lowering, struct diag *diag)
 {
     const struct shared_lowering *shared = lowering->shared;
-    char *bytes =
+    unsigned char *bytes =
         zeroed_bytes(lowering, &lowering->compilation->plan.constants, shared->constant_bytes, diag);
-    for (size_t i = 0; bytes && i < shared->constants.count; i++)
-        write_leaf(shared->constants.items[i].node, bytes + shared->constants.items[i].offset);
+    for (size_t i = 0; bytes && i < shared->constants.count; i++) {
+        const struct stored_constant *constant = &shared->constants.items[i];
+        if (node_is_packed(constant->node))
+            write_packed(constant->node, bytes + constant->offset);
+        else
+            write_leaf(constant->node, bytes + constant->offset);
+    }
     return bytes != NULL;
 }

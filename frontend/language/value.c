@@ -79,7 +79,7 @@ bool value_to_integers(struct interpreter *in, struct value value, const char *w
 
 bool value_to_dtype(struct interpreter *in, struct value value, enum dtype *dtype)
 {
-    if (value.kind == VALUE_STRING && dtype_parse(value.string, dtype))
+    if (value.kind == VALUE_STRING && dtype_parse(value.string, dtype) && dtype_is_public(*dtype))
         return true;
     return reject(in, "expected an element type (f32, f16, bf16, f64, i64, i32, i16, i8, u8 or bool), not %s",
                   value_describe(in, value));

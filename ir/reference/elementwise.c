@@ -184,6 +184,31 @@ static void select_tile(void *context, const struct tile *tiles, int piece)
     tile_write(tiles, tiles->dtype, buffers);
 }
 
+static double quantized(double x, double scale, double zero, const struct dtype_info *type)
+{
+    float quotient = (float)x / (float)scale;
+    if (type->class == DTYPE_CLASS_FLOAT)
+        return zero == 0 ? quotient : quotient + (float)zero;
+    return fmin(fmax(rintf(quotient) + zero, type->lowest), type->highest);
+}
+
+static void quantization_tile(void *context, const struct tile *tiles, int piece)
+{
+    (void)piece;
+    const struct node *node = context;
+    union tile_buffer buffers[4];
+    const double *x = tile_read(&tiles[1], DTYPE_F64, &buffers[1]);
+    const double *scale = tile_read(&tiles[2], DTYPE_F64, &buffers[2]);
+    const double *zero = tile_read(&tiles[3], DTYPE_F64, &buffers[3]);
+    for (int64_t i = 0, count = tile_count(tiles); i < count; i++)
+        buffers->floats[i] = node->op == OP_QUANTIZE
+                                 ? quantized(x[i], scale[i], zero[i], &dtype_table[node->type.dtype])
+                                 : (x[i] - zero[i]) * scale[i];
+    enum dtype rounded = node->op == OP_QUANTIZE ? node->type.dtype : DTYPE_F64;
+    convert_elements(rounded, &buffers[1], DTYPE_F64, buffers, tile_count(tiles));
+    tile_write(tiles, rounded, &buffers[1]);
+}
+
 bool evaluate_elementwise(const struct evaluation *evaluation)
 {
     const struct node *node = evaluation->node;
@@ -194,7 +219,10 @@ bool evaluate_elementwise(const struct evaluation *evaluation)
         tensor_copy(&tensors[0], &tensors[1]);
         return true;
     }
-    tile_visitor *visit = node->op == OP_CAST ? cast_tile : node->op == OP_WHERE ? select_tile : compute_tile;
+    tile_visitor *visit = node->op == OP_CAST                                    ? cast_tile
+                          : node->op == OP_WHERE                                 ? select_tile
+                          : node->op == OP_QUANTIZE || node->op == OP_DEQUANTIZE ? quantization_tile
+                                                                                 : compute_tile;
     if (visit == compute_tile && !apply(node->op, dtype_is_float(tensors[1].type.dtype), NULL, NULL, NULL, 0))
         return diag_error(evaluation->diag, "internal error: the reference has no %s of %s",
                           op_table[node->op].name, dtype_name(tensors[1].type.dtype));

@@ -60,6 +60,28 @@ static inline uint16_t bf16_from_float(float value)
     return (uint16_t)(value != value ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
+/* With so many bits of fraction. It rounds to nearest even, and saturates, as cvt.rn.satfinite does. */
+static inline uint8_t fp8_from_float(float value, int fraction, float largest)
+{
+    int bias = (1 << (6 - fraction)) - 1, dropped = 23 - fraction;
+    float magnitude = fabsf(value) < largest ? fabsf(value) : largest;
+    uint32_t bits = bits_of(magnitude), least_normal = (uint32_t)(128 - bias) << 23;
+    uint32_t carrier =
+        least_normal + ((uint32_t)dropped << 23); /* floats there are spaced as subnormals are */
+    uint32_t code =
+        bits < least_normal
+            ? bits_of(magnitude + float_of(carrier)) - carrier
+            : (bits - (least_normal - (1u << 23)) + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >>
+                  dropped;
+    return (uint8_t)(value != value ? 0x7F : (bits_of(value) >> 24 & 0x80) | code);
+}
+
+static inline float float_from_e4m3(uint8_t code)
+{
+    return (code & 0x7F) == 0x7F ? NAN
+                                 : 256 * float_from_f16((uint16_t)((code & 0x80) << 8 | (code & 0x7F) << 7));
+}
+
 /* Rounding to odd keeps a trace of the lost digits, so that a second, coarser rounding is still correct. */
 static inline float odd_float(double value)
 {
@@ -120,7 +142,7 @@ static void widen_f16(float *to, const uint16_t *from, int64_t count)
 
 static enum dtype exact_dtype(enum dtype dtype)
 {
-    return !dtype_is_float(dtype) ? DTYPE_I64 : dtype_is_half(dtype) ? DTYPE_F32 : dtype;
+    return !dtype_is_float(dtype) ? DTYPE_I64 : dtype == DTYPE_F64 ? dtype : DTYPE_F32;
 }
 
 /* From a narrow type to its exact_dtype. */
@@ -129,9 +151,13 @@ WIDE_VECTORS static void widen(void *restrict to, enum dtype dtype, const void *
     switch (dtype) {
     case DTYPE_F16: widen_f16(to, from, count); break;
     case DTYPE_BF16: CONVERT(float, uint16_t, float_of((uint32_t)x << 16)) break;
+    case DTYPE_E4M3: CONVERT(float, uint8_t, float_from_e4m3(x)) break;
+    case DTYPE_E5M2: CONVERT(float, uint8_t, float_from_f16((uint16_t)(x << 8))) break;
     case DTYPE_I32: CONVERT(int64_t, int32_t, x) break;
     case DTYPE_I16: CONVERT(int64_t, int16_t, x) break;
+    case DTYPE_I4:
     case DTYPE_I8: CONVERT(int64_t, int8_t, x) break;
+    case DTYPE_U4:
     case DTYPE_U8: CONVERT(int64_t, uint8_t, x) break;
     default: CONVERT(int64_t, uint8_t, x != 0) break;
     }
@@ -143,6 +169,8 @@ WIDE_VECTORS static void narrow(enum dtype dtype, void *restrict to, const void 
     switch (dtype) {
     case DTYPE_F16: narrow_f16(to, from, count); break;
     case DTYPE_BF16: CONVERT(uint16_t, float, bf16_from_float(x)) break;
+    case DTYPE_E4M3: CONVERT(uint8_t, float, fp8_from_float(x, 3, 448)) break;
+    case DTYPE_E5M2: CONVERT(uint8_t, float, fp8_from_float(x, 2, 57344)) break;
     case DTYPE_I32: CONVERT(uint32_t, int64_t, x) break;
     case DTYPE_I16: CONVERT(uint16_t, int64_t, x) break;
     case DTYPE_BOOL: CONVERT(uint8_t, int64_t, x != 0) break;
@@ -166,6 +194,8 @@ WIDE_VECTORS static void cross_f64(enum dtype goal, void *restrict to, const voi
 {
     switch (goal) {
     case DTYPE_F32: CONVERT(float, double, x) break;
+    case DTYPE_E4M3:
+    case DTYPE_E5M2:
     case DTYPE_F16:
     case DTYPE_BF16: CONVERT(float, double, odd_float(x)) break;
     case DTYPE_BOOL: CONVERT(int64_t, double, x != 0) break;

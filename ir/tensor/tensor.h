@@ -36,8 +36,8 @@ static inline void *tensor_address(const struct tensor *tensor, int64_t offset)
 }
 
 /* Copies between tensors of one shape and any strides and element types, on all cores when it is large.
- * Floats round to nearest even. A float becomes an integer by truncation, saturating at the i64 range with
- * NaN as 0; narrower integers wrap; anything non-zero is true. */
+ * Floats round to nearest even, and FP8 saturates. A float becomes an integer by truncation, saturating at
+ * the i64 range with NaN as 0; narrower integers wrap; anything non-zero is true. */
 void tensor_copy(const struct tensor *to, const struct tensor *from);
 /* The same between two shapes of one rank: along each axis `from`, which is not empty, is repeated or cut. */
 void tensor_copy_tiled(const struct tensor *to, const struct tensor *from);

@@ -1,33 +1,40 @@
 #include "ir/tensor/type.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-static const struct {
-    const char *name;
-    size_t size;
-} dtypes[DTYPE_COUNT] = {{"f32", 4}, {"f16", 2}, {"bf16", 2}, {"f64", 8}, {"i64", 8},
-                         {"i32", 4}, {"i16", 2}, {"i8", 1},   {"u8", 1},  {"bool", 1}};
+const struct dtype_info dtype_table[DTYPE_COUNT] = {
+    {"f32", 32, DTYPE_CLASS_FLOAT, -FLT_MAX, FLT_MAX, "float"},
+    {"f16", 16, DTYPE_CLASS_FLOAT, -65504, 65504, "f16"},
+    {"bf16", 16, DTYPE_CLASS_FLOAT, -0x1.FEp127, 0x1.FEp127, "bf16"},
+    {"f64", 64, DTYPE_CLASS_FLOAT, -DBL_MAX, DBL_MAX, "double"},
+    {"i64", 64, DTYPE_CLASS_SIGNED, -0x1p63, 0x1p63, "i64"},
+    {"i32", 32, DTYPE_CLASS_SIGNED, INT32_MIN, INT32_MAX, "int"},
+    {"i16", 16, DTYPE_CLASS_SIGNED, INT16_MIN, INT16_MAX, "short"},
+    {"i8", 8, DTYPE_CLASS_SIGNED, INT8_MIN, INT8_MAX, "signed char"},
+    {"u8", 8, DTYPE_CLASS_UNSIGNED, 0, UINT8_MAX, "unsigned char"},
+    {"bool", 8, DTYPE_CLASS_BOOL, 0, 1, "unsigned char"},
+    {"e4m3", 8, DTYPE_CLASS_FLOAT, -448, 448, "unsigned char"},
+    {"e5m2", 8, DTYPE_CLASS_FLOAT, -57344, 57344, "unsigned char"},
+    {"i4", 4, DTYPE_CLASS_SIGNED, -8, 7, "signed char"},
+    {"u4", 4, DTYPE_CLASS_UNSIGNED, 0, 15, "unsigned char"},
+};
 
 const char *dtype_name(enum dtype dtype)
 {
-    return dtypes[dtype].name;
+    return dtype_table[dtype].name;
 }
 
 bool dtype_parse(const char *name, enum dtype *dtype)
 {
     for (int i = 0; i < DTYPE_COUNT; i++)
-        if (!strcmp(name, dtypes[i].name)) {
+        if (!strcmp(name, dtype_table[i].name)) {
             *dtype = (enum dtype)i;
             return true;
         }
     return false;
-}
-
-size_t dtype_size(enum dtype dtype)
-{
-    return dtypes[dtype].size;
 }
 
 enum dtype dtype_promote(enum dtype a, enum dtype b)

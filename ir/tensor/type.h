@@ -8,7 +8,7 @@
 
 enum { MAX_RANK = 8, MAX_ELEMENTS = INT32_MAX };
 
-/* Plans store these numbers; they equal the runtime's mpc_dtype. */
+/* Plans store these numbers; those up to DTYPE_E4M3 equal the runtime's mpc_dtype. */
 enum dtype {
     DTYPE_F32,
     DTYPE_F16,
@@ -20,8 +20,25 @@ enum dtype {
     DTYPE_I8,
     DTYPE_U8,
     DTYPE_BOOL,
+    /* These hold quantised values, and are never those of a model's inputs and outputs. */
+    DTYPE_E4M3, /* FP8 without infinities, whose one NaN is all ones: PyTorch's float8_e4m3fn */
+    DTYPE_E5M2,
+    DTYPE_I4, /* in a tensor, an i8 or a u8 that fits; a plan packs constants (ir/quantize.h) */
+    DTYPE_U4,
     DTYPE_COUNT
 };
+
+enum dtype_class { DTYPE_CLASS_FLOAT, DTYPE_CLASS_SIGNED, DTYPE_CLASS_UNSIGNED, DTYPE_CLASS_BOOL };
+
+struct dtype_info {
+    const char *name;
+    int bits;
+    enum dtype_class class;
+    double lowest, highest;  /* of its finite values */
+    const char *kernel_type; /* what kernels store it as */
+};
+
+extern const struct dtype_info dtype_table[DTYPE_COUNT];
 
 /* Dimensions past the rank are zero. A dimension may be zero too: such a tensor is empty. */
 struct type {
@@ -37,11 +54,32 @@ struct type_name {
 
 const char *dtype_name(enum dtype dtype); /* "f32", "i64", "bool" */
 bool dtype_parse(const char *name, enum dtype *dtype);
-size_t dtype_size(enum dtype dtype);
+
+static inline int dtype_bits(enum dtype dtype)
+{
+    return dtype_table[dtype].bits;
+}
+
+/* The bytes of an element in a tensor. */
+static inline size_t dtype_size(enum dtype dtype)
+{
+    return (size_t)(dtype_bits(dtype) + 7) / 8;
+}
 
 static inline bool dtype_is_float(enum dtype dtype)
 {
-    return dtype <= DTYPE_F64;
+    return dtype_table[dtype].class == DTYPE_CLASS_FLOAT;
+}
+
+static inline bool dtype_is_fp8(enum dtype dtype)
+{
+    return dtype_is_float(dtype) && dtype_bits(dtype) == 8;
+}
+
+/* Whether a model can declare it. */
+static inline bool dtype_is_public(enum dtype dtype)
+{
+    return dtype <= DTYPE_BOOL;
 }
 
 static inline bool dtype_is_half(enum dtype dtype)

@@ -86,9 +86,9 @@ static bool parse_dtype(struct parser *parser, enum dtype *dtype)
 
 static bool needs_type(enum op op)
 {
-    return !op_table[op].max_inputs || op == OP_CAST || op == OP_RESHAPE || op == OP_SLICE ||
-           op == OP_BROADCAST || op == OP_CONV_DATA || op == OP_CONV_FILTER || op == OP_RANDOM ||
-           op == OP_SCATTER_ADD || op == OP_WINDOW_SPREAD;
+    return !op_table[op].max_inputs || op_table[op].result == RESULT_GIVEN || op == OP_RESHAPE ||
+           op == OP_SLICE || op == OP_BROADCAST || op == OP_CONV_DATA || op == OP_CONV_FILTER ||
+           op == OP_RANDOM || op == OP_SCATTER_ADD || op == OP_WINDOW_SPREAD;
 }
 
 /* type: word list, which is optional where the operands decide it */

@@ -227,7 +227,8 @@ static struct decision decide(const struct assignment *assignment, struct graph 
         return (struct decision){.dtype = stored(assignment, node->inputs[0])};
     if (node->op == OP_RECURRENT)
         return decide_recurrence(assignment, graph, node);
-    if (!dtype_is_float(dtype) || dtype == DTYPE_F64 || node_class(node) == CLASS_LEAF || node->op == OP_CAST)
+    if (!dtype_is_float(dtype) || dtype == DTYPE_F64 || node_class(node) == CLASS_LEAF ||
+        node->op == OP_CAST || (dtype_is_fp8(dtype) && node_class(node) != CLASS_CONTRACTION))
         return (struct decision){
             .math = node_class(node) == CLASS_CONTRACTION ? PRECISION_FP32 : PRECISION_AUTO, .dtype = dtype};
     if (node_class(node) == CLASS_CONTRACTION) {

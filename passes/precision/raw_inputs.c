@@ -1,5 +1,6 @@
 #include "passes/precision/raw_inputs.h"
 
+#include "ir/quantize.h"
 #include "passes/precision/centering.h"
 #include "passes/precision/gain.h"
 #include "passes/rewrite.h"
@@ -58,7 +59,7 @@ static bool is_activation(const struct node *node)
 
 static enum stage stage_of(const struct node *node, const enum stage *stages)
 {
-    if (!dtype_is_float(node->type.dtype))
+    if (!dtype_is_float(node->type.dtype) || is_quantized_weight(node))
         return STAGE_NEUTRAL;
     /* An input that is declared with 16 bits has been rounded already. */
     if (node->op == OP_INPUT && node->role != INPUT_PARAMETER)
@@ -66,7 +67,8 @@ static enum stage stage_of(const struct node *node, const enum stage *stages)
     if (node->op == OP_IOTA || (node->op == OP_CAST && dtype_is_integer(node->inputs[0]->type.dtype)) ||
         (node->op == OP_CONSTANT && node->type.rank && holds_large_integers(node, DTYPE_BF16)))
         return STAGE_RAW;
-    if (node->op == OP_NORMALIZE || (node->op == OP_GATHER && is_weight(node->inputs[0])))
+    if (node->op == OP_NORMALIZE ||
+        (node->op == OP_GATHER && (is_weight(node->inputs[0]) || is_quantized_weight(node->inputs[0]))))
         return STAGE_HIDDEN;
     enum stage latest = STAGE_NEUTRAL;
     for (int i = 0; i < node->n_inputs; i++)

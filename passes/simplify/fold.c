@@ -3,7 +3,8 @@
  *     x * sqrt(constant 4)   ->   x * constant 2
  *
  * A view of a constant becomes other strides over the same data, so it costs nothing. A result much larger
- * than its operands, as of a broadcast or an iota, is left to the kernel that uses it. */
+ * than its operands, as of a broadcast or an iota, is left to the kernel that uses it. So is the widening
+ * of a quantised weight. */
 #include "ir/reference/evaluate.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
@@ -21,7 +22,9 @@ static bool is_worth_folding(const struct node *node)
             return false;
         operands += type_count(&node_under_views(operand)->type);
     }
-    if (node->op == OP_BROADCAST || node_class(node) == CLASS_LEAF)
+    bool widens_weight =
+        node->op == OP_DEQUANTIZE && node->type.rank > 1 && dtype_bits(node->inputs[0]->type.dtype) <= 8;
+    if (node->op == OP_BROADCAST || node_class(node) == CLASS_LEAF || widens_weight)
         return false;
     int64_t count = type_count(&node->type);
     return count <= SMALL || count <= 8 * operands;
@@ -41,7 +44,7 @@ static bool constant_value(const struct node *node, struct tensor *value)
 /* Weights are kept in f32, except that joining those of a 16-bit checkpoint needs no more digits. */
 static enum dtype stored_dtype(const struct node *node, const struct tensor *operands)
 {
-    if (!dtype_is_float(node->type.dtype) || node->type.dtype == DTYPE_F64)
+    if (!dtype_is_float(node->type.dtype) || node->type.dtype == DTYPE_F64 || dtype_is_fp8(node->type.dtype))
         return node->type.dtype;
     bool stays_narrow = node->op == OP_CONCAT && dtype_is_half(operands[0].type.dtype);
     for (int i = 1; i < node->n_inputs; i++)

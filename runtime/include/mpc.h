@@ -58,7 +58,8 @@ typedef enum mpc_dtype {
     MPC_I16 = 6,
     MPC_I8 = 7,
     MPC_U8 = 8,
-    MPC_BOOL = 9, /* one byte, 0 or 1 */
+    MPC_BOOL = 9,  /* one byte, 0 or 1 */
+    MPC_E4M3 = 10, /* FP8; only inside a plan, never of an input, an output or a state */
     MPC_DTYPE_FORCE_32_BITS = 0x7FFFFFFF
 } mpc_dtype;
 

@@ -6,7 +6,7 @@ static const struct {
 } dtypes[] = {
     [MPC_F32] = {"f32", 4}, [MPC_F16] = {"f16", 2},   [MPC_BF16] = {"bf16", 2}, [MPC_F64] = {"f64", 8},
     [MPC_I64] = {"i64", 8}, [MPC_I32] = {"i32", 4},   [MPC_I16] = {"i16", 2},   [MPC_I8] = {"i8", 1},
-    [MPC_U8] = {"u8", 1},   [MPC_BOOL] = {"bool", 1},
+    [MPC_U8] = {"u8", 1},   [MPC_BOOL] = {"bool", 1}, [MPC_E4M3] = {"e4m3", 1},
 };
 
 static bool is_known(mpc_dtype dtype)

@@ -21,6 +21,63 @@ DEVICE float from_bf16_pair(unsigned pair, int second)
     return float_from_bits(second ? pair & 0xFFFF0000u : pair << 16);
 }
 
+/* FP8 rounds to nearest even and saturates. From sm_89 on, one instruction does what this does. */
+DEVICE unsigned char to_fp8(float value, int fraction, float largest)
+{
+    const int dropped = 23 - fraction;
+    const unsigned least_normal = (129u - (1u << (6 - fraction))) << 23,
+                   carrier = least_normal + (dropped << 23);
+    float magnitude = fminf(fabsf(value), largest);
+    unsigned bits = bits_from_float(magnitude), half = (1u << (dropped - 1)) - 1 + (bits >> dropped & 1);
+    unsigned code = bits < least_normal ? bits_from_float(magnitude + float_from_bits(carrier)) - carrier
+                                        : (bits - least_normal + (1u << 23) + half) >> dropped;
+    return (unsigned char)(value != value ? 0x7F : (bits_from_float(value) >> 24 & 0x80) | code);
+}
+
+DEVICE unsigned char to_e4m3(float value)
+{
+#if __CUDA_ARCH__ >= 890
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(value));
+    return (unsigned char)pair;
+#else
+    return to_fp8(value, 3, 448);
+#endif
+}
+
+DEVICE float from_e4m3(unsigned char code)
+{
+#if __CUDA_ARCH__ >= 890
+    unsigned pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)code));
+    return from_f16_pair(pair, 0);
+#else
+    return (code & 0x7F) == 0x7F ? NOT_A_NUMBER
+                                 : 256 * from_f16((f16)((code & 0x80) << 8 | (code & 0x7F) << 7));
+#endif
+}
+
+DEVICE unsigned char to_e5m2(float value)
+{
+    return to_fp8(value, 2, 57344);
+}
+
+DEVICE float from_e5m2(unsigned char code)
+{
+    return from_f16((f16)(code << 8));
+}
+
+/* One of the two values in a byte. */
+DEVICE int from_u4_pair(int pair, int second)
+{
+    return pair >> 4 * second & 15;
+}
+
+DEVICE int from_i4_pair(int pair, int second)
+{
+    return (from_u4_pair(pair, second) ^ 8) - 8;
+}
+
 DEVICE double maximum(double a, double b)
 {
     return a > b || a != a ? a : b;

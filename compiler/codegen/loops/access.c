@@ -1,12 +1,10 @@
 /* Loads and stores: one wide access where a vector's elements are adjacent in memory, else one for each. */
 #include "compiler/codegen/loops/emitter.h"
+#include "ir/quantize.h"
 
 const char *storage_type(enum dtype dtype)
 {
-    static const char *const names[DTYPE_COUNT] = {"float",         "f16",          "bf16",  "double",
-                                                   "i64",           "int",          "short", "signed char",
-                                                   "unsigned char", "unsigned char"};
-    return names[dtype];
+    return dtype_table[dtype].kernel_type;
 }
 
 const char *operand_name(struct emitter *emitter, struct kernel_operand operand)
@@ -28,8 +26,8 @@ static struct place locate(struct emitter *emitter, const struct node *node, con
     const struct placement *home = &emitter->context->fusion->homes[node->id];
     /* A pointwise kernel that looks up rows touches no more of a table than its own size. */
     int64_t elements = type_count(&node->type), walked = type_count(&emitter->group->space);
-    uint64_t touched = (uint64_t)(writer->scope != writer->outermost ? elements : MIN(elements, walked)) *
-                       dtype_size(node->type.dtype);
+    uint64_t touched =
+        node_bytes(node, writer->scope != writer->outermost ? elements : MIN(elements, walked));
     struct place place = {
         operand_name(emitter, (struct kernel_operand){OPERAND_TENSOR, node, written, touched}),
         index_constant(writer, 0), 1, true};
@@ -58,7 +56,9 @@ static const char *conditional(struct writer *writer, struct value condition)
 
 static const char *converted(struct writer *writer, const char *direction, enum dtype dtype, const char *text)
 {
-    return dtype_is_half(dtype) ? FORMAT(writer, "%s_%s(%s)", direction, dtype_name(dtype), text) : text;
+    return dtype_is_half(dtype) || dtype_is_fp8(dtype)
+               ? FORMAT(writer, "%s_%s(%s)", direction, dtype_name(dtype), text)
+               : text;
 }
 
 void move_runs(struct writer *writer, const struct place *place, enum dtype dtype, const char *array,
@@ -126,12 +126,40 @@ static struct value load_predicated(struct writer *writer, const struct place *p
                                        dtype_name(dtype), words, element, element);
 }
 
+/* Of 4-bit elements: a whole vector's bytes at once, or else each element's own. */
+static struct value load_packed(struct emitter *emitter, const struct node *node, struct place place,
+                                struct value condition)
+{
+    struct writer *writer = &emitter->writer;
+    const char *name = dtype_name(node->type.dtype);
+    if (!emitter->fetch && place.run > 1 && place.run == writer->vector_width) {
+        struct value address = index_value(writer, index_divide(writer, place.address, 2));
+        struct value needs = both(address, condition);
+        const char *array = fresh_name(writer, 'm');
+        statement(writer, needs, "ALIGNED unsigned char %s[%d] = {0}; %sMOVE(%d, %s, %s + %s);", array,
+                  place.run / 2, conditional(writer, condition), place.run / 2, array, place.pointer,
+                  address.text);
+        needs.per_element = true;
+        return define(writer, "int", needs, "from_%s_pair(%s[l / 2], l %% 2)", name, array);
+    }
+    const struct index *number = index_add(writer, place.address, index_element(writer), place.run > 1);
+    place.address = index_divide(writer, number, 2);
+    place.run = 1;
+    struct value pair = (emitter->fetch ? emitter->fetch : fetch)(emitter, node, &place, condition);
+    if (writer->only_loads)
+        return (struct value){"1"};
+    struct value second = index_value(writer, index_remainder(writer, number, 2));
+    return define(writer, "int", both(pair, second), "from_%s_pair(%s, %s)", name, pair.text, second.text);
+}
+
 struct value load(struct emitter *emitter, const struct node *node, const struct position *position)
 {
     struct writer *writer = &emitter->writer;
     enum dtype dtype = node->type.dtype;
     struct place place = locate(emitter, node, position, false);
     struct value condition = emitter->guard && !place.inside ? emitter->guard->holds : (struct value){0};
+    if (node_is_packed(node))
+        return load_packed(emitter, node, place, condition);
     bool is_whole = !emitter->fetch && place.run == writer->vector_width;
     bool predicates =
         emitter->predicates_loads && condition.text && (dtype == DTYPE_F32 || dtype_is_half(dtype));

@@ -67,12 +67,25 @@ static struct value cast_value(struct writer *writer, const struct node *node, s
     enum dtype from = node->inputs[0]->type.dtype, to = node->type.dtype;
     if (to == DTYPE_BOOL)
         return define(writer, "int", x, "%s != 0", x.text);
-    if (dtype_is_half(to))
+    if (dtype_is_half(to) || dtype_is_fp8(to))
         return define(writer, "float", x, "from_%s(to_%s((float)%s))", dtype_name(to), dtype_name(to),
                       x.text);
     return define(writer, compute_type(to), x,
                   dtype_is_float(from) && !dtype_is_float(to) ? "(%s)to_integer(%s)" : "(%s)%s",
                   storage_type(to), x.text);
+}
+
+static struct value quantized_value(struct writer *writer, const struct node *node,
+                                    const struct value *operands)
+{
+    const struct dtype_info *type = &dtype_table[node->type.dtype];
+    struct value needs = both(both(operands[0], operands[1]), operands[2]);
+    const char *quotient = FORMAT(writer, "(float)%s / (float)%s", operands[0].text, operands[1].text);
+    if (type->class == DTYPE_CLASS_FLOAT) /* subtracting keeps the sign of a zero */
+        return define(writer, "float", needs, "from_%s(to_%s(%s - (0.0f - (float)%s)))", type->name,
+                      type->name, quotient, operands[2].text);
+    return define(writer, "int", needs, "(int)fminf(fmaxf(rintf(%s) + (float)%s, %.1ff), %.1ff)", quotient,
+                  operands[2].text, type->lowest, type->highest);
 }
 
 /* Fills in a row of ir/ops.def. */
@@ -99,6 +112,8 @@ struct value elementwise_value(struct writer *writer, const struct node *node, c
 {
     if (node->op == OP_CAST)
         return cast_value(writer, node, operands[0]);
+    if (node->op == OP_QUANTIZE)
+        return quantized_value(writer, node, operands);
     struct value needs = {0};
     bool floats = false, wide = false;
     for (int i = 0; i < node->n_inputs; i++) {

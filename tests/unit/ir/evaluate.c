@@ -35,6 +35,8 @@ static void knows_every_elementwise_operation(void **state)
         for (int dtype = 0; dtype < DTYPE_COUNT; dtype++) {
             struct graph *graph = graph_create();
             struct node *one = build_scalar(graph, dtype, 1), *operands[] = {one, one, one};
+            if (op == OP_QUANTIZE)
+                operands[1] = build_scalar(graph, DTYPE_F32, 1);
             struct node *node = graph_add(graph, op, operands, op_table[op].min_inputs, NULL, &one->type);
             n_types += node != NULL;
             assert_true(evaluate_graph(graph, NULL, NULL, NULL, NULL, &(struct diag){0}));
@@ -59,6 +61,22 @@ static void only_casts_round(void **state)
         "f16[1, 1] value=2");
     assert_gives("x = constant f16[70000] value=0\ny = softmax(x) axis=0",
                  "f16[70000] value=1.4285714285714286e-5");
+}
+
+#define QUANTIZE(values, type)                                                                               \
+    "x = constant f32[6] value=" values "\ns = constant f32[] value=0.5\nz = constant i8[] value=0\n"        \
+    "y = quantize(x, s, z) " type
+
+static void quantizing_rounds_to_even_and_saturates(void **state)
+{
+    (void)state;
+    assert_gives(QUANTIZE("[0.25, 0.75, -1.25, 3.9, -inf, nan]", "i4[6]"),
+                 "i4[6] value=[0, 2, -2, 7, -8, -8]");
+    assert_gives(QUANTIZE("[8.5, 9.5, 0.00048828125, 0.00146484375, 240, -inf]", "e4m3[6]"),
+                 "f32[6] value=[16, 20, 0, 0.00390625, 448, -448]");
+    assert_gives("q = constant u4[2] value=[0, 15]\ns = constant f32[] value=0.5\nz = constant u4[] value=8\n"
+                 "y = dequantize(q, s, z)",
+                 "f32[2] value=[-4, 3.5]");
 }
 
 static void norms_keep_their_range(void **state)
@@ -256,6 +274,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(knows_every_elementwise_operation),
         cmocka_unit_test(only_casts_round),
+        cmocka_unit_test(quantizing_rounds_to_even_and_saturates),
         cmocka_unit_test(norms_keep_their_range),
         cmocka_unit_test(masks_hide_keys),
         cmocka_unit_test(padding_takes_no_part_in_windows),

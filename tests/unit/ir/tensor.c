@@ -119,7 +119,8 @@ static void check_copy(struct type type, enum dtype to_dtype, enum dtype from_dt
                   from = scattered(&arena, type, from_dtype, true);
     for (int64_t i = 0; i < type_count(&type); i++)
         convert_elements(from_dtype, tensor_address(&from, tensor_offset(&from, i)), DTYPE_I64,
-                         &(int64_t){draw(128)}, 1);
+                         &(int64_t){draw(dtype_is_public(to_dtype) && dtype_is_public(from_dtype) ? 128 : 8)},
+                         1);
     tensor_copy(&to, &from);
     int64_t wrong = 0;
     for (int64_t i = 0; i < type_count(&type); i++) {

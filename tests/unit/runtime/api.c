@@ -46,11 +46,11 @@ static void lists_entries(void **state)
 static void element_types_equal_the_compilers(void **state)
 {
     (void)state;
-    for (int dtype = 0; dtype < DTYPE_COUNT; dtype++) {
+    for (int dtype = 0; dtype <= DTYPE_E4M3; dtype++) {
         assert_string_equal(mpc_dtype_name(dtype), dtype_name(dtype));
         assert_int_equal(mpc_dtype_size(dtype), dtype_size(dtype));
     }
-    assert_int_equal(mpc_dtype_size((mpc_dtype)DTYPE_COUNT), 0);
+    assert_int_equal(mpc_dtype_size((mpc_dtype)(DTYPE_E4M3 + 1)), 0);
 }
 
 static void loads_from_memory_at_any_alignment(void **state)
