@@ -53,6 +53,7 @@ frontend_sources = files(
   'onnx/operators/loops.c',
   'onnx/operators/norms.c',
   'onnx/operators/products.c',
+  'onnx/operators/quantizing.c',
   'onnx/operators/recurrent.c',
   'onnx/operators/reductions.c',
   'onnx/operators/resampling.c',
@@ -68,6 +69,7 @@ frontend_sources = files(
   'volume.c',
   'weights/checkpoint.c',
   'weights/initialise.c',
+  'weights/scales.c',
   'weights/weights.c',
 )
 frontend_sources += custom_target('grammar', input: 'language/grammar.y', output: ['grammar.c', 'grammar.h'],
@@ -81,6 +83,7 @@ frontend_sources += embed.process(
   'onnx/operators/microsoft.net',
   'onnx/operators/ml.net',
   'onnx/operators/old_opsets.net',
+  'onnx/operators/quantized_operators.net',
   'onnx/operators/random_draws.net',
   'onnx/operators/ordering.net',
   'onnx/operators/images.net',

@@ -116,7 +116,8 @@ static bool fill_weights(struct graph *graph, const struct weights *weights,
 {
     if (!mark_fresh(weights, options, diag))
         return false;
-    if (options->weights_path && !weights_load(weights, options->weights_path, graph, diag))
+    bool keeps_fp8 = graph->mode == GRAPH_INFERENCE && !options->replaceable;
+    if (options->weights_path && !weights_load(weights, options->weights_path, keeps_fp8, graph, diag))
         return false;
     graph->has_random_weights = !options->weights_path && weights->all.count;
     if (graph->has_random_weights)

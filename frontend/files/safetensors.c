@@ -19,7 +19,7 @@ static const struct stored_element elements[] = {
     {"F64", DTYPE_F64, 8},       {"I64", DTYPE_I64, 8},       {"I32", DTYPE_I32, 4},
     {"I16", DTYPE_I16, 2},       {"I8", DTYPE_I8, 1},         {"U8", DTYPE_U8, 1, true},
     {"BOOL", DTYPE_BOOL, 1},     {"U16", DTYPE_I32, 2, true}, {"U32", DTYPE_I64, 4, true},
-    {"U64", DTYPE_I64, 8, true},
+    {"U64", DTYPE_I64, 8, true}, {"F8_E4M3", DTYPE_E4M3, 1},  {"F8_E5M2", DTYPE_E5M2, 1},
 };
 
 struct reader {
@@ -128,9 +128,9 @@ static bool parse_offsets(const json_t *json, size_t data_bytes, struct entry *e
 static void set_aside(const struct entry *entry, struct arena *arena, struct named_tensor *tensor)
 {
     tensor->value = tensor_wrap(&(struct type){DTYPE_U8, .rank = 1}, "");
-    tensor->problem =
-        arena_format(arena, "%s has type %.32s; expected F64, F32, F16, BF16, an integer type or BOOL",
-                     entry->what, entry->spelling);
+    tensor->problem = arena_format(
+        arena, "%s has type %.32s; expected F64, F32, F16, BF16, F8_E4M3, F8_E5M2, an integer type or BOOL",
+        entry->what, entry->spelling);
 }
 
 /* Overlaps are refused before anything is copied: they would let a small file ask for any amount of memory.

@@ -9,6 +9,7 @@
 #include "ml.net.h"
 #include "old_opsets.net.h"
 #include "ordering.net.h"
+#include "quantized_operators.net.h"
 #include "random_draws.net.h"
 #include "scatters.net.h"
 #include "selecting.net.h"
@@ -27,6 +28,7 @@ static const struct source_file standard_files[] = {
     {"operators/old_opsets.net", old_opsets_net},
     {"operators/random_draws.net", random_draws_net},
     {"operators/ordering.net", ordering_net},
+    {"operators/quantized_operators.net", quantized_operators_net},
 };
 
 enum { N_RANDOM_STATES = 2 }; /* `step` and `seed` */

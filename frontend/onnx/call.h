@@ -64,8 +64,8 @@ struct onnx_operator { /* NOLINT(clang-analyzer-optin.performance.Padding): the 
 
 /* Each ends with a zeroed row. */
 extern const struct onnx_operator onnx_activations[], onnx_arithmetic[], onnx_attention[], onnx_constants[],
-    onnx_control[], onnx_indexing[], onnx_loops[], onnx_norms[], onnx_products[], onnx_recurrent[],
-    onnx_reductions[], onnx_resampling[], onnx_sequences[], onnx_shapes[], onnx_windows[];
+    onnx_control[], onnx_indexing[], onnx_loops[], onnx_norms[], onnx_products[], onnx_quantizing[],
+    onnx_recurrent[], onnx_reductions[], onnx_resampling[], onnx_sequences[], onnx_shapes[], onnx_windows[];
 
 struct integers {
     const int64_t *at; /* NULL where the attribute or input is absent */
@@ -135,6 +135,9 @@ void subgraph_close(struct subgraph *subgraph);
  * else a bool without which its nodes have no effect at run time. */
 bool subgraph_import(struct call *call, const struct subgraph *subgraph, struct node *condition,
                      const struct binding *inputs, struct binding *outputs);
+
+/* operators/quantizing.c: the three outputs of DynamicQuantizeLinear. */
+void import_dynamic_quantization(struct graph *graph, struct node *x, struct node *outputs[3]);
 
 /* operators/forest.c */
 

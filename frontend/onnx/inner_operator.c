@@ -3,6 +3,7 @@
 
 #include "frontend/onnx/call.h"
 #include "frontend/onnx/counts.h"
+#include "frontend/onnx/operators/compose.h"
 
 static bool fill_attribute(struct interpreter *in, struct call *call, struct value value,
                            Onnx__Attribute *attribute)
@@ -110,10 +111,54 @@ static struct value builtin_is_trained(struct interpreter *in, const struct valu
     return value_bool(in->options->train);
 }
 
+static struct value builtin_dequantize(struct interpreter *in, const struct value *arguments)
+{
+    struct node *operands[3] = {arguments[0].node};
+    for (int i = 1; i < 3; i++) {
+        struct node *values = arguments[i].node;
+        int missing = MAX(operands[0]->type.rank - values->type.rank, 0);
+        operands[i] = type_count(&values->type) == 1
+                          ? build_reshape(in->graph, values, 0, NULL)
+                          : compose_unsqueeze(in->graph, values, (1 << missing) - 1);
+    }
+    return built(in, graph_add(in->graph, OP_DEQUANTIZE, operands, 3, NULL, NULL));
+}
+
+static struct value builtin_dynamically_quantized(struct interpreter *in, const struct value *arguments)
+{
+    struct node *outputs[3];
+    import_dynamic_quantization(in->graph, arguments[0].node, outputs);
+    struct value list = EMPTY_LIST;
+    for (int i = 0; list.kind && i < 3; i++)
+        list = outputs[0] ? list_append(in, list, built(in, outputs[i])) : built(in, NULL);
+    return list;
+}
+
+static struct value builtin_unpack(struct interpreter *in, const struct value *arguments)
+{
+    const struct node *bytes = arguments[0].node;
+    int64_t bits = arguments[1].integer;
+    if (bits != 2 && bits != 4 && bits != 8)
+        return fail(in, "'bits' must be 2, 4 or 8, not %lld", (long long)bits);
+    if (bits == 8)
+        return arguments[0];
+    if (bytes->op != OP_CONSTANT || bytes->type.dtype != DTYPE_U8 || !bytes->type.rank ||
+        bytes->attributes.constant.value.type.dtype != DTYPE_U8 ||
+        !tensor_is_packed(&bytes->attributes.constant.value))
+        return fail(in, "packed weights and zero points must be initialisers of uint8");
+    struct type type = bytes->type;
+    type.dtype = DTYPE_U4;
+    type.dims[type.rank - 1] *= 8 / bits;
+    return built(in, read_packed(in->graph, bytes->attributes.constant.value.data, (int)bits, &type));
+}
+
 const struct builtin operator_builtins[] = {
+    {"_dequantize", builtin_dequantize},
+    {"_dynamically_quantized", builtin_dynamically_quantized},
     {"_element_type", builtin_element_type},
     {"_is_trained", builtin_is_trained},
     {"_leaf_values", builtin_leaf_values},
     {"_operator", builtin_operator},
+    {"_unpack", builtin_unpack},
     {0},
 };

@@ -1,6 +1,7 @@
 /* A model's inputs, and the --set values of their symbolic dimensions and of those with one element. */
 #include "base/suggest.h"
 #include "frontend/onnx/importer.h"
+#include "ir/quantize.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -92,8 +93,10 @@ static struct node *declare_input(struct symbols *symbols, const Onnx__Graph *so
         return graph_fail(graph, "only tensors are supported as inputs");
     if (!*port->name)
         return graph_fail(graph, "it has no name");
-    if (!read_dtype(graph, declared->element, &type.dtype))
+    enum dtype dtype;
+    if (!read_narrow_dtype(graph, declared->element, &dtype))
         return NULL;
+    type.dtype = port_dtype(dtype);
     if (!declared->shape)
         return graph_fail(graph, "the model does not say how many axes it has");
     if (declared->shape->n_dims > MAX_RANK)
@@ -103,8 +106,13 @@ static struct node *declare_input(struct symbols *symbols, const Onnx__Graph *so
         type.dims[axis] = dimension_size(symbols, port->name, axis, declared->shape->dims[axis]);
     import_layer(symbols->importer, "input", port->name);
     const struct setting *setting = find_setting(symbols->options, port->name);
-    return setting && !names_dimension(source, port->name) ? settle_input(symbols, setting, &type)
-                                                           : build_input(graph, port->name, &type);
+    struct node *input = setting && !names_dimension(source, port->name)
+                             ? settle_input(symbols, setting, &type)
+                             : build_input(graph, port->name, &type);
+    return dtype == type.dtype
+               ? input
+               : build_quantize(graph, input, (struct quantization){build_scalar(graph, DTYPE_F32, 1)},
+                                dtype);
 }
 
 static bool report_unknown(const struct symbols *symbols, const char *name)

@@ -9,9 +9,9 @@
 enum { MAX_NODES_SHOWN = 5 };
 
 static const struct onnx_operator *const families[] = {
-    onnx_activations, onnx_arithmetic, onnx_attention, onnx_constants, onnx_control,
-    onnx_indexing,    onnx_loops,      onnx_norms,     onnx_products,  onnx_recurrent,
-    onnx_reductions,  onnx_resampling, onnx_sequences, onnx_shapes,    onnx_windows};
+    onnx_activations, onnx_arithmetic, onnx_attention, onnx_constants,  onnx_control,   onnx_indexing,
+    onnx_loops,       onnx_norms,      onnx_products,  onnx_quantizing, onnx_recurrent, onnx_reductions,
+    onnx_resampling,  onnx_sequences,  onnx_shapes,    onnx_windows};
 
 static bool is_default_domain(const char *domain)
 {

@@ -32,7 +32,9 @@ static void name_initialisers(struct graph *graph, const Onnx__Graph *source)
 {
     FOR_NODES (node, graph) {
         node->name = source->initialisers[node->id]->name;
-        node->attributes.constant.role = dtype_is_float(node->type.dtype) ? ROLE_PARAMETER : ROLE_BUFFER;
+        node->attributes.constant.role = dtype_is_float(node->type.dtype) && dtype_is_public(node->type.dtype)
+                                             ? ROLE_PARAMETER
+                                             : ROLE_BUFFER;
     }
 }
 
@@ -50,7 +52,7 @@ static bool override_initialisers(struct importer *importer, struct duplicates d
         weight->expected = node->attributes.constant.value.data && dtype_is_float(node->type.dtype) &&
                            type_count(&node->type) > 1;
     }
-    bool loaded = weights_load(&weights, path, importer->graph, importer->diag);
+    bool loaded = weights_load(&weights, path, false, importer->graph, importer->diag);
     weights_release(&weights);
     for (size_t i = 0; i < duplicates.count; i++)
         if (!duplicates.items[i].node->attributes.constant.value.data)
@@ -67,16 +69,17 @@ static bool add_output(struct importer *importer, const struct scope *scope, con
         return graph_fail(graph, "only tensors are supported as outputs");
     const Onnx__TensorType *declared = port->type ? port->type->tensor : NULL;
     enum dtype dtype = binding->tensor->type.dtype;
-    if (declared && declared->element && !read_dtype(graph, declared->element, &dtype))
+    if (declared && declared->element && !read_narrow_dtype(graph, declared->element, &dtype))
         return false;
     if (dtype != binding->tensor->type.dtype)
         return graph_fail(graph, "it is declared as %s, but computed as %s", dtype_name(dtype),
                           type_name(&binding->tensor->type).text);
     void **seen = map_slot(added, port->name, strlen(port->name));
-    if (!*seen)
-        graph_add_output(graph, port->name, binding->tensor);
+    struct node *output = build_cast(graph, binding->tensor, port_dtype(dtype));
+    if (output && !*seen)
+        graph_add_output(graph, port->name, output);
     *seen = graph;
-    return true;
+    return output;
 }
 
 static bool import_outputs(struct importer *importer, const struct scope *scope, const Onnx__Graph *source)

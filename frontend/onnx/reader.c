@@ -70,18 +70,35 @@ const Onnx__Graph *read_subgraph(struct reader *reader, ProtobufCBinaryData byte
     return graph;
 }
 
-bool read_dtype(struct graph *graph, int64_t element, enum dtype *dtype)
+bool read_narrow_dtype(struct graph *graph, int64_t element, enum dtype *dtype)
 {
     static const struct {
         const char *name;
         enum dtype dtype;
     } elements[] = {
-        {"undefined", DTYPE_COUNT},  {"float", DTYPE_F32},     {"uint8", DTYPE_U8},
-        {"int8", DTYPE_I8},          {"uint16", DTYPE_COUNT},  {"int16", DTYPE_I16},
-        {"int32", DTYPE_I32},        {"int64", DTYPE_I64},     {"string", DTYPE_COUNT},
-        {"bool", DTYPE_BOOL},        {"float16", DTYPE_F16},   {"double", DTYPE_F64},
-        {"uint32", DTYPE_COUNT},     {"uint64", DTYPE_COUNT},  {"complex64", DTYPE_COUNT},
-        {"complex128", DTYPE_COUNT}, {"bfloat16", DTYPE_BF16},
+        {"undefined", DTYPE_COUNT},
+        {"float", DTYPE_F32},
+        {"uint8", DTYPE_U8},
+        {"int8", DTYPE_I8},
+        {"uint16", DTYPE_COUNT},
+        {"int16", DTYPE_I16},
+        {"int32", DTYPE_I32},
+        {"int64", DTYPE_I64},
+        {"string", DTYPE_COUNT},
+        {"bool", DTYPE_BOOL},
+        {"float16", DTYPE_F16},
+        {"double", DTYPE_F64},
+        {"uint32", DTYPE_COUNT},
+        {"uint64", DTYPE_COUNT},
+        {"complex64", DTYPE_COUNT},
+        {"complex128", DTYPE_COUNT},
+        {"bfloat16", DTYPE_BF16},
+        {"float8e4m3fn", DTYPE_E4M3},
+        {"float8e4m3fnuz", DTYPE_COUNT},
+        {"float8e5m2", DTYPE_E5M2},
+        {"float8e5m2fnuz", DTYPE_COUNT},
+        {"uint4", DTYPE_U4},
+        {"int4", DTYPE_I4},
     };
     if ((uint64_t)element >= COUNT_OF(elements))
         return graph_fail(graph, "the element type number %" PRId64 " is not supported", element);
@@ -89,6 +106,21 @@ bool read_dtype(struct graph *graph, int64_t element, enum dtype *dtype)
         return graph_fail(graph, "the element type %s is not supported", elements[element].name);
     *dtype = elements[element].dtype;
     return true;
+}
+
+bool read_dtype(struct graph *graph, int64_t element, enum dtype *dtype)
+{
+    return read_narrow_dtype(graph, element, dtype) &&
+           (dtype_is_public(*dtype) ||
+            graph_fail(graph, "only QuantizeLinear can give the element type %s", dtype_name(*dtype)));
+}
+
+enum dtype port_dtype(enum dtype dtype)
+{
+    return dtype_is_fp8(dtype) ? DTYPE_F32
+           : dtype == DTYPE_I4 ? DTYPE_I8
+           : dtype == DTYPE_U4 ? DTYPE_U8
+                               : dtype;
 }
 
 static bool read_type(struct graph *graph, const Onnx__Tensor *tensor, struct type *type)
@@ -100,7 +132,7 @@ static bool read_type(struct graph *graph, const Onnx__Tensor *tensor, struct ty
     *type = (struct type){.rank = (int)tensor->n_dims};
     for (int axis = 0; axis < type->rank; axis++)
         type->dims[axis] = tensor->dims[axis];
-    if (!read_dtype(graph, tensor->element, &type->dtype))
+    if (!read_narrow_dtype(graph, tensor->element, &type->dtype))
         return false;
     return type_is_valid(type) || graph_fail(graph, "%s has a negative size or more than %d elements",
                                              type_name(type).text, MAX_ELEMENTS);
@@ -115,10 +147,15 @@ static struct bytes narrow_words(struct graph *graph, const Onnx__Tensor *tensor
     return (struct bytes){data, tensor->n_words * size};
 }
 
+static size_t file_bytes(const struct type *type)
+{
+    return (size_t)divide_up(type_count(type) * dtype_bits(type->dtype), 8);
+}
+
 static struct bytes stored_bytes(struct reader *reader, const Onnx__Tensor *tensor, const struct type *type)
 {
     if (tensor->in_side_file)
-        return (struct bytes){read_side_file(reader, tensor, type_bytes(type)), type_bytes(type)};
+        return (struct bytes){read_side_file(reader, tensor, file_bytes(type)), file_bytes(type)};
     if (tensor->raw.len)
         return (struct bytes){tensor->raw.data, tensor->raw.len};
     switch (type->dtype) {
@@ -127,6 +164,22 @@ static struct bytes stored_bytes(struct reader *reader, const Onnx__Tensor *tens
     case DTYPE_I64: return (struct bytes){tensor->longs, tensor->n_longs * sizeof(int64_t)};
     default: return narrow_words(reader->graph, tensor, dtype_size(type->dtype));
     }
+}
+
+struct node *read_packed(struct graph *graph, const void *bytes, int bits, const struct type *type)
+{
+    struct diag diag = {0};
+    struct tensor value;
+    if (!type_is_valid(type))
+        return graph_fail(graph, "%s has more than %d elements", type_name(type).text, MAX_ELEMENTS);
+    if (!tensor_allocate_weight(&value, type, &graph->arena, &diag))
+        return fail_from(graph, &diag);
+    int sign = type->dtype == DTYPE_I4 ? 1 << (bits - 1) : 0;
+    for (int64_t i = 0, count = type_count(type); i < count; i++) {
+        int element = ((const uint8_t *)bytes)[i * bits / 8] >> (i * bits % 8) & ((1 << bits) - 1);
+        ((int8_t *)value.data)[i] = (int8_t)((element ^ sign) - sign);
+    }
+    return build_constant(graph, &value);
 }
 
 struct node *read_tensor(struct reader *reader, const Onnx__Tensor *tensor)
@@ -139,9 +192,11 @@ struct node *read_tensor(struct reader *reader, const Onnx__Tensor *tensor)
     struct bytes bytes = stored_bytes(reader, tensor, &type);
     if (graph->error[0])
         return NULL;
-    if (bytes.size != type_bytes(&type))
+    if (bytes.size != file_bytes(&type))
         return graph_fail(graph, "%s takes %zu bytes, but the file holds %zu", type_name(&type).text,
-                          type_bytes(&type), bytes.size);
+                          file_bytes(&type), bytes.size);
+    if (dtype_bits(type.dtype) == 4)
+        return read_packed(graph, bytes.data, 4, &type);
     struct stored_element element = {.dtype = type.dtype, .size = (unsigned)dtype_size(type.dtype)};
     struct diag diag = {0};
     struct tensor value;

@@ -23,6 +23,12 @@ const Onnx__Graph *read_subgraph(struct reader *reader, ProtobufCBinaryData byte
 
 /* From ONNX's number for an element type. */
 bool read_dtype(struct graph *graph, int64_t element, enum dtype *dtype);
+/* The same, where it may also be a type that only quantised tensors have. */
+bool read_narrow_dtype(struct graph *graph, int64_t element, enum dtype *dtype);
+/* What an input or an output of such a type is passed as. Any other stays as it is. */
+enum dtype port_dtype(enum dtype dtype);
+/* A constant of a 4-bit type, from elements of so many bits that start at the low end of each byte. */
+struct node *read_packed(struct graph *graph, const void *bytes, int bits, const struct type *type);
 /* A constant that keeps the file's element type. */
 struct node *read_tensor(struct reader *reader, const Onnx__Tensor *tensor);
 /* The `size` bytes that a tensor has in its side file. */

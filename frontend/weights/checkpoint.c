@@ -13,6 +13,8 @@ struct checkpoint {
     struct tensor_set set;
     struct map by_key;
     bool *used;
+    bool keeps_fp8;
+    struct arena *arena;
 };
 
 struct name_list {
@@ -75,6 +77,38 @@ static bool bind_weight(const struct checkpoint *checkpoint, const struct weight
     return true;
 }
 
+/* A scale's key is the weight's with a suffix; `_scale_inv` multiplies too. ComfyUI has `LAYER.scale_weight`.
+ */
+static const struct named_tensor *find_scales(const struct checkpoint *checkpoint, const char *name)
+{
+    const char *dot = strrchr(name, '.'), *last = dot ? dot + 1 : name;
+    const char *keys[] = {arena_format(checkpoint->arena, "%s_scale", name),
+                          arena_format(checkpoint->arena, "%s_scale_inv", name),
+                          arena_format(checkpoint->arena, "%.*sscale_%s", (int)(last - name), name, last)};
+    const struct named_tensor *scales = NULL;
+    for (size_t i = 0; !scales && i < COUNT_OF(keys); i++)
+        scales = map_get(&checkpoint->by_key, keys[i], strlen(keys[i]));
+    return scales;
+}
+
+static bool bind_scales(struct checkpoint *checkpoint, const struct weight *weight, struct diag *diag)
+{
+    const struct named_tensor *scales = find_scales(checkpoint, weight->name);
+    if (!scales)
+        return true;
+    checkpoint->used[scales - checkpoint->set.tensors] = true;
+    if (scales->problem)
+        return diag_error(diag, "%s", scales->problem);
+    const struct type *type = &weight->owner->node->type;
+    weight->owner->scales = scales->value;
+    return scales_fit(&scales->value.type, type) ||
+           diag_error_at(diag, weight->location,
+                         "%s has '%s' as %s, but the weight is %s; scales must be floats, for the whole of "
+                         "it, for each row, or for equal blocks",
+                         checkpoint->path, scales->name, type_name(&scales->value.type).text,
+                         type_name(type).text);
+}
+
 /* A counter that was converted with the rest of a checkpoint is not worth an error. */
 static bool is_ignored(const struct weight *weight, const struct tensor *stored)
 {
@@ -95,6 +129,16 @@ static bool bind_all(struct checkpoint *checkpoint, const struct weights *weight
         if (stored->problem)
             return diag_error(diag, "%s", stored->problem);
         if (!is_ignored(weight, &stored->value) && !bind_weight(checkpoint, weight, &stored->value, diag))
+            return false;
+        if (dtype_is_fp8(stored->value.type.dtype) && dtype_is_public(weight->owner->node->type.dtype) &&
+            !bind_scales(checkpoint, weight, diag))
+            return false;
+    }
+    for (size_t i = 0; i < weights->all.count; i++) {
+        const struct node *node = weights->all.items[i]->node;
+        if (node && dtype_is_fp8(node->attributes.constant.value.type.dtype) &&
+            dtype_is_public(node->type.dtype) && !(checkpoint->keeps_fp8 && node->op == OP_CONSTANT) &&
+            !weight_widen(weights->all.items[i], checkpoint->arena, diag))
             return false;
     }
     return true;
@@ -238,9 +282,10 @@ static bool report_differences(const struct checkpoint *checkpoint, const struct
     return !missing.count;
 }
 
-bool weights_load(const struct weights *weights, const char *path, struct graph *graph, struct diag *diag)
+bool weights_load(const struct weights *weights, const char *path, bool keeps_fp8, struct graph *graph,
+                  struct diag *diag)
 {
-    struct checkpoint checkpoint = {.path = path};
+    struct checkpoint checkpoint = {.path = path, .keeps_fp8 = keeps_fp8, .arena = &graph->arena};
     if (!state_dict_read(path, &graph->arena, &checkpoint.set, diag))
         return false;
     checkpoint.used = allocate(checkpoint.set.count, sizeof *checkpoint.used);
@@ -251,6 +296,8 @@ bool weights_load(const struct weights *weights, const char *path, struct graph 
     bool bound = bind_all(&checkpoint, weights, diag) && bind_internal_states(&checkpoint, graph, diag) &&
                  check_omissions(&checkpoint, weights, graph, diag) &&
                  report_differences(&checkpoint, weights, diag);
+    if (bound && keeps_fp8)
+        weights_dequantize(weights, graph);
     free(checkpoint.used);
     map_release(&checkpoint.by_key);
     return bound;

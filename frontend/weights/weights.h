@@ -20,7 +20,8 @@ struct weight {
     struct weight *owner;
 
     struct node *node;
-    struct node *next; /* what an imported model itself makes of it in a training step, or NULL */
+    struct node *next;    /* what an imported model itself makes of it in a training step, or NULL */
+    struct tensor scales; /* of a weight that the checkpoint has in FP8; without data if it has none */
     struct initialiser initialiser;
     bool operand;  /* an imported model reads it other than as a batch norm's statistic */
     bool optional; /* a checkpoint may lack it */
@@ -49,11 +50,22 @@ bool weights_check_pattern(const struct weights *weights, const char *pattern, c
                            struct location location, struct diag *diag);
 void weights_release(struct weights *weights);
 
-/* Points the nodes at the tensors of a checkpoint, which stays mapped in the graph's arena. */
-bool weights_load(const struct weights *weights, const char *path, struct graph *graph, struct diag *diag);
+/* Points the nodes at the tensors of a checkpoint, which stays mapped in the graph's arena. Without
+ * `keeps_fp8`, FP8 weights become FP32. */
+bool weights_load(const struct weights *weights, const char *path, bool keeps_fp8, struct graph *graph,
+                  struct diag *diag);
 void weights_warn_of_non_finite(const struct graph *graph, struct diag *diag);
 /* Fills the nodes that have no data yet. A value depends on the seed and the weight's name, not on the cores.
  */
 bool weights_initialise(const struct weights *weights, uint64_t seed, struct graph *graph, struct diag *diag);
+
+/* scales.c */
+
+/* Whether they are for the whole weight, for each of its rows, or for blocks of a matrix. */
+bool scales_fit(const struct type *scales, const struct type *weight);
+/* Replaces the FP8 values of its node by the floats that they stand for. */
+bool weight_widen(const struct weight *weight, struct arena *arena, struct diag *diag);
+/* Has the readers of each weight that is still FP8 read its dequantize. */
+void weights_dequantize(const struct weights *weights, struct graph *graph);
 
 #endif

@@ -104,19 +104,19 @@ def test_a_snapshot_folder(mpc):
     assert_loads(mpc, folder)
 
 
-def with_fp8(mpc, key):
-    """A file whose tensor `key` is FP8."""
+def with_unknown_type(mpc, key):
+    """A file whose tensor `key` is of a type that mpc does not read."""
     path = mpc.weights(WEIGHTS | {key: np.zeros(2, np.uint8)})
     content = path.read_bytes()
     end = 8 + int.from_bytes(content[:8], "little")
-    header = content[8:end].replace(b'"U8"', b'"F8_E4M3"')
+    header = content[8:end].replace(b'"U8"', b'"F8_E8M0"')
     path.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
     return path
 
 
-def test_only_an_fp8_tensor_that_is_used_is_refused(mpc):
-    assert_loads(mpc, with_fp8(mpc, "other.weight"))
-    assert "'fc.bias' has type F8_E4M3" in compiling(mpc, MODEL, with_fp8(mpc, "fc.bias"), status=1)
+def test_only_an_unreadable_tensor_that_is_used_is_refused(mpc):
+    assert_loads(mpc, with_unknown_type(mpc, "other.weight"))
+    assert "'fc.bias' has type F8_E8M0" in compiling(mpc, MODEL, with_unknown_type(mpc, "fc.bias"), status=1)
 
 
 def test_npz_weights(mpc):

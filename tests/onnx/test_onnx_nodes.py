@@ -28,6 +28,9 @@ onnx = pytest.importorskip("onnx")
 OPERATORS = read_operators()
 TYPE_NAMES = ["FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE", "INT64", "INT32", "INT16", "INT8", "UINT8", "BOOL"]
 TYPES = {getattr(onnx.TensorProto, name) for name in TYPE_NAMES}
+# Only quantised tensors have these, and a plan takes and gives them in a wider type.
+CARRIERS = {"float8_e4m3fn": np.float32, "float8_e5m2": np.float32, "int4": np.int8, "uint4": np.uint8}
+NARROW_TYPES = {getattr(onnx.TensorProto, name) for name in ["FLOAT8E4M3FN", "FLOAT8E5M2", "INT4", "UINT4"]}
 CASES_PER_MODEL = 48
 LEAST_CASES, LEAST_SHARE = 600, 0.98
 # No runtime that computes the graph as written gives these cases' expected values. They are compared with
@@ -77,7 +80,8 @@ def is_supported(model):
     ports = [*model.graph.input, *model.graph.output]
     nodes = list(all_nodes(model.graph))
     casts = [attribute.i for node in nodes for attribute in node.attribute if attribute.name == "to"]
-    return all(kind(node) in OPERATORS for node in nodes) and TYPES.issuperset(
+    types = TYPES | NARROW_TYPES if all("uantizeLinear" in node.op_type for node in nodes) else TYPES
+    return all(kind(node) in OPERATORS for node in nodes) and types.issuperset(
         [port.type.tensor_type.elem_type for port in ports] + casts
     )
 
@@ -128,14 +132,14 @@ def joined(cases):
 
 
 def storable(array):
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    return array.astype((CARRIERS | {"bfloat16": np.float32}).get(array.dtype.name, array.dtype))
 
 
 def agrees(actual, expected, relative, absolute):
     if actual.shape != expected.shape or actual.dtype != storable(expected).dtype:
         return False
     if actual.dtype.kind != "f":
-        return np.array_equal(actual, expected)
+        return np.array_equal(actual, storable(expected))
     # The expected values of 16-bit cases were rounded after each step, and mpc rounds less often.
     step = {"float16": 2**-10, "bfloat16": 2**-7}.get(expected.dtype.name, 0)
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
@@ -188,6 +192,15 @@ def test_node_cases(mpc, which):
     wrong = [name for _, names in results for name in names]
     assert not wrong, "\n".join(wrong)
     assert passed >= max(LEAST_CASES, LEAST_SHARE * len(cases))
+
+
+@pytest.mark.slow
+def test_every_case_of_quantisation_passes(mpc):
+    tests = [test for test in generated_cases() if re.search("quantizelinear|qlinear|integer", test.name)]
+    cases = [prepare(test) for test in tests if is_supported(test.model)]
+    assert len(cases) >= 30
+    for group in in_groups(cases):
+        assert run(mpc, group) == ({}, [])
 
 
 def test_the_documented_table_is_current():
