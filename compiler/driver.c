@@ -155,7 +155,7 @@ struct compilation *driver_compile_part(struct joint_compilation *joint, const s
         return NULL;
     struct compile_options agreeing = *options;
     agreeing.states = &joint->states;
-    agreeing.agreed = &joint->agreed;
+    agreeing.agreed = options->agreed ? options->agreed : &joint->agreed;
     struct compilation *compilation = driver_compile(source, &agreeing, request, diag);
     if (!compilation)
         return NULL;

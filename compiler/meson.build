@@ -94,6 +94,7 @@ compiler_sources = files(
   'shapes/outline.c',
   'shapes/smaller_batches.c',
   'shapes/states.c',
+  'shapes/targets.c',
   'target.c',
 )
 compiler_sources += embed.process(

@@ -24,6 +24,7 @@ static const size_t record_bytes[SECTION_COUNT] = {
     [SECTION_NAMED_STATES] = sizeof(struct state_record),
     [SECTION_PLACES] = sizeof(struct place_record),
     [SECTION_PREPARE] = sizeof(struct program_record),
+    [SECTION_TARGETS] = sizeof(struct target_record),
 };
 
 static const char zeros[PLAN_ALIGNMENT];
@@ -219,48 +220,102 @@ static void add_plan(struct writer *writer, const struct plan *plan)
         add_state(writer, &plan->states[i]);
 }
 
-static bool write_sections(const struct plan_bytes contents[SECTION_COUNT], const char *path,
-                           struct diag *diag)
+static bool shares_state(const struct plan *target, const struct plan *outer)
 {
-    size_t n_sections = contents[SECTION_PREPARE].size ? SECTION_COUNT : SECTION_PREPARE;
-    size_t table_bytes = n_sections * sizeof(struct section_entry);
-    struct file_header header = {.version = PLAN_VERSION, .n_sections = n_sections};
-    memcpy(header.magic, PLAN_MAGIC, sizeof header.magic);
+    return target->state.data == outer->state.data && target->state.size == outer->state.size;
+}
+
+static void add_target(struct writer *writer, const struct plan *target, const struct plan *outer)
+{
+    struct text file = {0};
+    plan_encode_target(target, outer, &file);
+    struct target_record record = {.flags = shares_state(target, outer) ? TARGET_FLAG_SHARES_STATE : 0};
+    record.file = add_bytes(writer, (struct plan_bytes){file.bytes, file.length});
+    add_record(writer, SECTION_TARGETS, &record);
+    text_release(&file);
+}
+
+/* A file's bytes in order, which point into this structure, the writer and the plan. */
+struct file_pieces {
+    struct file_header header;
     struct section_entry table[SECTION_COUNT];
-    struct bytes pieces[2 + 2 * SECTION_COUNT] = {{&header, sizeof header}, {table, table_bytes}};
-    size_t n_pieces = 2, end = sizeof header + table_bytes;
-    for (size_t kind = 0; kind < n_sections; kind++) {
-        struct plan_bytes content = contents[kind];
+    struct bytes items[2 + 2 * SECTION_COUNT];
+    size_t count;
+};
+
+static bool is_optional(size_t kind)
+{
+    return kind == SECTION_PREPARE || kind == SECTION_TARGETS;
+}
+
+static void arrange_sections(const struct plan_bytes contents[SECTION_COUNT], struct file_pieces *file)
+{
+    size_t n_sections = 0;
+    for (size_t kind = 0; kind < SECTION_COUNT; kind++)
+        if (contents[kind].size || !is_optional(kind))
+            file->table[n_sections++] =
+                (struct section_entry){.kind = kind,
+                                       .flags = is_optional(kind) ? SECTION_OPTIONAL : 0,
+                                       .record_bytes = record_bytes[kind],
+                                       .size = contents[kind].size,
+                                       .checksum = plan_checksum(contents[kind])};
+    struct plan_bytes table = {file->table, n_sections * sizeof *file->table};
+    file->items[file->count++] = (struct bytes){&file->header, sizeof file->header};
+    file->items[file->count++] = (struct bytes){table.data, table.size};
+    size_t end = sizeof file->header + table.size;
+    for (struct section_entry *entry = file->table; entry < file->table + n_sections; entry++) {
         size_t padding = -end % PLAN_ALIGNMENT;
-        table[kind] = (struct section_entry){.kind = kind,
-                                             .flags = kind == SECTION_PREPARE ? SECTION_OPTIONAL : 0,
-                                             .record_bytes = record_bytes[kind],
-                                             .offset = end + padding,
-                                             .size = content.size,
-                                             .checksum = plan_checksum(content)};
-        pieces[n_pieces++] = (struct bytes){zeros, padding};
-        pieces[n_pieces++] = (struct bytes){content.size ? content.data : zeros, content.size};
-        end += padding + content.size;
+        entry->offset = end + padding;
+        file->items[file->count++] = (struct bytes){zeros, padding};
+        file->items[file->count++] =
+            (struct bytes){entry->size ? contents[entry->kind].data : zeros, entry->size};
+        end += padding + entry->size;
     }
-    header.file_bytes = end;
-    header.checksum = plan_header_checksum(&header, (struct plan_bytes){table, table_bytes});
-    return file_write(path, pieces, n_pieces, true, diag);
+    file->header = (struct file_header){.version = PLAN_VERSION, .file_bytes = end, .n_sections = n_sections};
+    memcpy(file->header.magic, PLAN_MAGIC, sizeof file->header.magic);
+    file->header.checksum = plan_header_checksum(&file->header, table);
+}
+
+static void arrange_file(const struct writer *writer, struct plan_bytes constants, struct plan_bytes state,
+                         struct file_pieces *file)
+{
+    struct plan_bytes contents[SECTION_COUNT];
+    for (size_t kind = 0; kind < SECTION_COUNT; kind++)
+        contents[kind] = (struct plan_bytes){writer->sections[kind].bytes, writer->sections[kind].length};
+    contents[SECTION_CONSTANTS] = constants;
+    contents[SECTION_STATE] = state;
+    arrange_sections(contents, file);
+}
+
+static void release_writer(struct writer *writer)
+{
+    for (size_t kind = 0; kind < SECTION_COUNT; kind++)
+        text_release(&writer->sections[kind]);
+    map_release(&writer->stored);
+    arena_release(&writer->arena);
+}
+
+void plan_encode_target(const struct plan *target, const struct plan *outer, struct text *file)
+{
+    struct writer writer = {0};
+    struct file_pieces pieces = {0};
+    struct plan_bytes none = {0};
+    add_plan(&writer, target);
+    arrange_file(&writer, none, shares_state(target, outer) ? none : target->state, &pieces);
+    for (size_t i = 0; i < pieces.count; i++)
+        text_append(file, pieces.items[i].data, pieces.items[i].size);
+    release_writer(&writer);
 }
 
 bool plan_write(const struct plan *plan, const char *path, struct diag *diag)
 {
     struct writer writer = {0};
+    struct file_pieces pieces = {0};
     add_plan(&writer, plan);
-    struct plan_bytes contents[SECTION_COUNT];
-    for (size_t kind = 0; kind < SECTION_COUNT; kind++)
-        contents[kind] = (struct plan_bytes){writer.sections[kind].bytes, writer.sections[kind].length};
-    contents[SECTION_CONSTANTS] = plan->constants;
-    contents[SECTION_STATE] = plan->state;
-    bool ok = write_sections(contents, path, diag);
-
-    for (size_t kind = 0; kind < SECTION_COUNT; kind++)
-        text_release(&writer.sections[kind]);
-    map_release(&writer.stored);
-    arena_release(&writer.arena);
+    for (uint32_t i = 0; i < plan->n_targets; i++)
+        add_target(&writer, plan->targets[i], plan);
+    arrange_file(&writer, plan->constants, plan->state, &pieces);
+    bool ok = file_write(path, pieces.items, pieces.count, true, diag);
+    release_writer(&writer);
     return ok;
 }

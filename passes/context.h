@@ -27,8 +27,9 @@ struct pass_context {
 /* False for a pass that the user or eager mode has switched off. The name must be in the pass table. */
 bool pass_enabled(const struct pass_context *context, const char *name);
 bool pass_dumped(const struct pass_context *context, const char *name);
-/* For a choice that depends on sizes and changes how a weight is stored. All the shapes of a plan get the
- * answer of the first that asks about this topic and these two numbers, so that they can share the weight. */
+/* For a choice that depends on sizes or on the GPU and changes how a weight is stored. All the shapes and
+ * targets of a plan get the answer of the first that asks about this topic and these two numbers, so that
+ * they can share the weight. */
 bool pass_agree(const struct pass_context *context, const char *topic, int64_t a, int64_t b, bool choice);
 
 #endif

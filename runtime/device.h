@@ -21,6 +21,8 @@ bool device_plan_holds_constants(const struct device_plan *shared);
 bool device_plan_read_constants(const struct device_plan *shared, void *to, struct failure *failure);
 /* Turns MPC_CURRENT_DEVICE into a number, and checks that there is such a GPU. */
 bool device_resolve(int *ordinal, struct failure *failure);
+/* 90 for sm_90, and 0 for the host. */
+bool device_architecture(int ordinal, uint32_t *architecture, struct failure *failure);
 
 enum device_launch {
     LAUNCH_AS_PLANNED, /* step by step for an eager plan, else as a graph */
@@ -115,6 +117,7 @@ uint32_t device_refused_weights(const struct device_context *context);
 /* What a device can do. Each member has the contract of the function above that has its name. */
 struct device_functions {
     bool (*resolve)(int *ordinal, struct failure *failure);
+    bool (*architecture)(int ordinal, uint32_t *architecture, struct failure *failure);
     struct device_plan *(*plan_create)(const struct plan *plan, int ordinal, struct failure *failure);
     void (*plan_destroy)(struct device_plan *shared);
     bool (*plan_holds_constants)(const struct device_plan *shared);

@@ -1,4 +1,5 @@
-runtime_api = files('api/context.c', 'api/entry.c', 'api/plan.c', 'api/status.c', 'api/weights.c')
+runtime_api = files('api/context.c', 'api/entry.c', 'api/plan.c', 'api/status.c', 'api/targets.c',
+  'api/weights.c')
 runtime_sources = runtime_api + files(
   'api/libraries.c',
   'choice.c',
@@ -43,6 +44,7 @@ runtime_sources = runtime_api + files(
   'plan/shapes.c',
   'plan/state.c',
   'plan/step_kind.c',
+  'plan/targets.c',
   'plan/verify.c',
 )
 runtime_needs = [cuda, threads, libdl, xxhash.partial_dependency(compile_args: true, includes: true)]

@@ -53,6 +53,7 @@ unit_tests = {
   'runtime/api': [sample_plan, ir],
   'runtime/buffers': [sample_plan, mock_gpu],
   'runtime/contexts': [sample_plan, mock_gpu],
+  'runtime/targets': [sample_plan, mock_gpu, compiler],
   'runtime/device': [sample_plan, mock_gpu],
   'runtime/fused_relu': [runtime, ir, declare_dependency(
     link_args: '-Wl,--wrap=libraries_open,--wrap=lt_load,--wrap=lt_launch,--wrap=dnn_load,--wrap=dnn_launch')],

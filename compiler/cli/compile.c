@@ -97,7 +97,29 @@ static bool write_plan(struct session *session, const struct plan *plan)
            plan_write(plan, options->output, session->diag);
 }
 
-/* With several shapes this runs for each, and the last writes the plan. */
+/* `joined` becomes the plan for all the targets, or NULL until the last has been added. */
+static bool join_targets(struct session *session, const struct plan *plan, const struct plan **joined)
+{
+    struct target_set *targets = session->shapes->targets;
+    if (targets && !target_set_add(targets, plan, session->diag))
+        return false;
+    *joined = targets ? target_set_join(targets) : plan;
+    return true;
+}
+
+static void print_targets(const struct session *session, const struct plan *plan, FILE *stream)
+{
+    uint64_t bytes = plan->constants.size + plan->state.size;
+    fprintf(stream, "%s: one plan for %s", session->options->output, plan_target_name(plan).text);
+    for (uint32_t i = 0; i < plan->n_targets; i++) {
+        const struct plan *target = plan->targets[i];
+        fprintf(stream, ", %s", plan_target_name(target).text);
+        bytes += target->state.data == plan->state.data ? 0 : target->state.size;
+    }
+    fprintf(stream, "; weights %s in all\n", figure_bytes((double)bytes).text);
+}
+
+/* With several shapes or targets this runs for each, and the last writes the plan. */
 bool command_compile(struct session *session)
 {
     const struct options *options = session->options;
@@ -113,7 +135,9 @@ bool command_compile(struct session *session)
         return false;
     if (several && !joint_compilation_is_complete(&shapes->joint))
         return true;
-    if (!write_plan(session, several ? &shapes->joint.merger.plan : session->plan))
+    const struct plan *joined = NULL;
+    if (!join_targets(session, several ? &shapes->joint.merger.plan : session->plan, &joined) ||
+        (joined && !write_plan(session, joined)))
         return false;
     timeline_mark("written");
     bool dumping = options->dumped.source || options->dumped.passes; /* stdout then holds only the dump */
@@ -121,5 +145,7 @@ bool command_compile(struct session *session)
         compile_print_shapes(shapes, dumping ? stderr : stdout);
     else
         print_summary(session, seconds_now() - shapes->start, dumping ? stderr : stdout);
+    if (joined && joined->n_targets)
+        print_targets(session, joined, dumping ? stderr : stdout);
     return true;
 }

@@ -4,6 +4,7 @@
 #include "base/timeline.h"
 #include "base/workers.h"
 #include "compiler/cli/commands.h"
+#include "compiler/cli/targets.h"
 #include "ir/reference/matrix.h"
 
 #include <errno.h>
@@ -25,7 +26,7 @@ static bool dispatch(const struct options *options, struct diag *diag)
     } else if (options->compare && path_ends_with(options->path, ".json")) {
         return compare_result_files(options, diag);
     } else {
-        return shapes_run_command(options, diag);
+        return targets_run_command(options, diag);
     }
     return true;
 }

@@ -88,7 +88,7 @@ const struct flag flag_table[] = {
     {"--brief", NULL, parse_switch, FIELD(brief), EXPLAIN, false, "one line for each launch"},
     {"--kernel", "N", parse_count, FIELD(kernel), EXPLAIN, false, "print the source of launch N's kernel"},
     {"--target", "TARGET", parse_target, FIELD(target), EVERY | OPT, false,
-     "sm_75, sm_90, ... or host, the CPU (default: the GPU present)"},
+     "sm_90, a list like sm_80,sm_90, or host (default: the GPU present)"},
     {"--seed", "N", parse_count, FIELD(seed), EVERY, false,
      "for weights and inputs that are not given (default: 0)"},
     {"--weights", "FILE", parse_path, FIELD(weights), EVERY, true, "a safetensors file or its shard index"},

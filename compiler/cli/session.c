@@ -63,11 +63,12 @@ static bool open_model(struct session *session)
     return true;
 }
 
-/* Only the first shape prints its warnings, since the others would repeat them. */
+/* Only the first shape and target prints its warnings, since the others would repeat them. */
 static bool open_model_warning_once(struct session *session)
 {
     FILE *stream = session->diag->stream;
-    if (session_is_one_of_several(session) && session->shapes->n_opened++)
+    if ((session_is_one_of_several(session) || (session->shapes && session->shapes->targets)) &&
+        session->shapes->n_opened++)
         session->diag->stream = NULL;
     bool opened = open_model(session);
     session->diag->stream = stream;
@@ -271,6 +272,8 @@ bool session_compile(struct session *session, bool eager)
                                       .dump_stream = stdout};
     if (options->tune.given && compile.tune != TUNE_OFF && !session->target.present && !session->compilation)
         diag_note(session->diag, "--tune needs a GPU of the target's kind, so no candidates are timed");
+    if (session->shapes && session->shapes->targets)
+        compile.agreed = &session->shapes->targets->agreed;
     struct calibration_request request;
     if (!session_samples(session, &request))
         return false;

@@ -5,6 +5,7 @@
 #include "base/parallel.h"
 #include "compiler/analysis/report/print.h"
 #include "compiler/cli/commands.h"
+#include "compiler/cli/targets.h"
 #include "frontend/files/npy.h"
 #include "runtime/plan/entries.h"
 #include "runtime/plan/query.h"
@@ -56,7 +57,7 @@ static bool read_plan(struct shapes *shapes)
     if (!shapes->options->training.resume) /* which replaces the weights */
         warn_of_notes(plan, path, shapes->diag);
     shapes->open_seconds = seconds_now() - shapes->start;
-    return choose_entry(shapes, plan);
+    return choose_entry(shapes, targets_choose(plan, shapes->options->target));
 }
 
 static bool read_outline(struct shapes *shapes)
@@ -207,9 +208,13 @@ static bool run_several(struct shapes *shapes)
                                                               : run_fitting(shapes));
 }
 
-bool shapes_run_command(const struct options *options, struct diag *diag)
+bool shapes_run_command(const struct options *options, struct target_set *targets, struct diag *diag)
 {
-    struct shapes shapes = {.options = options, .diag = diag, .start = seconds_now()};
+    struct shapes shapes = {.options = options,
+                            .diag = diag,
+                            .start = seconds_now(),
+                            .targets = targets,
+                            .n_opened = targets && targets->plans.count};
     bool done = (options->is_model ? read_outline(&shapes) : read_plan(&shapes)) &&
                 (shapes.count == 1 ? run_session(&shapes, (struct plan_fit){0}) : run_several(&shapes));
     joint_compilation_release(&shapes.joint);

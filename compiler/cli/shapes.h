@@ -5,6 +5,7 @@
 
 #include "compiler/cli/options.h"
 #include "compiler/driver.h"
+#include "compiler/shapes/targets.h"
 #include "runtime/plan/shapes.h"
 
 #include <jansson.h>
@@ -25,10 +26,11 @@ struct shapes {
     uint32_t n_opened, n_inquiries;
     json_t *results;
     struct joint_compilation joint;
-    struct text files; /* see struct diag */
+    struct target_set *targets; /* of a compile for several GPUs; else NULL */
+    struct text files;          /* see struct diag */
 };
 
-/* Runs the options' command. */
-bool shapes_run_command(const struct options *options, struct diag *diag);
+/* Runs the options' command, for one target. */
+bool shapes_run_command(const struct options *options, struct target_set *targets, struct diag *diag);
 
 #endif

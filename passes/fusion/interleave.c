@@ -116,7 +116,7 @@ static struct node *interleave_node(struct graph *graph, struct node *node, void
 bool interleave_gates(struct graph *graph, const struct pass_context *context)
 {
     if (!pass_enabled(context, "fold") || !pass_enabled(context, "fuse-epilogue") ||
-        !gpu_has(context->architecture, GPU_WGMMA))
+        !pass_agree(context, "gates interleave", 0, 0, gpu_has(context->architecture, GPU_WGMMA)))
         return false;
     struct gating *all = allocate(graph->nodes.count, sizeof *all);
     graph_count_users(graph);

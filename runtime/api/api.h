@@ -23,12 +23,19 @@ struct mpc_plan {
     bool dropped_constants; /* from the mapping, since every upload has them */
     pthread_mutex_t lock;   /* guards `uploads` and the constants */
     struct upload *uploads;
+    /* See targets.c. A further target has only `plan`, its entries and `loaded`. */
+    mpc_plan *loaded;  /* the caller's plan, which may be this one */
+    mpc_plan *targets; /* one for each of plan->targets, or NULL */
 };
 
 bool api_list_entries(mpc_plan *plan, struct failure *failure);
+bool api_list_targets(mpc_plan *plan, struct failure *failure);
+void api_release_targets(mpc_plan *plan);
+/* The loaded plan, or the one of its targets that suits this GPU. NULL on failure. */
+mpc_plan *api_choose_target(mpc_plan *plan, int ordinal, struct failure *failure);
 
-/* The plan on a GPU, uploaded at the first request. It belongs to the plan. */
-const struct device_plan *api_upload(mpc_plan *plan, int ordinal, struct failure *failure);
+/* The chosen target on a GPU, uploaded at the first request. It belongs to the plan. */
+const struct device_plan *api_upload(const mpc_plan *target, int ordinal, struct failure *failure);
 
 const struct plan *api_context_plan(const mpc_context *context);
 struct device_context *api_context_device(const mpc_context *context);

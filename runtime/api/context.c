@@ -97,13 +97,16 @@ static bool prepare(mpc_context *context, int device, void *arena, struct failur
 static mpc_status create_context(mpc_plan *plan, int device, void *arena, mpc_context **context)
 {
     struct failure failure;
+    mpc_plan *target = api_choose_target(plan, device, &failure);
+    if (!target)
+        return api_report(&failure);
     mpc_context *created = calloc(1, sizeof *created);
     if (!created) {
         failure_out_of_memory(&failure);
         return api_report(&failure);
     }
     atomic_fetch_add(&plan->references, 1);
-    *created = (mpc_context){.owner = plan, .plan = plan->plan};
+    *created = (mpc_context){.owner = target, .plan = target->plan};
     if (!prepare(created, device, arena, &failure)) {
         mpc_context_free(created);
         return api_report(&failure);
@@ -119,22 +122,18 @@ mpc_status mpc_context_create(mpc_plan *plan, int device, mpc_context **context)
     return plan && context ? create_context(plan, device, NULL, context) : api_null_argument(__func__);
 }
 
-size_t mpc_plan_arena_bytes(const mpc_plan *plan)
+static bool check_arena(const mpc_plan *loaded, const void *arena, size_t size, struct failure *failure)
 {
-    return plan ? plan_arena_bytes(plan->plan) : 0;
-}
-
-static bool check_arena(const struct plan *plan, const void *arena, size_t size, struct failure *failure)
-{
+    const struct plan *plan = loaded->plan;
     for (uint32_t i = 0; i < plan->n_programs; i++)
         if (plan->programs[i].follows)
             return failure_set(failure, MPC_ERROR_ARGUMENT,
                                "entry '%s' reads the arena of an earlier run, so that cannot be shared",
                                plan_entry_name(plan, &plan->programs[i]));
-    return (size >= plan_arena_bytes(plan) && (uintptr_t)arena % PLAN_ALIGNMENT == 0) ||
+    return (size >= mpc_plan_arena_bytes(loaded) && (uintptr_t)arena % PLAN_ALIGNMENT == 0) ||
            failure_set(failure, MPC_ERROR_ARGUMENT,
-                       "the arena must have %" PRIu64 " bytes and be aligned to %d, but has %zu at %p",
-                       plan_arena_bytes(plan), PLAN_ALIGNMENT, size, arena);
+                       "the arena must have %zu bytes and be aligned to %d, but has %zu at %p",
+                       mpc_plan_arena_bytes(loaded), PLAN_ALIGNMENT, size, arena);
 }
 
 mpc_status mpc_context_create_in(mpc_plan *plan, int device, void *arena, size_t size, mpc_context **context)
@@ -144,8 +143,8 @@ mpc_status mpc_context_create_in(mpc_plan *plan, int device, void *arena, size_t
         *context = NULL;
     if (!plan || !context || (!arena && size))
         return api_null_argument(__func__);
-    return check_arena(plan->plan, arena, size, &failure) ? create_context(plan, device, arena, context)
-                                                          : api_report(&failure);
+    return check_arena(plan, arena, size, &failure) ? create_context(plan, device, arena, context)
+                                                    : api_report(&failure);
 }
 
 void mpc_context_free(mpc_context *context)
@@ -157,7 +156,7 @@ void mpc_context_free(mpc_context *context)
         release_call(&context->calls[i]);
     free(context->calls);
     free(context->notes);
-    mpc_plan_free(context->owner);
+    mpc_plan_free(context->owner->loaded);
     free(context);
 }
 

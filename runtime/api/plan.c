@@ -94,9 +94,10 @@ static mpc_plan *load(const char *path, struct plan_bytes bytes, struct failure 
         return NULL;
     }
     atomic_init(&plan->references, 1);
+    plan->loaded = plan;
     if (path ? read_file(plan, path, failure) : borrow_bytes(plan, bytes, failure))
         plan->plan = plan_decode(plan->file, failure);
-    if (plan->plan && api_list_entries(plan, failure))
+    if (plan->plan && api_list_entries(plan, failure) && api_list_targets(plan, failure))
         return plan;
     mpc_plan_free(plan);
     return NULL;
@@ -137,6 +138,7 @@ void mpc_plan_free(mpc_plan *plan)
         api_device->plan_destroy(upload->shared);
         free(upload);
     }
+    api_release_targets(plan);
     free(plan->entries);
     plan_free(plan->plan);
     if (plan->mapping)
@@ -158,15 +160,17 @@ static void drop_constants(mpc_plan *plan)
     plan->dropped_constants = true;
 }
 
-static struct device_plan *upload_to(mpc_plan *plan, int ordinal, struct failure *failure)
+static struct device_plan *upload_to(mpc_plan *plan, const struct plan *target, int ordinal,
+                                     struct failure *failure)
 {
     bool has_constants =
         !plan->uploads || !plan->dropped_constants ||
         api_device->plan_read_constants(plan->uploads->shared, (void *)plan->plan->constants.data, failure);
-    return has_constants ? api_device->plan_create(plan->plan, ordinal, failure) : NULL;
+    return has_constants ? api_device->plan_create(target, ordinal, failure) : NULL;
 }
 
-static const struct device_plan *find_or_upload(mpc_plan *plan, int ordinal, struct failure *failure)
+static const struct device_plan *find_or_upload(mpc_plan *plan, const struct plan *target, int ordinal,
+                                                struct failure *failure)
 {
     for (const struct upload *upload = plan->uploads; upload; upload = upload->next)
         if (upload->ordinal == ordinal)
@@ -176,7 +180,7 @@ static const struct device_plan *find_or_upload(mpc_plan *plan, int ordinal, str
         failure_out_of_memory(failure);
         return NULL;
     }
-    struct device_plan *shared = upload_to(plan, ordinal, failure);
+    struct device_plan *shared = upload_to(plan, target, ordinal, failure);
     *upload = (struct upload){ordinal, shared, plan->uploads};
     if (shared)
         plan->uploads = upload;
@@ -186,13 +190,14 @@ static const struct device_plan *find_or_upload(mpc_plan *plan, int ordinal, str
     return shared;
 }
 
-const struct device_plan *api_upload(mpc_plan *plan, int ordinal, struct failure *failure)
+const struct device_plan *api_upload(const mpc_plan *target, int ordinal, struct failure *failure)
 {
+    mpc_plan *plan = target->loaded;
     /* A host plan is refused as such below, whether or not there is a GPU. */
     if (!plan->plan->host && !api_device->resolve(&ordinal, failure))
         return NULL;
     (void)pthread_mutex_lock(&plan->lock);
-    const struct device_plan *shared = find_or_upload(plan, ordinal, failure);
+    const struct device_plan *shared = find_or_upload(plan, target->plan, ordinal, failure);
     (void)pthread_mutex_unlock(&plan->lock);
     return shared;
 }

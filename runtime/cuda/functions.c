@@ -2,6 +2,7 @@
 
 const struct device_functions cuda_device = {
     .resolve = device_resolve,
+    .architecture = device_architecture,
     .plan_create = device_plan_create,
     .plan_destroy = device_plan_destroy,
     .plan_holds_constants = device_plan_holds_constants,

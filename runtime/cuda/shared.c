@@ -1,6 +1,7 @@
 /* The part of a plan that all its contexts on one GPU share: machine code and constants. */
 #include "runtime/cuda/internal.h"
 #include "runtime/generated/kernel.h"
+#include "runtime/plan/targets.h"
 
 #include <stdlib.h>
 
@@ -21,6 +22,15 @@ bool device_resolve(int *ordinal, struct failure *failure)
                        *ordinal, count);
 }
 
+bool device_architecture(int ordinal, uint32_t *architecture, struct failure *failure)
+{
+    int major = 0, minor = 0;
+    bool ok = CUDA(failure, cudaDeviceGetAttribute, &major, cudaDevAttrComputeCapabilityMajor, ordinal) &&
+              CUDA(failure, cudaDeviceGetAttribute, &minor, cudaDevAttrComputeCapabilityMinor, ordinal);
+    *architecture = (uint32_t)(10 * major + minor);
+    return ok;
+}
+
 static bool has_all_ptx(const struct plan *plan)
 {
     for (uint32_t i = 0; i < plan->n_modules; i++)
@@ -32,13 +42,10 @@ static bool has_all_ptx(const struct plan *plan)
 /* PTX runs on its own architecture and later ones. */
 static bool choose_code(struct device_plan *shared, struct failure *failure)
 {
-    int major = 0, minor = 0;
-    if (!CUDA(failure, cudaDeviceGetAttribute, &major, cudaDevAttrComputeCapabilityMajor, shared->ordinal) ||
-        !CUDA(failure, cudaDeviceGetAttribute, &minor, cudaDevAttrComputeCapabilityMinor, shared->ordinal))
+    if (!device_architecture(shared->ordinal, &shared->architecture, failure))
         return false;
-    uint32_t found = (uint32_t)(10 * major + minor), expected = shared->plan->architecture;
-    shared->architecture = found;
-    shared->from_ptx = !kernel_cubin_runs(expected, found);
+    uint32_t found = shared->architecture, expected = shared->plan->architecture;
+    shared->from_ptx = !architecture_runs_on(expected, found);
     bool portable = has_all_ptx(shared->plan);
     return !shared->from_ptx || (found > expected && portable) ||
            failure_set(failure, MPC_ERROR_UNSUPPORTED,

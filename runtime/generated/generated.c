@@ -2,6 +2,7 @@
 
 #include "runtime/generated/kernel.h"
 #include "runtime/generated/tensor_map.h"
+#include "runtime/plan/targets.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -131,8 +132,9 @@ static bool load_first(struct plan_bytes rest, struct generated_plan *plan, char
         return false;
     message_set(message, "the choice has no tensor-core kernel for sm_%u", architecture);
     for (struct stored_kernel kernel; take_kernel(&rest, &kernel);) {
-        struct plan_bytes code =
-            kernel_cubin_runs((uint32_t)kernel.record.architecture, architecture) ? kernel.cubin : kernel.ptx;
+        struct plan_bytes code = architecture_runs_on((uint32_t)kernel.record.architecture, architecture)
+                                     ? kernel.cubin
+                                     : kernel.ptx;
         if (kernel.record.architecture > architecture || !code.size)
             continue;
         plan->record = kernel.record;

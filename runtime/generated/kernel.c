@@ -2,18 +2,6 @@
 
 #include "runtime/plan/plan.h"
 
-static bool is_tegra(uint32_t architecture)
-{
-    return architecture == 87 || architecture == 88;
-}
-
-/* CUDA promises this for later minor versions of one major version, except to and from Tegra. */
-bool kernel_cubin_runs(uint32_t built_for, uint32_t gpu)
-{
-    return gpu == built_for ||
-           (gpu > built_for && gpu / 10 == built_for / 10 && !is_tegra(gpu) && !is_tegra(built_for));
-}
-
 cudaError_t kernel_allow(cudaKernel_t kernel, struct kernel_grid grid, int device)
 {
     cudaError_t error = cudaSuccess;

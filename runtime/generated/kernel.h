@@ -10,10 +10,6 @@ struct kernel_grid {
     uint32_t blocks, threads, shared_bytes, cluster;
 };
 
-/* Whether machine code for one architecture runs on a GPU of another. It is preferred to PTX, which takes
- * time to compile and needs a driver as new as the NVRTC that wrote it. */
-bool kernel_cubin_runs(uint32_t built_for, uint32_t gpu);
-
 /* Lifts the kernel's limits on shared memory and cluster size to what the grid needs. */
 cudaError_t kernel_allow(cudaKernel_t kernel, struct kernel_grid grid, int device);
 

@@ -115,8 +115,8 @@ static bool compare_checksums(const char *part, uint64_t found, uint64_t expecte
 static const char *section_name(uint64_t kind)
 {
     static const char *const names[SECTION_COUNT] = {
-        "summary", "modules", "programs", "tensors", "steps",        "operands", "waits",
-        "checks",  "data",    "weights",  "state",   "named states", "places",   "prepare"};
+        "summary", "modules", "programs", "tensors",      "steps",  "operands", "waits",  "checks",
+        "data",    "weights", "state",    "named states", "places", "prepare",  "targets"};
     return kind < SECTION_COUNT ? names[kind] : "extension";
 }
 

@@ -33,6 +33,7 @@ enum section_kind {
     SECTION_NAMED_STATES,
     SECTION_PLACES,
     SECTION_PREPARE, /* one program_record; optional, and absent where the weights are fixed */
+    SECTION_TARGETS, /* optional, and absent from a plan for one GPU */
     SECTION_COUNT
 };
 
@@ -56,6 +57,14 @@ struct plan_record {
     struct span model, precision;
     uint64_t state_bytes;
     struct span notes;
+};
+
+enum { TARGET_FLAG_SHARES_STATE = 1 };
+
+/* A whole plan file, whose constants are the outer one's. So is its state, with the flag. */
+struct target_record {
+    struct span file;
+    uint64_t flags;
 };
 
 struct module_record {

@@ -181,6 +181,9 @@ struct plan {
     uint32_t n_programs;
     /* NULL where the weights are fixed. Otherwise each context has its own constants; see prepare.h. */
     struct plan_program *prepare;
+    /* The same model for newer GPUs, oldest first. They have this plan's constants, and no targets. */
+    struct plan **targets;
+    uint32_t n_targets;
 };
 
 #endif

@@ -3,6 +3,7 @@
 
 #include "runtime/plan/format.h"
 #include "runtime/plan/step_kind.h"
+#include "runtime/plan/targets.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -363,18 +364,65 @@ static bool read_sections(struct reader *reader)
     return reader->ok;
 }
 
+static struct plan *decode(struct reader *reader, struct plan_bytes file)
+{
+    if (!plan_find_sections(file, reader->sections, reader->failure))
+        return NULL;
+    reader->owned = calloc(1, sizeof *reader->owned);
+    if (!reader->owned) {
+        failure_out_of_memory(reader->failure);
+        return NULL;
+    }
+    if (read_sections(reader))
+        return &reader->owned->plan;
+    plan_free(&reader->owned->plan);
+    return NULL;
+}
+
+struct plan *plan_decode_target(struct plan_bytes file, struct plan_bytes constants,
+                                const struct plan_bytes *state, struct failure *failure)
+{
+    struct plan *plan = decode(&(struct reader){.failure = failure, .ok = true}, file);
+    if (!plan)
+        return NULL;
+    plan->constants = constants;
+    plan->state = state ? *state : plan->state;
+    if (plan_check(plan, failure))
+        return plan;
+    plan_free(plan);
+    return NULL;
+}
+
+static bool read_target(struct reader *reader, struct plan *plan)
+{
+    struct target_record record;
+    read_record(reader, SECTION_TARGETS, plan->n_targets, &record, sizeof record);
+    struct plan_bytes file = read_bytes(reader, record.file);
+    bool shares_state = known(reader, record.flags, TARGET_FLAG_SHARES_STATE, "target flags");
+    struct plan *target = reader->ok ? plan_decode_target(file, plan->constants,
+                                                          shares_state ? &plan->state : NULL, reader->failure)
+                                     : NULL;
+    if (!target)
+        return false;
+    uint32_t before = plan_target(plan, plan->n_targets)->architecture;
+    plan->targets[plan->n_targets++] = target;
+    return (target->architecture > before && plans_are_interchangeable(plan, target)) ||
+           plan_damaged(reader->failure, "its targets are out of order, or are not one model's");
+}
+
+static bool read_targets(struct reader *reader, struct plan *plan)
+{
+    plan->targets = (struct plan **)allocate_array(reader, SECTION_TARGETS, sizeof(struct plan *));
+    while (reader->ok && plan->n_targets < reader->sections[SECTION_TARGETS].count)
+        reader->ok = read_target(reader, plan);
+    return reader->ok;
+}
+
 struct plan *plan_decode(struct plan_bytes file, struct failure *failure)
 {
     struct reader reader = {.failure = failure, .ok = true};
-    if (!plan_find_sections(file, reader.sections, failure))
-        return NULL;
-    reader.owned = calloc(1, sizeof *reader.owned);
-    if (!reader.owned) {
-        failure_out_of_memory(failure);
-        return NULL;
-    }
-    struct plan *plan = &reader.owned->plan;
-    if (read_sections(&reader) && plan_check(plan, failure))
+    struct plan *plan = decode(&reader, file);
+    if (!plan || (plan_check(plan, failure) && read_targets(&reader, plan)))
         return plan;
     plan_free(plan);
     return NULL;
@@ -385,6 +433,9 @@ void plan_free(struct plan *plan)
     if (!plan)
         return;
     struct owned_plan *owned = (struct owned_plan *)plan;
+    for (uint32_t i = 0; i < plan->n_targets; i++)
+        plan_free(plan->targets[i]);
+    free((void *)plan->targets);
     free(plan->modules);
     free(plan->programs);
     free(plan->states);

@@ -21,4 +21,8 @@ bool plan_verify(const struct plan *plan, char message[PLAN_MESSAGE_BYTES]);
 struct plan *plan_decode(struct plan_bytes file, struct failure *failure);
 bool plan_check(const struct plan *plan, struct failure *failure);
 
+/* One of a plan's further targets, with the constants that its file leaves out, and the state unless NULL. */
+struct plan *plan_decode_target(struct plan_bytes file, struct plan_bytes constants,
+                                const struct plan_bytes *state, struct failure *failure);
+
 #endif

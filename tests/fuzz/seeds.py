@@ -111,6 +111,7 @@ def plan() -> Iterator[bytes]:
             ["--loss", "mse", "--optimizer", "sgd", "--set", "batch=4,1", "--evaluate", "--outputs", "y"],
         ),
         ("attention(x, x)", []),
+        ("relu", ["--target=sm_80,sm_90", "--tune=off"]),
     ]:
         with tempfile.TemporaryDirectory() as folder:
             model, output = Path(folder, "m.net"), Path(folder, "m.plan")
@@ -118,8 +119,8 @@ def plan() -> Iterator[bytes]:
             command = [
                 os.environ.get("MPC", ROOT / "build/mpc"),
                 model,
-                *options,
                 "--target=host",
+                *options,
                 "-o",
                 output,
             ]

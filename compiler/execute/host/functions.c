@@ -42,6 +42,14 @@ static bool host_resolve(int *ordinal, struct failure *failure)
     return true;
 }
 
+static bool host_architecture(int ordinal, uint32_t *architecture, struct failure *failure)
+{
+    (void)ordinal;
+    (void)failure;
+    *architecture = 0;
+    return true;
+}
+
 static struct device_plan *host_plan_create(const struct plan *plan, int ordinal, struct failure *failure)
 {
     (void)ordinal;
@@ -382,6 +390,7 @@ static bool host_wait(struct device_context *context, struct failure *failure)
 
 const struct device_functions host_device = {
     .resolve = host_resolve,
+    .architecture = host_architecture,
     .plan_create = host_plan_create,
     .plan_destroy = host_plan_destroy,
     .plan_holds_constants = host_plan_holds_constants,
