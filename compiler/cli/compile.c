@@ -97,16 +97,6 @@ static bool write_plan(struct session *session, const struct plan *plan)
            plan_write(plan, options->output, session->diag);
 }
 
-/* `joined` becomes the plan for all the targets, or NULL until the last has been added. */
-static bool join_targets(struct session *session, const struct plan *plan, const struct plan **joined)
-{
-    struct target_set *targets = session->shapes->targets;
-    if (targets && !target_set_add(targets, plan, session->diag))
-        return false;
-    *joined = targets ? target_set_join(targets) : plan;
-    return true;
-}
-
 static void print_targets(const struct session *session, const struct plan *plan, FILE *stream)
 {
     uint64_t bytes = plan->constants.size + plan->state.size;
@@ -119,7 +109,20 @@ static void print_targets(const struct session *session, const struct plan *plan
     fprintf(stream, "; weights %s in all\n", figure_bytes((double)bytes).text);
 }
 
-/* With several shapes or targets this runs for each, and the last writes the plan. */
+/* The last target writes the plan for all. */
+static bool add_target(struct session *session, const struct plan *plan, FILE *stream)
+{
+    if (!target_set_add(session->shapes->targets, plan, session->diag))
+        return false;
+    const struct plan *joined = target_set_join(session->shapes->targets);
+    if (joined && !write_plan(session, joined))
+        return false;
+    if (joined)
+        print_targets(session, joined, stream);
+    return true;
+}
+
+/* With several shapes this runs for each, and the last writes the plan. */
 bool command_compile(struct session *session)
 {
     const struct options *options = session->options;
@@ -135,17 +138,15 @@ bool command_compile(struct session *session)
         return false;
     if (several && !joint_compilation_is_complete(&shapes->joint))
         return true;
-    const struct plan *joined = NULL;
-    if (!join_targets(session, several ? &shapes->joint.merger.plan : session->plan, &joined) ||
-        (joined && !write_plan(session, joined)))
+    const struct plan *plan = several ? &shapes->joint.merger.plan : session->plan;
+    if (!shapes->targets && !write_plan(session, plan))
         return false;
     timeline_mark("written");
     bool dumping = options->dumped.source || options->dumped.passes; /* stdout then holds only the dump */
+    FILE *stream = dumping ? stderr : stdout;
     if (several)
-        compile_print_shapes(shapes, dumping ? stderr : stdout);
+        compile_print_shapes(shapes, stream);
     else
-        print_summary(session, seconds_now() - shapes->start, dumping ? stderr : stdout);
-    if (joined && joined->n_targets)
-        print_targets(session, joined, dumping ? stderr : stdout);
-    return true;
+        print_summary(session, seconds_now() - shapes->start, stream);
+    return !shapes->targets || add_target(session, plan, stream);
 }

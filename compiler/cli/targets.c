@@ -25,10 +25,14 @@ const struct plan *targets_choose(const struct plan *plan, const char *name)
     return plan_target(plan, plan->n_targets ? plan_choose_target(plan, present_architecture()) : 0);
 }
 
-typedef LIST(uint32_t) architecture_list;
+typedef struct {
+    uint32_t *items;
+    size_t count;
+} architecture_list;
 
 static bool read_list(const char *text, struct arena *arena, architecture_list *list, struct diag *diag)
 {
+    list->items = arena_allocate(arena, strlen(text), sizeof *list->items);
     for (char *rest = arena_format(arena, "%s", text); rest;) {
         const char *name = strsep(&rest, ",");
         struct target target;
@@ -39,7 +43,7 @@ static bool read_list(const char *text, struct arena *arena, architecture_list *
         for (size_t i = 0; i < list->count; i++)
             if (list->items[i] == target.architecture)
                 return diag_error(diag, "--target %s: names %s twice", text, name);
-        LIST_PUSH(*list, target.architecture);
+        list->items[list->count++] = target.architecture;
     }
     return true;
 }
@@ -97,7 +101,6 @@ bool targets_run_command(const struct options *options, struct diag *diag)
     bool writes = options->command == COMMAND_COMPILE && options->output;
     bool done = read_list(options->target, &arena, &list, diag) &&
                 (writes ? compile_each : run_fitting)(list, options, &arena, diag);
-    free(list.items);
     arena_release(&arena);
     return done;
 }
