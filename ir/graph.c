@@ -241,6 +241,11 @@ int attention_keep_index(const struct node *node)
     return node->attributes.attention.has_keep ? node->n_inputs - 1 : 0;
 }
 
+int attention_lengths_index(const struct node *node)
+{
+    return node->attributes.attention.has_lengths ? node->n_inputs - 1 : 0;
+}
+
 int attention_gradient_count(const struct node *node)
 {
     return 3 + (node->attributes.attention.has_bias_gradient != 0);

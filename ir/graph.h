@@ -185,6 +185,7 @@ struct contraction_epilogue *node_epilogue(const struct node *node);
 int attention_bias_index(const struct node *node);
 int attention_offset_index(const struct node *node);
 int attention_keep_index(const struct node *node);
+int attention_lengths_index(const struct node *node);
 /* Of an attention_backward: the gradients of q, k, v and perhaps the bias. */
 int attention_gradient_count(const struct node *node);
 /* The type of one of them. The bias's has the scores' shape. */

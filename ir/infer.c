@@ -127,6 +127,7 @@ static bool common_dtype(const struct rule *rule)
 {
     const struct node *node = rule->node;
     int first = node->op == OP_WHERE, end = takes_indices(node) ? 1 : node->n_inputs;
+    end -= node->op == OP_ATTENTION && attention_lengths_index(node);
     const struct type *leader = rule_operand(rule, first);
     rule->result->dtype = leader->dtype;
     for (int i = first; i < end; i++) {

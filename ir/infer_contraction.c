@@ -122,9 +122,23 @@ static bool check_bias(const struct rule *rule, const struct type *scores)
                        check_operand_shape(rule, offset, "offset", &rows));
 }
 
+static bool check_lengths(const struct rule *rule, const struct type *scores)
+{
+    const struct node *node = rule->node;
+    if (node->op != OP_ATTENTION || node->n_inputs != 5 || node->attributes.attention.has_keep ||
+        node->attributes.attention.has_offset || rule_operand(rule, 3)->rank != 4 ||
+        rule_operand(rule, 4)->dtype != DTYPE_I32)
+        return rule_refuse(rule, "takes i32 lengths only as its last operand, after a bias of four axes");
+    struct type rows = *rule_operand(rule, 3);
+    rows.dims[3] = 1;
+    return check_bias(rule, scores) && check_operand_shape(rule, 4, "lengths", &rows);
+}
+
 static bool check_score_operands(const struct rule *rule, const struct type *scores)
 {
     const struct node *node = rule->node;
+    if (node->attributes.attention.has_lengths)
+        return check_lengths(rule, scores);
     int64_t has_keep = node->attributes.attention.has_keep,
             has_offset = node->attributes.attention.has_offset;
     bool are_flags = (uint64_t)(has_keep | has_offset) <= 1;

@@ -132,10 +132,11 @@ union attributes {
     } conv;
     struct {
         struct contraction_epilogue epilogue;
+        int64_t is_matvec; /* a matrix-vector kernel computes it */
     } matmul;
     struct {
         double scale;
-        int64_t causal, has_keep, has_offset, has_bias_gradient;
+        int64_t causal, has_keep, has_offset, has_bias_gradient, has_lengths;
     } attention;
     struct {
         int64_t count, descending;

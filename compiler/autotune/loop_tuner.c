@@ -107,7 +107,7 @@ static void find_jobs(struct loop_tuner *tuner)
         const struct group *group = launch->groups.items[0];
         const struct node *first = group->members.items[0].node;
         double bytes = 2 * (double)type_bytes(&first->type);
-        if (launch->groups.count == 1 && !runs_alone(first) &&
+        if (launch->groups.count == 1 && !runs_alone(first) && !has_decoding_kernel(first) &&
             type_count(first->op == OP_CONV_FILTER ? &first->inputs[1]->type : &group->space) >=
                 FEWEST_ELEMENTS) {
             tuner->of_launch[i] = find_job(tuner, &by_key, launch);

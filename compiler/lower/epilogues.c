@@ -172,7 +172,8 @@ static bool is_loop_of_one_group(const struct lowering *lowering, uint32_t step)
     if (task_of(lowering, step)->launch == NO_LAUNCH || launch_of(lowering, step)->groups.count > 1)
         return false;
     const struct group *group = launch_of(lowering, step)->groups.items[0];
-    return !runs_alone(group->members.items[0].node) && !group->only_updates;
+    const struct node *first = group->members.items[0].node;
+    return !runs_alone(first) && !has_decoding_kernel(first) && !group->only_updates;
 }
 
 /* Not a weight's gradient, which only the optimizer reads. */

@@ -189,7 +189,8 @@ void explain_step(struct lowering *lowering, const struct launch *launch, const 
     step->flops = (uint64_t)account.flops;
     step->purpose = find_purpose(&account, last);
     step->cores = account.multiplies && schedule ? CORES_PLAIN : CORES_UNKNOWN;
-    if (recurrence_uses_tensor_cores(last))
+    const struct node *first = group->members.items[0].node;
+    if (recurrence_uses_tensor_cores(last) || (is_matvec(first) && first->math != PRECISION_FP32))
         step->cores = CORES_TENSOR;
     text_release(&label);
     text_release(&notes);

@@ -11,6 +11,7 @@
 
 #include "passes/fusion/depthwise.h"
 #include "passes/fusion/grouping.h"
+#include "passes/fusion/matvec.h"
 #include "passes/rewrite.h"
 
 #include <stdlib.h>
@@ -110,6 +111,10 @@ static bool fit(const struct grouping *grouping, int index, const struct node *r
         (reduced &&
          ((group->reduced && group->reduced != reduced) || group->n_reductions >= MOST_REDUCTIONS)))
         return false;
+    if (has_decoding_kernel(first)) {
+        *member = (struct member){root};
+        return is_matvec(first) && !reduced && matvec_takes(grouping, index, member);
+    }
     struct type space = space_of(root), kept = part_of_space(group, member_axes(group, true));
     bool whole = type_same_shape(&space, &group->space);
     if (!whole && (reduced || !type_same_shape(&space, &kept)))
@@ -190,7 +195,8 @@ static int choose_group(const struct grouping *grouping, const struct node *root
         *member = (struct member){root};
         return grouping->fusion->group_of[root->inputs[0]->id];
     }
-    if (runs_alone(root) || is_tiled_depthwise(root) || !pass_enabled(grouping->context, "fuse"))
+    if (runs_alone(root) || is_tiled_depthwise(root) || has_decoding_kernel(root) ||
+        !pass_enabled(grouping->context, "fuse"))
         return -1;
     const struct expression *expression = &grouping->expressions[root->id];
     struct type space = space_of(root);
@@ -318,8 +324,8 @@ static void mark_purposes(struct grouping *grouping)
     }
     for (size_t id = graph->nodes.count; id-- > 0;) {
         const struct node *node = graph->nodes.items[id];
-        grouping->feeds_work[id] |=
-            runs_alone(node) || is_parallel_reduction(node) || node->in_place || is_tiled_depthwise(node);
+        grouping->feeds_work[id] |= runs_alone(node) || is_parallel_reduction(node) || node->in_place ||
+                                    is_tiled_depthwise(node) || has_decoding_kernel(node);
         for (int i = 0; i < node->n_inputs; i++)
             grouping->feeds_work[node->inputs[i]->id] |= grouping->feeds_work[id];
     }

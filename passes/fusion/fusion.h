@@ -14,6 +14,10 @@ struct member {
     const struct node *node;
     bool kept_only; /* it has one value for each position on the axes that are not reduced */
     int phase;      /* how many reductions, one after another, it must wait for */
+    /* In a matrix-vector kernel: the column whose thread computes the first element of each row, unless it
+     * has an element for each pair of columns; and how far apart it needs a tile's two runs, or 0. */
+    int64_t first_column, partner;
+    bool takes_pairs;
 };
 
 /* A library call with its results, or the roots that a loop kernel computes in one iteration space. */
@@ -51,6 +55,22 @@ void fusion_print(const struct fusion *fusion, struct text *out);
 bool is_parallel_reduction(const struct node *node);
 /* A depthwise convolution or one of its gradients, whose threads take tiles of pixels. It opens a group. */
 bool is_tiled_depthwise(const struct node *node);
+/* The two kernels of a decoder's step, which open groups too. */
+static inline bool is_matvec(const struct node *node)
+{
+    return node->op == OP_MATMUL && node->attributes.matmul.is_matvec;
+}
+
+static inline bool is_cache_attention(const struct node *node)
+{
+    return node->op == OP_ATTENTION && node->in_loop_kernel;
+}
+
+static inline bool has_decoding_kernel(const struct node *node)
+{
+    return is_matvec(node) || is_cache_attention(node);
+}
+
 /* A constant of one element, which kernels hold in their source. */
 bool is_literal(const struct node *node);
 

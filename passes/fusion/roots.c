@@ -1,5 +1,6 @@
 #include "passes/fusion/roots.h"
 
+#include "passes/fusion/matvec.h"
 #include "passes/rewrite.h"
 
 #include <math.h>
@@ -70,6 +71,8 @@ static double fetches(const struct node *node)
 
 static bool reads_again(const struct node *node, const struct node *operand)
 {
+    if (is_cache_attention(node)) /* a block computes its queries once */
+        return false;
     if (node->op == OP_RANDOM || node->op == OP_PAD || node->op == OP_CONCAT)
         return false;
     return fetches(node) * (double)type_count(&node->type) > 1.2 * (double)type_count(&operand->type);
@@ -89,7 +92,7 @@ static void mark_uses(const struct node *node, const struct pass_context *contex
     if (in_memory || node_class(node) == CLASS_LEAF || node->op == OP_CHECK ||
         (!fusing && node_class(node) != CLASS_VIEW))
         raise_role(roots, node, ROLE_IN_MEMORY);
-    if (is_parallel_reduction(node) || is_tiled_depthwise(node) ||
+    if (is_parallel_reduction(node) || is_tiled_depthwise(node) || has_decoding_kernel(node) ||
         (node->op == OP_CONCAT && node->n_inputs >= CONCAT_PARTS))
         raise_role(roots, node, ROLE_ROOT);
     if (node->n_users > 1 || node->op == OP_WINDOW_ARGMAX)
@@ -159,6 +162,9 @@ void choose_roots(const struct graph *graph, const struct pass_context *context,
         raise_role(roots, graph->outputs.items[i].node, ROLE_IN_MEMORY);
     cut_nested_loops(graph, roots);
     cut_large_expressions(graph, roots);
+    FOR_NODES (node, graph)
+        if (is_matvec(node))
+            inline_matvec_operands(node, roots);
 }
 
 /* The axes of the reader's space that the operand runs along, given those of the node. */

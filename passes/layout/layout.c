@@ -158,6 +158,8 @@ static void place_loop_operands(struct graph *graph, struct layout *layout, stru
             node->inputs[i] = copy_in_order(graph, layout, node->inputs[i], node->order);
     }
     place_filter(graph, layout, node);
+    if (is_matvec(node) && node->inputs[1]->op == OP_CONSTANT)
+        node->inputs[1] = copy_in_order(graph, layout, node->inputs[1], (int8_t[]){1, 0, 2, 3, 4, 5, 6, 7});
 }
 
 /* An upsampling on the way to an output has its small operand converted, and not its large result. */

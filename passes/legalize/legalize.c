@@ -99,7 +99,7 @@ static struct node *legalize_node(struct graph *graph, struct node *node, void *
     for (int i = 0; i < node->n_inputs; i++)
         if (!type_count(&node->inputs[i]->type))
             return replace_empty_operand(graph, node);
-    if (is_attention(node) || node->op == OP_RESULT)
+    if ((is_attention(node) && !is_cache_attention(node)) || node->op == OP_RESULT)
         return legalize_attention(graph, node, &legalizing->spelled, legalizing->context);
     if (op_table[node->op].attributes != ATTRIBUTES_CONV || node->in_loop_kernel ||
         (node->attributes.conv.groups > 1 &&

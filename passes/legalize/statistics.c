@@ -15,6 +15,14 @@ static struct node *statistic(struct graph *graph, enum op op, struct node *x, i
     return widen(build_reduce(graph, op, x, axes));
 }
 
+static struct node *plain_mean(struct graph *graph, struct node *x, int64_t axes)
+{
+    struct node *sum = statistic(graph, OP_REDUCE_SUM, x, axes);
+    return sum ? build_with_scalar(graph, OP_MUL, sum,
+                                   (double)type_count(&sum->type) / (double)type_count(&x->type))
+               : NULL;
+}
+
 static struct node *spell_normalize(struct graph *graph, struct node *node, void *context)
 {
     (void)context;
@@ -27,7 +35,10 @@ static struct node *spell_normalize(struct graph *graph, struct node *node, void
         spread = statistic(graph, OP_VARIANCE, x, axes);
         x = build_binary(graph, OP_SUB, x, mean);
     } else {
-        spread = statistic(graph, OP_MEAN, widen(build_binary(graph, OP_MUL, x, x)), axes);
+        /* Squares do not cancel, so one sum is exact enough. A backward pass shares the mean. */
+        struct node *squares = widen(build_binary(graph, OP_MUL, x, x));
+        spread = graph_has_gradients(graph) ? statistic(graph, OP_MEAN, squares, axes)
+                                            : plain_mean(graph, squares, axes);
     }
     struct node *scale = build_unary(
         graph, OP_RSQRT, build_with_scalar(graph, OP_ADD, spread, node->attributes.normalize.epsilon));
@@ -35,14 +46,6 @@ static struct node *spell_normalize(struct graph *graph, struct node *node, void
     if (result)
         result->type.dtype = node->type.dtype;
     return result;
-}
-
-static struct node *plain_mean(struct graph *graph, struct node *x, int64_t axes)
-{
-    struct node *sum = statistic(graph, OP_REDUCE_SUM, x, axes);
-    return sum ? build_with_scalar(graph, OP_MUL, sum,
-                                   (double)type_count(&sum->type) / (double)type_count(&x->type))
-               : NULL;
 }
 
 static bool is_short_row(const struct graph *graph, const struct node *x, int64_t axes)

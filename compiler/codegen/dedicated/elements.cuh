@@ -1,5 +1,20 @@
 /* Elements of a type that a constant names. The numbers are those of `enum dtype`, which plans store. */
-enum { TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_F64, TYPE_I64, TYPE_I32, TYPE_I16, TYPE_I8, TYPE_U8, TYPE_BOOL };
+enum {
+    TYPE_F32,
+    TYPE_F16,
+    TYPE_BF16,
+    TYPE_F64,
+    TYPE_I64,
+    TYPE_I32,
+    TYPE_I16,
+    TYPE_I8,
+    TYPE_U8,
+    TYPE_BOOL,
+    TYPE_E4M3,
+    TYPE_E5M2,
+    TYPE_I4,
+    TYPE_U4
+};
 
 DEVICE float read_float(const void *tensor, int type, int at)
 {

@@ -4,6 +4,7 @@
 #include "compiler/codegen/dedicated/dedicated.h"
 #include "elements.cuh.h"
 #include "ir/recurrence.h"
+#include "pieces.cuh.h"
 #include "recurrence.cuh.h"
 #include "resident.cuh.h"
 #include "streamed.cuh.h"
@@ -147,7 +148,7 @@ static bool write_resident(struct job *job)
     write_numbers(&job->statements, (const int64_t *)&best,
                   offsetof(struct residence, clusters) / sizeof(int64_t));
     text_format(&job->statements, "};\n    run_resident(shape, home, tensors);\n");
-    job->kernel.libraries[3] = resident_cuh;
+    job->kernel.libraries[4] = resident_cuh;
     job->kernel.blocks = (uint32_t)(best.clusters * best.cluster);
     job->kernel.cluster = best.cluster > 1 ? (uint32_t)best.cluster : 0;
     job->kernel.resident = 1;
@@ -229,7 +230,7 @@ static void write_streamed(struct job *job, struct dedicated_launches *launches)
                 real_bytes == 8 ? "double" : "float", scratch);
     text_format(&job->statements, plan.blocks ? "(unsigned *)p%zu, pool, BLOCK);\n" : "0, pool, BLOCK);\n",
                 scratch + 1);
-    job->kernel.libraries[3] = typed_library(job, streamed_cuh);
+    job->kernel.libraries[4] = typed_library(job, streamed_cuh);
     job->kernel.blocks = (uint32_t)(plan.blocks ? plan.blocks : plan.groups);
     job->kernel.resident = 2;
     job->kernel.pool_bytes = (int)round_up(16 + plan.splits * plan.split_stride * real_bytes, 16);
@@ -245,10 +246,11 @@ void generate_recurrent(const struct node *node, const struct kernel_context *co
     job.on_tensor_cores = recurrence_uses_tensor_cores(node);
     for (int i = 0; i <= node->n_inputs; i++)
         job.operands[i] = tensor_operand(i < node->n_inputs ? node->inputs[i] : node, i == node->n_inputs);
-    job.kernel = (struct kernel){.libraries = {elements_cuh, recurrence_cuh, typed_library(&job, cells_cuh)},
-                                 .operands = job.operands,
-                                 .n_operands = (size_t)node->n_inputs + 1,
-                                 .threads = THREADS};
+    job.kernel = (struct kernel){
+        .libraries = {elements_cuh, pieces_cuh, recurrence_cuh, typed_library(&job, cells_cuh)},
+        .operands = job.operands,
+        .n_operands = (size_t)node->n_inputs + 1,
+        .threads = THREADS};
     describe_recurrence(&job);
     if (!job.on_tensor_cores || !write_resident(&job))
         write_streamed(&job, launches);

@@ -68,6 +68,8 @@ struct emitter {
     struct value (*fetch)(struct emitter *emitter, const struct node *node, const struct place *place,
                           struct value condition);
     const char *operand_prefix;
+    /* For a schedule that keeps some nodes in shared memory. Gives no text for the others. */
+    struct value (*held)(struct emitter *emitter, const struct node *node, const struct position *position);
 };
 
 /* value.c */

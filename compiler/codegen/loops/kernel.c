@@ -2,6 +2,7 @@
  * blocks. */
 #include "compiler/codegen/loops/kernel.h"
 
+#include "compiler/codegen/loops/decoding.h"
 #include "compiler/codegen/loops/depthwise.h"
 #include "compiler/codegen/loops/members.h"
 #include "compiler/codegen/loops/walk.h"
@@ -15,7 +16,8 @@ static const char *parameter_type(const struct kernel_operand *operand)
                                                : "unsigned";
 }
 
-static const char *assemble(const struct operands *operands, const struct text *body, struct arena *arena)
+static const char *assemble(const struct operands *operands, const struct text *body, bool waits_itself,
+                            struct arena *arena)
 {
     struct text parameters = {0};
     for (size_t i = 0; i < operands->list.count; i++) {
@@ -26,8 +28,8 @@ static const char *assemble(const struct operands *operands, const struct text *
         text_format(&parameters, "%s%s%s *%sp%zu", i ? ", " : "", operand->written ? "" : "const ",
                     parameter_type(operand), constant ? "__restrict__ " : "", i);
     }
-    const char *text = arena_format(arena, "(%s)\n{\n    await_producers();\n%s}\n", text_string(&parameters),
-                                    text_string(body));
+    const char *text = arena_format(arena, "(%s)\n{\n%s%s}\n", text_string(&parameters),
+                                    waits_itself ? "" : "    await_producers();\n", text_string(body));
     text_release(&parameters);
     return text;
 }
@@ -65,10 +67,16 @@ struct kernel generate_kernel(const struct launch *launch, const struct kernel_c
     struct operands operands = {0};
     struct text body = {0};
     bool several = launch->groups.count > 1;
+    const struct node *first = launch->groups.items[0]->members.items[0].node;
     for (size_t i = 0; i < launch->groups.count; i++) {
         const struct group *group = launch->groups.items[i];
         if (is_tiled_depthwise(group->members.items[0].node) && !several && !context->is_stage) {
             write_depthwise(group, context, &operands, &kernel, &body);
+            continue;
+        }
+        if (has_decoding_kernel(first)) {
+            (is_matvec(first) ? write_matvec : write_cache_attention)(group, context, &operands, &kernel,
+                                                                      &body);
             continue;
         }
         struct tiling tiling = choose_tiling(group, several, context);
@@ -98,7 +106,8 @@ struct kernel generate_kernel(const struct launch *launch, const struct kernel_c
     if (several)
         kernel.schedule =
             arena_format(context->arena, "loop kernel: %zu tensors in one launch", launch->groups.count);
-    kernel.text = (context->is_stage ? assemble_stage : assemble)(&operands, &body, context->arena);
+    kernel.text = context->is_stage ? assemble_stage(&operands, &body, context->arena)
+                                    : assemble(&operands, &body, is_matvec(first), context->arena);
     kernel.n_operands = operands.list.count;
     kernel.operands =
         arena_copy(context->arena, operands.list.items, kernel.n_operands * sizeof *kernel.operands);

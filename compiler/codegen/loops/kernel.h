@@ -9,7 +9,7 @@
 /* The words that one kernel sets for the guard: a value is out of range, an input may be too small, or a
  * check has failed. In FLAG_TINY, input i has byte i % 4. */
 enum { FLAG_RANGE, FLAG_TINY, FLAG_CHECK, FLAGS_PER_SLOT = 4, FLAG_SLOT_BYTES = 16 };
-enum { STAGE_THREADS = 256, MOST_LIBRARIES = 4 };
+enum { STAGE_THREADS = 256, MOST_LIBRARIES = 5 };
 
 enum operand_role {
     OPERAND_TENSOR,   /* points at the node's first element */

@@ -218,6 +218,9 @@ static bool is_exp_of_narrow_difference(const struct node *node)
 static struct value compute(struct emitter *emitter, const struct node *node, const struct position *position)
 {
     struct writer *writer = &emitter->writer;
+    struct value held = emitter->held ? emitter->held(emitter, node, position) : (struct value){0};
+    if (held.text)
+        return held;
     if (node_class(node) == CLASS_VIEW) {
         struct position inner = view_position(writer, node, position);
         return node_value(emitter, node->inputs[0], &inner);

@@ -1,0 +1,332 @@
+/* The handwritten part of a matrix-vector kernel; matvec.c writes the rest. Follows pieces.cuh.
+ *
+ * The weights are [columns, depth] in memory. A tile is 16 columns, and a block's 8 warps take a few tiles
+ * and split the depth. In one step, lane 4 r + c loads a chunk of 16 bytes (32 of FP32) from each of the
+ * tile's columns r and r + 8, straight into registers. It fetches each chunk a round of steps ahead, and the
+ * first round before the previous kernel has ended. The block's rows of x are staged in shared memory, as
+ * vectors of 8. */
+enum { MATVEC_WARPS = 8, MOST_MATVEC_ROWS = 8, MOST_MATVEC_STEPS = 8 };
+enum { SCALE_SUMS, SCALE_HALVES, SCALE_FLOATS }; /* where the weights' scales are applied */
+
+struct matvec {
+    int rows, columns, depth; /* the rows are those of one block */
+    int partner;              /* a tile is two runs of 8 columns, this far apart */
+    int tiles, steps;         /* of a block, and of a round */
+    int staged, pitch;        /* elements of each row of x in shared memory, and between its rows */
+    int math;                 /* the type of x there; 16 bits use tensor cores */
+    int type, bits;           /* of the weights */
+    int scale_type, scaling;  /* the type is -1 without scales */
+    int scale_columns, group; /* how many columns, and how much of the depth, one scale serves */
+    int zero_type, zero;      /* the type is -1 where all scales have this zero point */
+};
+
+/* As loaded, since a conversion would wait for the load. */
+struct weight_chunk {
+    ALIGNED unsigned words[8];
+    unsigned scale, zero;
+};
+
+struct matvec_thread {
+    const char *weights[2], *scales, *zeros; /* the first are at its chunks of the first step */
+    int columns[2], first; /* the second is where its chunk of the first step starts along the depth */
+    struct weight_chunk chunks[MOST_MATVEC_STEPS][2];
+    float sums[2 * MOST_MATVEC_ROWS];
+};
+
+/* Arithmetic on the two FP16 values of a word. */
+#ifdef __CUDA_ARCH__
+DEVICE unsigned subtract_halves(unsigned a, unsigned b)
+{
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+DEVICE unsigned multiply_halves(unsigned a, unsigned b)
+{
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+DEVICE void prefetch_constant(const void *constant, int bytes, int thread)
+{
+    if (thread < (bytes + 127) / 128)
+        asm volatile("prefetch.global.L2 [%0];" : : "l"((const char *)constant + 128 * thread));
+}
+#else
+DEVICE unsigned subtract_halves(unsigned a, unsigned b)
+{
+    return to_f16(from_f16_pair(a, 0) - from_f16_pair(b, 0)) |
+           (unsigned)to_f16(from_f16_pair(a, 1) - from_f16_pair(b, 1)) << 16;
+}
+
+DEVICE unsigned multiply_halves(unsigned a, unsigned b)
+{
+    return to_f16(from_f16_pair(a, 0) * from_f16_pair(b, 0)) |
+           (unsigned)to_f16(from_f16_pair(a, 1) * from_f16_pair(b, 1)) << 16;
+}
+
+DEVICE void prefetch_constant(const void *constant, int bytes, int thread)
+{
+}
+#endif
+
+DEVICE unsigned pair_of(int type, float low, float high)
+{
+    return type == TYPE_BF16 ? to_bf16(low) | (unsigned)to_bf16(high) << 16
+                             : to_f16(low) | (unsigned)to_f16(high) << 16;
+}
+
+DEVICE int chunk_vectors(struct matvec shape)
+{
+    return shape.bits < 16 ? 16 / shape.bits : 1;
+}
+
+DEVICE int step_depth(struct matvec shape)
+{
+    return 32 * chunk_vectors(shape);
+}
+
+DEVICE int round_depth(struct matvec shape)
+{
+    return MATVEC_WARPS / shape.tiles * shape.steps * step_depth(shape);
+}
+
+/* `slot` counts through the 16 columns of each tile. */
+DEVICE int column_of_slot(struct matvec shape, unsigned slot)
+{
+    unsigned pair = slot / 16 * 8 + slot % 8, partner = shape.partner;
+    return (int)((pair / partner * 2 + slot / 8 % 2) * partner + pair % partner);
+}
+
+DEVICE unsigned slot_of_column(struct matvec shape, unsigned column)
+{
+    unsigned partner = shape.partner, pair = column / partner / 2 * partner + column % partner;
+    return pair / 8 * 16 + column / partner % 2 * 8 + pair % 8;
+}
+
+DEVICE int scale_index(struct matvec shape, unsigned column, unsigned k)
+{
+    return (int)(column / shape.scale_columns * (shape.depth / shape.group) + k / shape.group);
+}
+
+DEVICE int has_packed_zeros(struct matvec shape)
+{
+    return shape.zero_type == TYPE_I4 || shape.zero_type == TYPE_U4;
+}
+
+DEVICE void fetch_scale(struct matvec shape, const struct matvec_thread *own, struct weight_chunk *chunk,
+                        int at)
+{
+    chunk->scale = 0;
+    if (shape.scale_type == TYPE_F32)
+        LOAD_IF(4, &chunk->scale, own->scales + 4 * (i64)at, 0, 1);
+    else
+        LOAD_IF(2, &chunk->scale, own->scales + 2 * (i64)at, 0, 1);
+    if (shape.zero_type >= 0)
+        chunk->zero = ((const unsigned char *)own->zeros)[has_packed_zeros(shape) ? at / 2 : at];
+}
+
+/* Past the depth a chunk is zeros, with the last scale. */
+DEVICE void fetch_step(struct matvec shape, struct matvec_thread *own, int round, int step)
+{
+    int k = own->first + round * round_depth(shape) + step * step_depth(shape), inside = k < shape.depth;
+    int bytes = round * (round_depth(shape) / 8 * shape.bits) + step * (step_depth(shape) / 8 * shape.bits);
+    FOR_UNROLLED (half, 2) {
+        struct weight_chunk *chunk = &own->chunks[step][half];
+        const char *from = own->weights[half] + bytes;
+        EACH (8)
+            chunk->words[l] = 0;
+        LOAD_IF(16, chunk->words, from, 0, inside);
+        if (shape.bits == 32)
+            LOAD_IF(16, chunk->words + 4, from, 16, inside);
+        if (shape.scaling != SCALE_SUMS)
+            fetch_scale(shape, own, chunk,
+                        scale_index(shape, own->columns[half], lesser(k, shape.depth - 1)));
+    }
+}
+
+/* Reads only constants. `block` counts along the columns. */
+DEVICE void start_matvec(struct matvec shape, struct matvec_thread *own, int block, const void *weights,
+                         const void *scales, const void *zeros)
+{
+    int warp = THREAD / 32, splits = MATVEC_WARPS / shape.tiles, tile = block * shape.tiles + warp / splits;
+    own->scales = (const char *)scales;
+    own->zeros = (const char *)zeros;
+    own->first = warp % splits * shape.steps * step_depth(shape) + THREAD % 4 * 8 * chunk_vectors(shape);
+    EACH (2) {
+        own->columns[l] =
+            lesser(column_of_slot(shape, 16 * tile + 8 * l + THREAD % 32 / 4), shape.columns - 1);
+        own->weights[l] =
+            (const char *)weights + ((u64)own->columns[l] * shape.depth + own->first) * shape.bits / 8;
+    }
+    EACH (2 * MOST_MATVEC_ROWS)
+        own->sums[l] = 0;
+    FOR_UNROLLED (step, MOST_MATVEC_STEPS)
+        if (step < shape.steps)
+            fetch_step(shape, own, 0, step);
+    EACH (2)
+        if (shape.scale_type >= 0 && shape.scaling == SCALE_SUMS)
+            fetch_scale(shape, own, &own->chunks[0][l], scale_index(shape, own->columns[l], 0));
+}
+
+/* Narrow weights leave their word in pairs that are half a word apart, so x takes the same order. Within a
+ * step, the vectors that the lanes read together lie side by side. */
+DEVICE void stage_vector(struct matvec shape, void *staged, int row, unsigned vector, const float *values)
+{
+    unsigned each = chunk_vectors(shape), in_word = 2 * each;
+    int at = row * shape.pitch + 8 * (vector / (4 * each) * 4 * each + vector % each * 4 + vector / each % 4);
+    ALIGNED float ordered[8];
+    ALIGNED unsigned pairs[4];
+    EACH (8)
+        ordered[l] = values[l / in_word * in_word + l % in_word / 2 + l % 2 * each];
+    if (shape.math == TYPE_F32) {
+        MOVE(16, (float *)staged + at, ordered);
+        MOVE(16, (float *)staged + at + 4, ordered + 4);
+        return;
+    }
+    EACH (4)
+        pairs[l] = pair_of(shape.math, ordered[2 * l], ordered[2 * l + 1]);
+    MOVE(16, (f16 *)staged + at, pairs);
+}
+
+DEVICE float scale_of(struct matvec shape, const struct weight_chunk *chunk)
+{
+    float scale = shape.scale_type == TYPE_F32   ? float_from_bits(chunk->scale)
+                  : shape.scale_type == TYPE_F16 ? from_f16_pair(chunk->scale, 0)
+                                                 : from_bf16_pair(chunk->scale, 0);
+    return shape.type == TYPE_E4M3 ? 256 * scale : scale;
+}
+
+DEVICE int zero_of(struct matvec shape, const struct weight_chunk *chunk, int at)
+{
+    if (shape.zero_type < 0)
+        return shape.zero;
+    int zero = (int)(has_packed_zeros(shape) ? chunk->zero >> at % 2 * 4 & 15 : chunk->zero);
+    return shape.zero_type == TYPE_I4   ? (zero ^ 8) - 8
+           : shape.zero_type == TYPE_I8 ? (zero ^ 128) - 128
+                                        : zero;
+}
+
+/* Two narrow weights less their zero point, exactly, in FP16. An integer goes into the last bits of 1024,
+ * which spares a conversion. E4M3 keeps its bits, and so comes out 256 times too small. */
+DEVICE unsigned exact_pair(struct matvec shape, unsigned word, int pair, int zero)
+{
+    if (shape.type == TYPE_E4M3 || shape.type == TYPE_E5M2) {
+        word <<= 8 - 8 * pair;
+        return shape.type == TYPE_E5M2 ? word & 0xFF00FF00u
+                                       : (word & 0x80008000u) | (word >> 1 & 0x3F803F80u);
+    }
+    unsigned mask = shape.bits == 4 ? 0x000F000Fu : 0x00FF00FFu;
+    unsigned origin = 0x6400 + (shape.type == TYPE_I4 ? 8 : shape.type == TYPE_I8 ? 128 : 0);
+    return subtract_halves((word >> pair * shape.bits & mask) ^ origin * 0x10001u,
+                           (origin + zero) * 0x10001u);
+}
+
+/* Eight of a chunk's weights, as pairs of the type of x, and as floats. The caller uses one or the other. */
+DEVICE void widen_vector(struct matvec shape, const struct weight_chunk *chunk, int vector, int zero,
+                         unsigned *pairs, float *floats)
+{
+    int each = chunk_vectors(shape);
+    float scale = shape.scaling == SCALE_SUMS ? 1 : scale_of(shape, chunk);
+    EACH (4) {
+        unsigned pair = shape.bits >= 16
+                            ? chunk->words[l]
+                            : exact_pair(shape, chunk->words[(4 * vector + l) / each], l % each, zero);
+        FOR_UNROLLED (i, 2)
+            floats[2 * l + i] = shape.type == TYPE_F32    ? float_from_bits(chunk->words[2 * l + i])
+                                : shape.type == TYPE_BF16 ? from_bf16_pair(pair, i)
+                                                          : from_f16_pair(pair, i) * scale;
+        if (shape.scaling == SCALE_HALVES)
+            pair = multiply_halves(pair, to_f16(scale) * 0x10001u);
+        else if (shape.bits < 16 && (shape.math == TYPE_BF16 || shape.scaling == SCALE_FLOATS))
+            pair = pair_of(shape.math, floats[2 * l], floats[2 * l + 1]);
+        pairs[l] = pair;
+    }
+}
+
+/* `at` is the lane's place in a staged row, and `k` its place in the whole depth. */
+DEVICE void multiply_vector(struct matvec shape, struct matvec_thread *own, int step, int vector,
+                            const void *staged, int at, int k)
+{
+    struct piece piece;
+    float weights[2][8];
+    FOR_UNROLLED (half, 2) {
+        int scale = scale_index(shape, own->columns[half], lesser(k, shape.depth - 1));
+        int zero = zero_of(shape, &own->chunks[shape.scaling == SCALE_SUMS ? 0 : step][half], scale);
+        unsigned pairs[4];
+        widen_vector(shape, &own->chunks[step][half], vector, zero, pairs, weights[half]);
+        EACH (4)
+            piece.words[2 * l + half] = pairs[l];
+    }
+    if (shape.math != TYPE_F32) {
+        ALIGNED unsigned x[4];
+        MOVE(16, x, (const f16 *)staged + lesser(THREAD % 32 / 4, shape.rows - 1) * shape.pitch + at);
+        multiply_piece(shape.math, own->sums, piece, x);
+        return;
+    }
+    FOR_UNROLLED (row, MOST_MATVEC_ROWS) {
+        ALIGNED float x[8];
+        if (row >= shape.rows)
+            continue;
+        MOVE(16, x, (const float *)staged + row * shape.pitch + at);
+        MOVE(16, x + 4, (const float *)staged + row * shape.pitch + at + 4);
+        EACH (16)
+            own->sums[2 * row + l % 2] += weights[l % 2][l / 2] * x[l / 2];
+    }
+}
+
+/* Multiplies by the part of x that is staged, which starts at `start`. */
+DEVICE void multiply_staged(struct matvec shape, struct matvec_thread *own, const void *staged, int start)
+{
+    int lane_depth = THREAD % 4 * 8 * chunk_vectors(shape);
+    int end = lesser(start + shape.staged, shape.depth);
+    UNROLL_1 for (int round = start / round_depth(shape); round * round_depth(shape) < end; round++)
+    {
+        FOR_UNROLLED (step, MOST_MATVEC_STEPS) {
+            if (step >= shape.steps)
+                continue;
+            int k = own->first + round * round_depth(shape) + step * step_depth(shape);
+            FOR_UNROLLED (vector, 4)
+                if (vector < chunk_vectors(shape))
+                    multiply_vector(shape, own, step, vector, staged,
+                                    k - lane_depth - start + 32 * vector + THREAD % 4 * 8, k);
+            if (round_depth(shape) < shape.depth)
+                fetch_step(shape, own, round + 1, step);
+        }
+    }
+}
+
+/* Leaves each warp's sums in `parts`, which is [warp, row, 16]. */
+DEVICE void leave_sums(struct matvec shape, struct matvec_thread *own, float *parts)
+{
+    FOR_UNROLLED (half, 2) {
+        float *column = parts + THREAD / 32 * shape.rows * 16 + 8 * half + THREAD % 32 / 4;
+        float scale =
+            shape.scale_type >= 0 && shape.scaling == SCALE_SUMS ? scale_of(shape, &own->chunks[0][half]) : 1;
+        EACH (2)
+            if (shape.math != TYPE_F32 && THREAD % 4 * 2 + l < shape.rows)
+                column[16 * (THREAD % 4 * 2 + l)] = own->sums[2 * half + l] * scale;
+        FOR_UNROLLED (row, MOST_MATVEC_ROWS) {
+            if (shape.math != TYPE_F32 || row >= shape.rows)
+                continue;
+            float sum = own->sums[2 * row + half];
+            sum += shuffle_float(sum, 1);
+            sum += shuffle_float(sum, 2);
+            if (THREAD % 4 == 0)
+                column[16 * row] = sum * scale;
+        }
+    }
+}
+
+/* One of the block's results. Any other row and column give junk, but stay inside `parts`. */
+DEVICE float matvec_result(struct matvec shape, const float *parts, unsigned row, unsigned column)
+{
+    unsigned slot = slot_of_column(shape, column), splits = MATVEC_WARPS / shape.tiles;
+    const float *part =
+        parts + (slot / 16 % shape.tiles * splits * shape.rows + row % shape.rows) * 16 + slot % 16;
+    float sum = part[0];
+    FOR_UNROLLED (split, MATVEC_WARPS)
+        if (split && split < (int)splits)
+            sum += part[split * shape.rows * 16];
+    return sum;
+}
