@@ -161,7 +161,7 @@ DEVICE void multiply_resident(struct recurrence shape, struct residence home, co
                     MOVE(16, piece.words + 4 * l, shared_piece(home, memory, number, l));
             else
                 piece = load_own_piece(shape, home, matrix, direction, rank, number);
-            multiply_piece(shape.matrix_type, sums[tile], piece, entries);
+            multiply_piece(shape.matrix_type, sums[tile], piece, entries, 8);
         }
     }
     float *table = (float *)(memory + home.sums_at) + split * home.rows * home.sum_stride;

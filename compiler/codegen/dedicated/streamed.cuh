@@ -135,7 +135,7 @@ DEVICE void TYPED(multiply_pieces)(struct recurrence shape, struct streaming pla
                  (const f16 *)TYPED(vector_of)(shape, plan, scratch, round, first.direction, row) +
                      32 * chunk + THREAD % 4 * 8);
             FOR_UNROLLED (tile, STREAMED_TILES)
-                multiply_piece(shape.matrix_type, sums[tile][octet], pieces[tile], entries);
+                multiply_piece(shape.matrix_type, sums[tile][octet], pieces[tile], entries, 8);
         }
     }
     FOR_UNROLLED (tile, STREAMED_TILES)

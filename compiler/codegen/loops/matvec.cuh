@@ -33,6 +33,13 @@ struct matvec_thread {
     float sums[2 * MOST_MATVEC_ROWS];
 };
 
+/* The host's compiler must see the shape's constants too, or it tests them for every weight. */
+#ifdef __CUDA_ARCH__
+#define INLINED DEVICE
+#else
+#define INLINED DEVICE __attribute__((always_inline))
+#endif
+
 /* Arithmetic on the two FP16 values of a word. */
 #ifdef __CUDA_ARCH__
 DEVICE unsigned subtract_halves(unsigned a, unsigned b)
@@ -70,52 +77,52 @@ DEVICE void prefetch_constant(const void *constant, int bytes, int thread)
 }
 #endif
 
-DEVICE unsigned pair_of(int type, float low, float high)
+INLINED unsigned pair_of(int type, float low, float high)
 {
     return type == TYPE_BF16 ? to_bf16(low) | (unsigned)to_bf16(high) << 16
                              : to_f16(low) | (unsigned)to_f16(high) << 16;
 }
 
-DEVICE int chunk_vectors(struct matvec shape)
+INLINED int chunk_vectors(struct matvec shape)
 {
     return shape.bits < 16 ? 16 / shape.bits : 1;
 }
 
-DEVICE int step_depth(struct matvec shape)
+INLINED int step_depth(struct matvec shape)
 {
     return 32 * chunk_vectors(shape);
 }
 
-DEVICE int round_depth(struct matvec shape)
+INLINED int round_depth(struct matvec shape)
 {
     return MATVEC_WARPS / shape.tiles * shape.steps * step_depth(shape);
 }
 
 /* `slot` counts through the 16 columns of each tile. */
-DEVICE int column_of_slot(struct matvec shape, unsigned slot)
+INLINED int column_of_slot(struct matvec shape, unsigned slot)
 {
     unsigned pair = slot / 16 * 8 + slot % 8, partner = shape.partner;
     return (int)((pair / partner * 2 + slot / 8 % 2) * partner + pair % partner);
 }
 
-DEVICE unsigned slot_of_column(struct matvec shape, unsigned column)
+INLINED unsigned slot_of_column(struct matvec shape, unsigned column)
 {
     unsigned partner = shape.partner, pair = column / partner / 2 * partner + column % partner;
     return pair / 8 * 16 + column / partner % 2 * 8 + pair % 8;
 }
 
-DEVICE int scale_index(struct matvec shape, unsigned column, unsigned k)
+INLINED int scale_index(struct matvec shape, unsigned column, unsigned k)
 {
     return (int)(column / shape.scale_columns * (shape.depth / shape.group) + k / shape.group);
 }
 
-DEVICE int has_packed_zeros(struct matvec shape)
+INLINED int has_packed_zeros(struct matvec shape)
 {
     return shape.zero_type == TYPE_I4 || shape.zero_type == TYPE_U4;
 }
 
-DEVICE void fetch_scale(struct matvec shape, const struct matvec_thread *own, struct weight_chunk *chunk,
-                        int at)
+INLINED void fetch_scale(struct matvec shape, const struct matvec_thread *own, struct weight_chunk *chunk,
+                         int at)
 {
     chunk->scale = 0;
     if (shape.scale_type == TYPE_F32)
@@ -127,7 +134,7 @@ DEVICE void fetch_scale(struct matvec shape, const struct matvec_thread *own, st
 }
 
 /* Past the depth a chunk is zeros, with the last scale. */
-DEVICE void fetch_step(struct matvec shape, struct matvec_thread *own, int round, int step)
+INLINED void fetch_step(struct matvec shape, struct matvec_thread *own, int round, int step)
 {
     int k = own->first + round * round_depth(shape) + step * step_depth(shape), inside = k < shape.depth;
     int bytes = round * (round_depth(shape) / 8 * shape.bits) + step * (step_depth(shape) / 8 * shape.bits);
@@ -146,8 +153,8 @@ DEVICE void fetch_step(struct matvec shape, struct matvec_thread *own, int round
 }
 
 /* Reads only constants. `block` counts along the columns. */
-DEVICE void start_matvec(struct matvec shape, struct matvec_thread *own, int block, const void *weights,
-                         const void *scales, const void *zeros)
+INLINED void start_matvec(struct matvec shape, struct matvec_thread *own, int block, const void *weights,
+                          const void *scales, const void *zeros)
 {
     int warp = THREAD / 32, splits = MATVEC_WARPS / shape.tiles, tile = block * shape.tiles + warp / splits;
     own->scales = (const char *)scales;
@@ -171,7 +178,7 @@ DEVICE void start_matvec(struct matvec shape, struct matvec_thread *own, int blo
 
 /* Narrow weights leave their word in pairs that are half a word apart, so x takes the same order. Within a
  * step, the vectors that the lanes read together lie side by side. */
-DEVICE void stage_vector(struct matvec shape, void *staged, int row, unsigned vector, const float *values)
+INLINED void stage_vector(struct matvec shape, void *staged, int row, unsigned vector, const float *values)
 {
     unsigned each = chunk_vectors(shape), in_word = 2 * each;
     int at = row * shape.pitch + 8 * (vector / (4 * each) * 4 * each + vector % each * 4 + vector / each % 4);
@@ -189,7 +196,7 @@ DEVICE void stage_vector(struct matvec shape, void *staged, int row, unsigned ve
     MOVE(16, (f16 *)staged + at, pairs);
 }
 
-DEVICE float scale_of(struct matvec shape, const struct weight_chunk *chunk)
+INLINED float scale_of(struct matvec shape, const struct weight_chunk *chunk)
 {
     float scale = shape.scale_type == TYPE_F32   ? float_from_bits(chunk->scale)
                   : shape.scale_type == TYPE_F16 ? from_f16_pair(chunk->scale, 0)
@@ -197,7 +204,7 @@ DEVICE float scale_of(struct matvec shape, const struct weight_chunk *chunk)
     return shape.type == TYPE_E4M3 ? 256 * scale : scale;
 }
 
-DEVICE int zero_of(struct matvec shape, const struct weight_chunk *chunk, int at)
+INLINED int zero_of(struct matvec shape, const struct weight_chunk *chunk, int at)
 {
     if (shape.zero_type < 0)
         return shape.zero;
@@ -209,7 +216,7 @@ DEVICE int zero_of(struct matvec shape, const struct weight_chunk *chunk, int at
 
 /* Two narrow weights less their zero point, exactly, in FP16. An integer goes into the last bits of 1024,
  * which spares a conversion. E4M3 keeps its bits, and so comes out 256 times too small. */
-DEVICE unsigned exact_pair(struct matvec shape, unsigned word, int pair, int zero)
+INLINED unsigned exact_pair(struct matvec shape, unsigned word, int pair, int zero)
 {
     if (shape.type == TYPE_E4M3 || shape.type == TYPE_E5M2) {
         word <<= 8 - 8 * pair;
@@ -223,8 +230,8 @@ DEVICE unsigned exact_pair(struct matvec shape, unsigned word, int pair, int zer
 }
 
 /* Eight of a chunk's weights, as pairs of the type of x, and as floats. The caller uses one or the other. */
-DEVICE void widen_vector(struct matvec shape, const struct weight_chunk *chunk, int vector, int zero,
-                         unsigned *pairs, float *floats)
+INLINED void widen_vector(struct matvec shape, const struct weight_chunk *chunk, int vector, int zero,
+                          unsigned *pairs, float *floats)
 {
     int each = chunk_vectors(shape);
     float scale = shape.scaling == SCALE_SUMS ? 1 : scale_of(shape, chunk);
@@ -245,8 +252,8 @@ DEVICE void widen_vector(struct matvec shape, const struct weight_chunk *chunk, 
 }
 
 /* `at` is the lane's place in a staged row, and `k` its place in the whole depth. */
-DEVICE void multiply_vector(struct matvec shape, struct matvec_thread *own, int step, int vector,
-                            const void *staged, int at, int k)
+INLINED void multiply_vector(struct matvec shape, struct matvec_thread *own, int step, int vector,
+                             const void *staged, int at, int k)
 {
     struct piece piece;
     float weights[2][8];
@@ -261,7 +268,7 @@ DEVICE void multiply_vector(struct matvec shape, struct matvec_thread *own, int 
     if (shape.math != TYPE_F32) {
         ALIGNED unsigned x[4];
         MOVE(16, x, (const f16 *)staged + lesser(THREAD % 32 / 4, shape.rows - 1) * shape.pitch + at);
-        multiply_piece(shape.math, own->sums, piece, x);
+        multiply_piece(shape.math, own->sums, piece, x, shape.rows);
         return;
     }
     FOR_UNROLLED (row, MOST_MATVEC_ROWS) {
@@ -276,7 +283,7 @@ DEVICE void multiply_vector(struct matvec shape, struct matvec_thread *own, int 
 }
 
 /* Multiplies by the part of x that is staged, which starts at `start`. */
-DEVICE void multiply_staged(struct matvec shape, struct matvec_thread *own, const void *staged, int start)
+INLINED void multiply_staged(struct matvec shape, struct matvec_thread *own, const void *staged, int start)
 {
     int lane_depth = THREAD % 4 * 8 * chunk_vectors(shape);
     int end = lesser(start + shape.staged, shape.depth);
@@ -297,7 +304,7 @@ DEVICE void multiply_staged(struct matvec shape, struct matvec_thread *own, cons
 }
 
 /* Leaves each warp's sums in `parts`, which is [warp, row, 16]. */
-DEVICE void leave_sums(struct matvec shape, struct matvec_thread *own, float *parts)
+INLINED void leave_sums(struct matvec shape, struct matvec_thread *own, float *parts)
 {
     FOR_UNROLLED (half, 2) {
         float *column = parts + THREAD / 32 * shape.rows * 16 + 8 * half + THREAD % 32 / 4;
@@ -319,7 +326,7 @@ DEVICE void leave_sums(struct matvec shape, struct matvec_thread *own, float *pa
 }
 
 /* One of the block's results. Any other row and column give junk, but stay inside `parts`. */
-DEVICE float matvec_result(struct matvec shape, const float *parts, unsigned row, unsigned column)
+INLINED float matvec_result(struct matvec shape, const float *parts, unsigned row, unsigned column)
 {
     unsigned slot = slot_of_column(shape, column), splits = MATVEC_WARPS / shape.tiles;
     const float *part =
