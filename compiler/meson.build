@@ -55,6 +55,7 @@ compiler_sources = files(
   'codegen/mma/mma_problem.c',
   'codegen/mma/mma_tiling.c',
   'codegen/nvrtc.c',
+  'codegen/pairs.c',
   'codegen/template.c',
   'codegen/wgmma/wgmma.c',
   'codegen/wgmma/wgmma_filter.c',

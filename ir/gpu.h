@@ -19,6 +19,7 @@ enum gpu_feature {
     GPU_TMA = 1 << 4,
     GPU_DEPENDENT_LAUNCH = 1 << 5, /* programmatic dependent launch */
     GPU_WGMMA = 1 << 6,            /* code that uses it runs on that architecture alone */
+    GPU_FP8 = 1 << 7,              /* tensor cores that take E4M3 */
 };
 
 struct gpu {

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *const precision_names[] = {"auto", "fp32", "tf32", "fp16", "bf16"};
+static const char *const precision_names[] = {"auto", "fp32", "tf32", "fp16", "bf16", "fp8", "int8"};
 
 const char *precision_name(enum precision precision)
 {
@@ -215,6 +215,13 @@ bool node_passes_gradients(const struct node *node)
     case OP_ROUND: return false;
     default: return dtype_is_float(node->type.dtype) && type_count(&node->type);
     }
+}
+
+struct fused_operands node_operands(const struct node *node)
+{
+    bool is_conv = node->op == OP_CONV;
+    return with_rescale(fused_operands(node_epilogue(node), is_conv && node->attributes.conv.has_prologue),
+                        is_conv ? node->attributes.conv.has_rescale : node->attributes.matmul.has_rescale);
 }
 
 struct contraction_epilogue *node_epilogue(const struct node *node)

@@ -7,7 +7,17 @@
 
 enum { MAX_NODES = 1000000 };
 
-enum precision { PRECISION_AUTO, PRECISION_FP32, PRECISION_TF32, PRECISION_FP16, PRECISION_BF16 };
+/* No layer is pinned to FP8, and INT8 is only ever a contraction's `math`. */
+enum precision {
+    PRECISION_AUTO,
+    PRECISION_FP32,
+    PRECISION_TF32,
+    PRECISION_FP16,
+    PRECISION_BF16,
+    PRECISION_FP8,
+    PRECISION_INT8
+};
+enum { PRECISION_COUNT = PRECISION_INT8 + 1 };
 
 const char *precision_name(enum precision precision); /* "auto", "fp32", ... */
 bool precision_parse(const char *name, enum precision *precision);
@@ -55,6 +65,7 @@ struct node {
     bool in_place;                     /* a concat whose operands are written straight into its buffer */
     bool in_loop_kernel;               /* a contraction computed by plain loops, without tensor cores */
     bool fits_fp16;                    /* proved to stay in FP16's range, so the guard need not watch it */
+    double largest_input;              /* on the sample, of a contraction whose math is FP8 */
     const char *reasons;               /* why, in lines of text for `mpc explain`; may be NULL */
     const struct layer_list *absorbed; /* other layers whose work it has taken over, latest first */
 
@@ -168,6 +179,15 @@ static inline bool node_is_live_weight(const struct node *node)
     return node->op == OP_STATE || node->role == INPUT_PARAMETER;
 }
 
+/* A conv or matmul of 8-bit codes. */
+static inline bool node_has_8_bits(const struct node *node)
+{
+    if (node->op != OP_MATMUL && (node->op != OP_CONV || node->attributes.conv.groups != 1))
+        return false;
+    enum dtype x = node->inputs[0]->type.dtype, w = node->inputs[1]->type.dtype;
+    return w == DTYPE_I8 ? x == DTYPE_I8 || x == DTYPE_U8 : w == DTYPE_E4M3 && x == w;
+}
+
 /* True of every leaf but a literal constant. */
 static inline bool node_needs_name(const struct node *node)
 {
@@ -181,6 +201,8 @@ bool node_order_is_valid(const struct node *node);
 bool node_passes_gradients(const struct node *node);
 /* NULL unless the node is a conv or a matmul. */
 struct contraction_epilogue *node_epilogue(const struct node *node);
+/* Where the operands of such a node stand. */
+struct fused_operands node_operands(const struct node *node);
 /* The positions of the optional operands of an attention or attention_backward; 0 for one that is absent. */
 int attention_bias_index(const struct node *node);
 int attention_offset_index(const struct node *node);

@@ -159,6 +159,10 @@ static bool infer_dtype(const struct rule *rule)
     const struct node *node = rule->node;
     if (node->op == OP_QUANTIZE || node->op == OP_DEQUANTIZE)
         return quantization_dtype(rule);
+    if (node_has_8_bits(node) && node->n_inputs == 2 && rule_operand(rule, 1)->dtype == DTYPE_I8) {
+        rule->result->dtype = DTYPE_I32;
+        return true;
+    }
     if (node->op == OP_WHERE && rule_operand(rule, 0)->dtype != DTYPE_BOOL)
         return rule_refuse(rule, "the condition must be boolean, not %s", NAME(rule_operand(rule, 0)));
     if (takes_indices(node) && !dtype_is_integer(rule_operand(rule, 1)->dtype))
@@ -169,6 +173,8 @@ static bool infer_dtype(const struct rule *rule)
         rule->result->dtype = node->type.dtype;
     else if (op_table[node->op].result == RESULT_BOOL)
         rule->result->dtype = DTYPE_BOOL;
+    else if (node_has_8_bits(node))
+        rule->result->dtype = dtype_promote(rule->result->dtype, DTYPE_F32);
     return true;
 }
 

@@ -18,11 +18,12 @@ static bool check_epilogue(const struct rule *rule, const struct contraction_epi
     if ((uint64_t)epilogue->has_bias > 1 || (uint64_t)epilogue->has_residual > 1 ||
         (uint64_t)epilogue->activation > CONTRACTION_GELU_TANH)
         return rule_refuse(rule, "the epilogue is not valid");
-    struct fused_operands at =
-        fused_operands(epilogue, rule->node->op == OP_CONV && rule->node->attributes.conv.has_prologue);
+    struct fused_operands at = node_operands(rule->node);
     if (rule->node->n_inputs != at.n_inputs)
         return rule_refuse(rule, "takes %d operands with this epilogue, not %d", at.n_inputs,
                            rule->node->n_inputs);
+    if (at.rescale && rule_operand(rule, at.rescale)->rank)
+        return rule_refuse(rule, "rescales by a scalar, not by %s", NAME(rule_operand(rule, at.rescale)));
     for (int i = at.scale; at.scale && i <= at.shift; i++)
         if (rule_operand(rule, i)->rank != 1 ||
             rule_operand(rule, i)->dims[0] != rule_operand(rule, 0)->dims[1])
@@ -72,7 +73,7 @@ static bool conv_gradient_shape(const struct rule *rule, const struct type *x, c
     const struct contraction_epilogue *epilogue = &rule->node->attributes.conv.epilogue;
     struct type y = {0};
     if (epilogue->has_bias || epilogue->has_residual || epilogue->activation ||
-        rule->node->attributes.conv.has_prologue)
+        rule->node->attributes.conv.has_prologue || rule->node->attributes.conv.has_rescale)
         return rule_refuse(rule, "takes no epilogue");
     if (!rule_given_shape(rule) || !convolve(rule, x, w, &y))
         return false;

@@ -129,10 +129,12 @@ union attributes {
         int64_t has_prologue;
         /* If not 0, each group is this many of the model's, under block-diagonal weights. */
         int64_t joined;
+        int64_t has_rescale; /* the last operand is a scalar, which multiplies the accumulators */
     } conv;
     struct {
         struct contraction_epilogue epilogue;
         int64_t is_matvec; /* a matrix-vector kernel computes it */
+        int64_t has_rescale;
     } matmul;
     struct {
         double scale;

@@ -36,7 +36,7 @@ static bool check_structure(struct verifier *verifier, const struct node *node, 
         return broken(verifier, "this %s is numbered %d", op_table[node->op].name, node->id);
     if ((unsigned)node->type.dtype >= DTYPE_COUNT || !type_is_valid(&node->type))
         return broken(verifier, "this %s has no valid type", op_table[node->op].name);
-    if (!node->layer || (unsigned)node->math > PRECISION_BF16)
+    if (!node->layer || (unsigned)node->math >= PRECISION_COUNT)
         return broken(verifier, "this %s lacks a layer or a valid math", op_table[node->op].name);
     for (int i = 0; i < node->n_inputs; i++)
         if (!is_listed(verifier->graph, node->inputs[i]))

@@ -126,7 +126,9 @@ void preferred_order(const struct node *contraction, int index, bool channels_la
         /* Tensor cores read both operands along K. */
         if (index == 1 && rank == 2 && tensor->op == OP_CONSTANT)
             memcpy(order, (int8_t[]){1, 0}, 2);
-    } else if (rank == 4 && channels_last) {
+        else if (index == 1 && node_has_8_bits(contraction)) /* and with 8 bits in no other way */
+            memcpy(order + rank - 2, (int8_t[]){(int8_t)(rank - 1), (int8_t)(rank - 2)}, 2);
+    } else if (rank == 4 && (channels_last || node_has_8_bits(contraction))) {
         memcpy(order, (int8_t[]){0, 2, 3, 1}, 4);
     }
 }

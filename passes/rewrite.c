@@ -70,6 +70,7 @@ struct node *rebuild(struct graph *graph, const struct node *node, struct node *
     result->layer = node->layer;
     result->name = node->name;
     result->math = node->math;
+    result->largest_input = node->largest_input;
     result->in_loop_kernel = node->in_loop_kernel;
     result->reasons = node->reasons;
     result->absorbed = node->absorbed;

@@ -2,6 +2,7 @@
 #include "compiler/autotune/candidates.h"
 #include "compiler/select/generated.h"
 #include "compiler/select/heuristics.h"
+#include "runtime/plan/step_kind.h"
 
 #include <stdlib.h>
 
@@ -87,8 +88,11 @@ static void list(struct libraries *libraries, const struct plan_step *step,
         int rank = rank_in_family(&kernels, i), allowance = candidates->kernels_per_family;
         if (options->tune == TUNE_FAST)
             allowance = quick_allowance(kernels.list.items, kernel, step, candidates);
+        /* With 8 bits each family's best is tried, so that a step has a way to run where the others are
+         * wrong. */
+        bool is_reserve = rank == 0 && step_has_8_bits(step);
         if (rank < allowance && (uint64_t)kernel->launch.workspace_bytes <= step->workspace.size &&
-            !is_hopeless(kernel, kernels.list.items, step, options))
+            (is_reserve || !is_hopeless(kernel, kernels.list.items, step, options)))
             add_candidate(&(struct generated_details){*kernel, step, options}, rank, candidates);
     }
     free(kernels.list.items);

@@ -152,13 +152,16 @@ static void find_source(const struct sampling *sampling)
     contraction_index_at(&test->shapes.views[test->shapes.result], last_sample(test), index);
     test->source.offset = -1;
     test->source.infinity = 0;
-    for (int sign = 1; sign >= -1 && test->source.infinity == 0; sign -= 2) {
+    enum dtype dtype = contraction_operand_dtype(&test->shapes, 0);
+    for (int sign = 1; dtype_is_float(dtype) && sign >= -1 && test->source.infinity == 0; sign -= 2) {
         struct spike spike = {sampling->patterns, (double)sign * INFINITY, &test->source.offset};
         double result = contraction_element(sampling->step, index, read_with_spike, &spike);
         /* GELU of minus infinity may be NaN or 0. */
         if (step_epilogue(sampling->step).activation ? result == INFINITY : !isfinite(result))
             test->source.infinity = spike.value;
     }
+    if (dtype == DTYPE_E4M3) /* which has only NaN */
+        test->source.infinity = 0;
 }
 
 /* The source counts as one more sample, since it costs as much. */
@@ -199,7 +202,12 @@ static struct spread spread_of(const struct test_operands *test, const struct pl
         return (struct spread){log((double)attention->k.dims[2]), 0.25};
     if (contraction_views(step).roles[input] == VIEW_OFFSET)
         return (struct spread){0, 0}; /* as in all but a few rows */
-    if (input != SECOND_FACTOR)
+    if (contraction_views(step).roles[input] == VIEW_RESCALE)
+        return (struct spread){1 / sqrt((double)test->shapes.k), 0};
+    enum dtype dtype = contraction_operand_dtype(&test->shapes, input);
+    if (dtype_is_integer(dtype)) /* all over its range */
+        return (struct spread){dtype == DTYPE_U8 ? 128 : 0, 50};
+    if (input != SECOND_FACTOR || step_factors(step).has_rescale)
         return (struct spread){0, 1};
     if (step_is_attention(step))
         return (struct spread){0, fmin(1, 1 / (attention->scale * sqrt((double)attention->k.dims[3])))};
@@ -242,9 +250,14 @@ bool test_operands_reset(struct test_operands *test, uint64_t workspace_bytes, c
     return gpu_check(error, "clear a result", message);
 }
 
-/* A few times the rounding of one result. That of strict FP32 is below what TF32 gives. */
-static double tolerance(const struct contraction_math *math)
+/* A few times the rounding of one result. That of strict FP32 is below what TF32 gives. Integers are exact,
+ * while tensor cores keep only about 14 bits as they add products of FP8. */
+static double tolerance(const struct test_operands *test)
 {
+    const struct contraction_math *math = &test->shapes.math;
+    enum dtype factors = contraction_operand_dtype(&test->shapes, 0);
+    if (dtype_bits(factors) == 8)
+        return dtype_is_float(factors) ? 1e-2 : 0;
     return math->dtype == DTYPE_BF16 ? 2e-2 : math->dtype == DTYPE_F16 || math->allow_tf32 ? 4e-3 : 1e-4;
 }
 
@@ -254,7 +267,8 @@ static double sample_error(const struct test_operands *test, const unsigned char
     convert(values, DTYPE_F64, stored, result_dtype(test), test->n_samples);
     for (int64_t i = 0; i < test->n_samples; i++) {
         bool untouched = !memcmp(stored + i * element_bytes(test), &(int32_t){-1}, element_bytes(test));
-        if (untouched != (test->expected[i].kind == SAMPLE_UNTOUCHED))
+        bool could_be_result = result_dtype(test) == DTYPE_I32; /* the poison is −1 there */
+        if (test->expected[i].kind == SAMPLE_UNTOUCHED ? !untouched : untouched && !could_be_result)
             return INFINITY;
         if (test->expected[i].kind == SAMPLE_VALUE) {
             double expected = test->expected[i].value;
@@ -277,7 +291,7 @@ bool test_operands_check(struct test_operands *test, cudaStream_t stream, char *
     if (!gpu_check(error ? error : cudaStreamSynchronize(stream), "finish a run", message))
         return false;
     double relative = sample_error(test, (const unsigned char *)stored);
-    if (relative <= tolerance(&test->shapes.math))
+    if (relative <= tolerance(test))
         return true;
     test->found_wrong = true;
     snprintf(message, STEP_MESSAGE_BYTES, "its result is wrong: a relative error of %.2g", relative);

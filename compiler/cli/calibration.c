@@ -52,11 +52,13 @@ bool session_samples(struct session *session, struct calibration_request *reques
         arena_copy(&session->arena, options->command == COMMAND_TRAIN ? inputs->values : inputs->files,
                    inputs->count * sizeof *samples);
     *request = (struct calibration_request){samples};
+    bool fp8 = options->precision == PRECISION_FP8;
+    request->aim = fp8 && options->tolerance.given ? options->tolerance.value : 0;
     if (!options->calibration.count)
         return true;
     if (session_is_training(session))
         return diag_error(session->diag, "--calibrate is for inference, and this is a training step");
-    request->tolerance = options->tolerance.given ? options->tolerance.value : AUTO_BOUND;
+    request->tolerance = options->tolerance.given ? options->tolerance.value : fp8 ? FP8_AIM : AUTO_BOUND;
     return read_calibration_files(session, samples);
 }
 
@@ -87,6 +89,10 @@ void note_calibration(const struct session *session)
             n_widened, n_widened == 1 ? "" : "s", result->n_batches, result->n_batches == 1 ? "" : "es",
             result->error, result->tolerance, result->n_trials, result->n_trials == 1 ? "" : "s",
             result->on_gpu ? "" : " on the CPU");
+    else if (session->options->precision == PRECISION_FP8)
+        diag_note(session->diag, "with fp8 the error on %s is %.3g, after widening %zu layer%s",
+                  result->given ? "the sample" : "seeded inputs", result->error, n_widened,
+                  n_widened == 1 ? "" : "s");
     else if (result->error > AUTO_BOUND)
         diag_warning(session->diag,
                      "the plan's error on %s is %.3g, and FP32 does little better: the model magnifies "

@@ -7,11 +7,9 @@
 
 enum { HELD_BYTES = 256 << 20 };
 
-static const double tolerances[] = {[PRECISION_AUTO] = 1e-2,
-                                    [PRECISION_FP32] = 1e-4,
-                                    [PRECISION_TF32] = 5e-3,
-                                    [PRECISION_FP16] = 1e-2,
-                                    [PRECISION_BF16] = 5e-2};
+static const double tolerances[] = {
+    [PRECISION_AUTO] = 1e-2, [PRECISION_FP32] = 1e-4,     [PRECISION_TF32] = 5e-3, [PRECISION_FP16] = 1e-2,
+    [PRECISION_BF16] = 5e-2, [PRECISION_FP8] = FP8_BOUND, [PRECISION_INT8] = 0};
 
 enum precision check_precision(const struct session *session)
 {

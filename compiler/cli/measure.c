@@ -51,6 +51,7 @@ struct inquiry inquiry_open(struct session *session)
 
 void inquiry_release(struct inquiry *inquiry)
 {
+    session_release(&inquiry->strict);
     session_release(&inquiry->reloaded);
     study_release(&inquiry->study);
 }
@@ -200,6 +201,46 @@ static bool measure_compiled(struct session *session, const struct recipe *recip
     return load_and_time(session, &variant->modes[MODE_COMPILED]);
 }
 
+static bool run_strictly(struct inquiry *inquiry, struct diag *diag)
+{
+    if (inquiry->strict.graph)
+        return inquiry->strict.plan;
+    const struct options *asked = inquiry->session->options;
+    struct options *options = &inquiry->strict_options;
+    *options = (struct options){.command = asked->command,
+                                .path = asked->path,
+                                .is_model = true,
+                                .seed = asked->seed,
+                                .precision = PRECISION_FP32,
+                                .tune = {true, TUNE_OFF}};
+    inquiry->strict = session_borrow(inquiry->session, options, diag);
+    bool ran = session_run_once(&inquiry->strict);
+    session_stop(&inquiry->strict);
+    inquiry->strict.plan = ran ? inquiry->strict.plan : NULL;
+    return ran;
+}
+
+/* Of the run that was timed last. A failure loses only this figure. */
+static void measure_error(struct inquiry *inquiry, struct session *session, const struct recipe *recipe,
+                          struct variant *variant)
+{
+    const struct graph *graph = session->graph;
+    if (!recipe->weighs_casts || graph != inquiry->session->graph || !graph ||
+        graph->mode != GRAPH_INFERENCE || graph->states.count)
+        return;
+    struct diag ignored = {0};
+    struct ports outputs = ports_like(&session->outputs, &session->arena);
+    bool ok = ports_allocate(&outputs, &session->arena, &ignored);
+    for (uint32_t i = 0; ok && i < outputs.count; i++)
+        ok = executor_get_output(session->executor, i, &outputs.values[i], &ignored);
+    for (size_t i = 0; ok && i < outputs.count && run_strictly(inquiry, &ignored); i++)
+        if (dtype_is_float(outputs.values[i].type.dtype))
+            variant->output_error =
+                fmax(variant->output_error,
+                     tensor_relative_error(&outputs.values[i], &inquiry->strict.outputs.values[i]));
+    diag_clear(&ignored);
+}
+
 /* The compiled plan was measured first, so that its compile time gains nothing from what eager mode caches.
  */
 static bool measure_rest(const struct study *study, struct session *session, const struct recipe *recipe,
@@ -220,6 +261,7 @@ bool measure_first(struct inquiry *inquiry, const struct recipe *recipe, bool wi
     if (inquiry->is_first && !cache_inherited_hits())
         variant.cold = variant.compile;
     name_target(inquiry);
+    measure_error(inquiry, session, recipe, &variant);
     if ((with_profile && !measure_launches(inquiry)) ||
         !measure_rest(&inquiry->study, session, recipe, &variant))
         return false;
@@ -284,8 +326,10 @@ const struct variant *measure_variant(struct inquiry *inquiry, const struct reci
     const struct session *lender = find_lender(inquiry, &recipe->options, &quiet);
     if (lender) {
         struct session session = session_borrow(lender, &recipe->options, &quiet);
-        if (measure_compiled(&session, recipe, &variant))
+        if (measure_compiled(&session, recipe, &variant)) {
+            measure_error(inquiry, &session, recipe, &variant);
             measure_rest(study, &session, recipe, &variant);
+        }
         session_release(&session);
     }
     if (diag_failed(&quiet))

@@ -21,6 +21,9 @@ struct inquiry {
     bool is_first;           /* of the command, which has one for each shape */
     struct session reloaded; /* the latest graph that was not the session's */
     struct options reloaded_options;
+    struct session
+        strict; /* holds the outputs of the session's graph in FP32, once an error has been measured */
+    struct options strict_options;
 };
 
 /* Opens the session, and checks that the command's files can be written and replace nothing that it read. */

@@ -97,9 +97,9 @@ const struct flag flag_table[] = {
     {"--set", "NAME=VALUE", parse_setting, FIELD(settings), EVERY, true,
      "a model parameter, such as batch=8; batch=1,8,32 gives several shapes"},
     {"--precision", "NAME", parse_precision, FIELD(precision), EVERY | OPT, true,
-     "auto (default), fp32, tf32, fp16 or bf16"},
+     "auto (default), fp32, tf32, fp16, bf16 or fp8"},
     {"--calibrate", "NAME=FILE.npy", parse_setting, FIELD(calibration), EVERY, true,
-     "widen layers until auto meets --tolerance on these rows"},
+     "widen layers until auto or fp8 meets --tolerance on these rows"},
     {"--train", NULL, parse_switch, FIELD(train), EVERY, true, "the whole training step, from the train block"},
     {"--loss", "NAME", parse_path, FIELD(loss), EVERY, true, "mse or cross_entropy, in place of that block's"},
     {"--optimizer", "CALL", parse_path, FIELD(optimizer), EVERY, true, "the same, such as 'sgd(lr=0.1,momentum=0.9)'"},
@@ -313,11 +313,13 @@ static bool check_measuring(const struct options *options, struct diag *diag)
     if (n_variants > MOST_VARIANTS)
         return diag_error(diag, "--sweep gives %.0f variants, and the limit is %d", n_variants,
                           MOST_VARIANTS);
-    if (options->tolerance.given && options->command != COMMAND_CHECK && !options->calibration.count)
+    if (options->tolerance.given && options->command != COMMAND_CHECK && !options->calibration.count &&
+        options->precision != PRECISION_FP8)
         return diag_error(diag, "--tolerance needs --calibrate NAME=FILE.npy, the data to meet it on");
     if (options->calibration.count &&
-        (options->precision != PRECISION_AUTO || sweeps_precision || options->train))
-        return diag_error(diag, "--calibrate is for inference with --precision auto");
+        ((options->precision != PRECISION_AUTO && options->precision != PRECISION_FP8) || sweeps_precision ||
+         options->train))
+        return diag_error(diag, "--calibrate is for inference with --precision auto or fp8");
     if (options->seconds.given && (options->seconds.value <= 0 || options->seconds.value > MOST_SECONDS))
         return diag_error(diag, "--seconds takes more than 0 and at most %d", MOST_SECONDS);
     if (options->compare && path_ends_with(options->path, ".json") && (options->report || options->trace))

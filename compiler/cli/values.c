@@ -70,7 +70,8 @@ bool parse_real(const struct flag_value *value, void *field)
 
 bool parse_precision(const struct flag_value *value, void *field)
 {
-    return precision_parse(value->text, field) || refuse(value, "auto, fp32, tf32, fp16 or bf16");
+    return (precision_parse(value->text, field) && *(enum precision *)field != PRECISION_INT8) ||
+           refuse(value, "auto, fp32, tf32, fp16, bf16 or fp8");
 }
 
 bool parse_tune(const struct flag_value *value, void *field)

@@ -6,6 +6,7 @@
 #include "compiler/codegen/nvrtc.h"
 #include "compiler/codegen/template.h"
 #include "compiler/codegen/wgmma/wgmma.h"
+#include "runtime/plan/step_kind.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,8 +27,10 @@ static const struct kernel_family *const families[] = {
     &attention_two_pass_family,
 };
 
-static bool is_used(const struct kernel_family *family)
+static bool is_used(const struct kernel_family *family, const struct plan_step *step)
 {
+    if (step_has_8_bits(step) && !family->takes_8_bits)
+        return false;
     const char *names = getenv("MPC_FAMILIES");
     if (!names)
         return true;
@@ -58,7 +61,7 @@ struct tensor_kernels tensor_kernels_with_costs(const struct plan_step *step, co
 {
     struct tensor_kernels kernels = {0};
     for (size_t i = 0; i < COUNT_OF(families); i++)
-        if (is_used(families[i]))
+        if (is_used(families[i], step))
             families[i]->offer(step, target, costs, arena, &kernels);
     return by_estimate(kernels);
 }
@@ -69,7 +72,7 @@ struct tensor_kernels fused_kernels_for(const struct plan_step *step,
 {
     struct tensor_kernels kernels = {0};
     for (size_t i = 0; i < COUNT_OF(families); i++)
-        if (families[i]->offer_fused && is_used(families[i]))
+        if (families[i]->offer_fused && is_used(families[i], step))
             families[i]->offer_fused(step, epilogue, target, &fitted_costs, arena, &kernels);
     return by_estimate(kernels);
 }

@@ -34,6 +34,7 @@ struct tensor_kernels {
 
 struct kernel_family {
     const char *name;
+    bool takes_8_bits; /* otherwise it is not asked about such a step */
     /* Appends every kernel that can run the step, in any order; none for a step that is not for this family.
      * Reads only the step's kind and description, and the target's architecture and multiprocessors. It runs
      * on many threads at once, and often, so it should take well under a millisecond. Text lives in the arena

@@ -54,9 +54,9 @@ struct compilation {
     struct stored_state *stored_states; /* for the table of later graphs */
     size_t n_stored_states;
     struct compile_seconds seconds;
-    uint32_t n_kernels;                                /* distinct loop kernels */
-    uint32_t contraction_steps_in[PRECISION_BF16 + 1]; /* counted by how they multiply */
-    const struct calibration *calibration;             /* set by the driver */
+    uint32_t n_kernels;                             /* distinct loop kernels */
+    uint32_t contraction_steps_in[PRECISION_COUNT]; /* counted by how they multiply */
+    const struct calibration *calibration;          /* set by the driver */
 };
 
 #endif

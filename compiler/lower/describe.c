@@ -30,8 +30,17 @@ static struct contraction_math describe_math(const struct node *node, const stru
     /* No library gains from more than 16 bytes, and steps that differ in nothing else should share a choice.
      */
     int64_t alignment = bits & -bits;
-    return (struct contraction_math){node->inputs[0]->type.dtype, node->math == PRECISION_TF32,
+    return (struct contraction_math){(node_has_8_bits(node) ? node : node->inputs[0])->type.dtype,
+                                     node->math == PRECISION_TF32,
                                      alignment >= 16 && alignment < PLAN_ALIGNMENT ? 16 : alignment};
+}
+
+static struct contraction_factors describe_factors(const struct node *node)
+{
+    if (!node_has_8_bits(node))
+        return (struct contraction_factors){0};
+    return (struct contraction_factors){{node->inputs[0]->type.dtype, node->inputs[1]->type.dtype},
+                                        node_operands(node).rescale != 0};
 }
 
 /* A bias is packed, and a residual has the result's strides. */
@@ -86,6 +95,7 @@ static bool describe_conv(const struct node *node, const struct placement *place
     const struct conv_attributes *shape = &node->attributes.conv;
     conv->math = describe_math(node, placements);
     conv->direction = data ? CONV_DATA : filter ? CONV_FILTER : CONV_FORWARD;
+    conv->factors = describe_factors(node);
     conv->groups = shape->groups;
     conv->has_prologue = shape->has_prologue;
     conv->constant_weights = has_constant_weights(node);
@@ -147,7 +157,8 @@ static bool describe_matmul(const struct node *node, const struct placement *pla
                             struct matmul_description *matmul)
 {
     matmul->math = describe_math(node, placements);
-    matmul->f32_result = node->type.dtype != node->inputs[0]->type.dtype;
+    matmul->factors = describe_factors(node);
+    matmul->f32_result = node->type.dtype != matmul->math.dtype;
     matmul->constant_weights = has_constant_weights(node);
     return describe_epilogue(node, placements, &matmul->epilogue) &&
            ((node->inputs[1]->type.rank == 2 && describe_matmul_as(node, placements, 0, matmul)) ||

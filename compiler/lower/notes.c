@@ -136,6 +136,8 @@ static const char *reason_for_width(const struct lowering *lowering, const struc
         if (node_under_views(graph->outputs.items[i].node) == node)
             return "that is the output's declared type";
     enum precision asked = node->layer->pinned ? node->layer->pinned : lowering->options->precision;
+    if (dtype_is_fp8(node->type.dtype))
+        return "its reader takes 8 bits";
     if (dtype_is_half(node->type.dtype))
         return node->op == OP_COPY ? "its reader takes 16 bits" : "its range follows from its operands'";
     if (asked == PRECISION_FP32 || asked == PRECISION_TF32)

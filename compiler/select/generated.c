@@ -38,7 +38,7 @@ static double attention_estimate(const struct plan_step *step)
     return step->kind == STEP_ATTENTION ? seconds : 3 * seconds;
 }
 
-/* Of a convolution or matmul. TF32 has half the rate of 16 bits. */
+/* Of a convolution or matmul. TF32 has half the rate of 16 bits, and 8 bits have twice. */
 static double seconds_at(const struct plan_step *step, struct gpu_rates rates)
 {
     struct contraction_operands operands = contraction_operands(step);
@@ -46,7 +46,7 @@ static double seconds_at(const struct plan_step *step, struct gpu_rates rates)
     double flops = 2 * (double)operands.k * (double)(dims[0] * dims[1] * dims[2] * dims[3]), bytes = 0;
     for (int i = 0; i < operands.count; i++)
         bytes += (double)contraction_operand_bytes(&operands, i);
-    flops *= operands.math.dtype == MPC_F32 ? 2 : 1;
+    flops *= step_has_8_bits(step) ? 0.5 : operands.math.dtype == MPC_F32 ? 2 : 1;
     return fmax(flops / rates.half_flops, bytes / rates.bytes);
 }
 

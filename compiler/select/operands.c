@@ -70,6 +70,8 @@ static double at(const struct inputs *inputs, int operand, int64_t a, int64_t b,
 static double finish(const struct inputs *inputs, const struct contraction_epilogue *epilogue,
                      const int64_t index[4], double sum)
 {
+    int rescale = contraction_find(&inputs->views, VIEW_RESCALE);
+    sum *= rescale < 0 ? 1 : at(inputs, rescale, 0, 0, 0, 0);
     for (int operand = 0; operand < inputs->views.n_inputs; operand++)
         if (inputs->views.roles[operand] == VIEW_BIAS || inputs->views.roles[operand] == VIEW_RESIDUAL)
             sum += at(inputs, operand, index[0], index[1], index[2], index[3]);

@@ -3,6 +3,7 @@
 #include "compiler/select/generated.h"
 #include "compiler/select/heuristics.h"
 #include "compiler/select/operands.h"
+#include "runtime/plan/step_kind.h"
 
 /* The alternative is a library call and another launch that passes over the result. */
 static bool generated_kernel_pays(const struct target *target, const struct plan_step *step)
@@ -30,6 +31,8 @@ bool select_supports(const struct target *target, const struct plan_step *step)
 {
     if (target->no_libraries)
         return generated_kernel_exists(target, step);
+    if (step_has_8_bits(step))
+        return generated_kernel_exists(target, step) || heuristics_select(target, step);
     /* cuDNN has its fast depthwise kernel only without an epilogue. */
     const struct conv_description *conv = &step->conv;
     if (step->kind == STEP_CONV && conv->groups > 1 && conv->w.dims[1] == 1 && conv->epilogue.has_bias)

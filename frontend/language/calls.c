@@ -68,7 +68,8 @@ static bool reject_name(struct interpreter *in, const struct call *call, const c
 static bool pass_option(struct interpreter *in, struct call *call, const char *name, struct value value)
 {
     if (!strcmp(name, "precision"))
-        return (value.kind == VALUE_STRING && precision_parse(value.string, &call->pinned)) ||
+        return (value.kind == VALUE_STRING && precision_parse(value.string, &call->pinned) &&
+                call->pinned <= PRECISION_BF16) ||
                reject(in, "'precision' must be fp32, tf32, fp16, bf16 or auto, not %s",
                       value_describe(in, value));
     bool is_shared = !strcmp(name, "shared");

@@ -253,9 +253,15 @@ static void epilogue_tile(void *context, const struct tile *tiles, int piece)
 void evaluation_finish(const struct evaluation *evaluation, int channel_axis)
 {
     struct contraction_epilogue *epilogue = node_epilogue(evaluation->node);
-    if (!epilogue || !(epilogue->has_bias || epilogue->has_residual || epilogue->activation))
+    if (!epilogue)
         return;
-    struct fused_operands at = fused_operands(epilogue, false);
+    struct fused_operands at = node_operands(evaluation->node);
+    double *sums = evaluation->result->data,
+           scale = at.rescale ? tensor_float_at(&evaluation->operands[at.rescale], 0) : 1;
+    for (int64_t i = 0, count = at.rescale ? type_count(&evaluation->result->type) : 0; i < count; i++)
+        sums[i] *= scale;
+    if (!(epilogue->has_bias || epilogue->has_residual || epilogue->activation))
+        return;
     struct tensor tensors[3] = {*evaluation->result};
     int count = 1;
     if (epilogue->has_bias) {

@@ -89,6 +89,28 @@ static bool passes_check(const struct evaluation *evaluation)
     return true;
 }
 
+static bool evaluate_product(const struct evaluation *evaluation)
+{
+    return evaluation->node->op == OP_MATMUL ? evaluate_matmul(evaluation) : evaluate_conv(evaluation);
+}
+
+/* Sums of products of 8-bit integers are exact in float64. */
+static bool evaluate_integer_product(const struct evaluation *evaluation)
+{
+    struct tensor floats[3] = {0};
+    struct type type = evaluation->result->type;
+    type.dtype = DTYPE_F64;
+    bool ok = wide_copy(&evaluation->operands[0], DTYPE_F64, &floats[0], evaluation->diag) &&
+              wide_copy(&evaluation->operands[1], DTYPE_F64, &floats[1], evaluation->diag) &&
+              tensor_allocate(&floats[2], &type, evaluation->diag) &&
+              evaluate_product(&(struct evaluation){evaluation->node, floats, &floats[2], evaluation->diag});
+    if (ok)
+        tensor_copy(evaluation->result, &floats[2]);
+    for (int i = 0; i < 3; i++)
+        free(floats[i].data);
+    return ok;
+}
+
 static bool compute(const struct evaluation *evaluation)
 {
     enum op op = evaluation->node->op;
@@ -120,7 +142,8 @@ static bool compute(const struct evaluation *evaluation)
         return diag_error(evaluation->diag, "internal error: %s has no evaluator", op_table[op].name);
     case CLASS_CONTRACTION: break;
     }
-    return op == OP_MATMUL ? evaluate_matmul(evaluation) : evaluate_conv(evaluation);
+    return (dtype_is_float(evaluation->node->type.dtype) ? evaluate_product
+                                                         : evaluate_integer_product)(evaluation);
 }
 
 static void wrap_tile(void *context, const struct tile *tiles, int piece)

@@ -234,6 +234,8 @@ static bool parse_attribute(struct parser *parser, struct statement *statement, 
         node->fits_fp16 = true;
         return true;
     }
+    if (!strcmp(key, "largest_input"))
+        return scanner_expect(parser->scanner, '=') && scanner_float(parser->scanner, &node->largest_input);
     if (!strcmp(key, "generated")) {
         node->in_loop_kernel = true;
         return true;
@@ -354,6 +356,7 @@ static bool add_node(struct parser *parser, struct statement *statement, const s
     node->name = given->name;
     node->math = given->math;
     node->in_place = given->in_place;
+    node->largest_input = given->largest_input;
     node->fits_fp16 = given->fits_fp16;
     node->in_loop_kernel = given->in_loop_kernel;
     memcpy(node->order, given->order, sizeof node->order);

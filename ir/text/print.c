@@ -152,6 +152,8 @@ static void print_decisions(struct text *out, const struct node *node)
         text_format(out, " in_place");
     if (node->fits_fp16)
         text_format(out, " fits_fp16");
+    if (node->largest_input > 0)
+        text_format(out, " largest_input=%.9g", node->largest_input);
     if (node->in_loop_kernel)
         text_format(out, " generated");
 }

@@ -24,9 +24,9 @@ struct call {
 static bool open_call(const struct node *user, struct node *operand, bool eager, struct call *call)
 {
     const struct contraction_epilogue *epilogue = node_epilogue(operand);
-    if (!epilogue || operand->in_loop_kernel || epilogue->activation || operand->n_users > 1 ||
-        operand->type.dtype != user->type.dtype || !type_same_shape(&operand->type, &user->type) ||
-        (eager && operand->layer != user->layer))
+    if (!epilogue || operand->in_loop_kernel || node_has_8_bits(operand) || epilogue->activation ||
+        operand->n_users > 1 || operand->type.dtype != user->type.dtype ||
+        !type_same_shape(&operand->type, &user->type) || (eager && operand->layer != user->layer))
         return false;
     struct fused_operands at = fused_operands(epilogue, false);
     *call = (struct call){operand, at.bias ? operand->inputs[at.bias] : NULL,

@@ -11,6 +11,7 @@
 #include "passes/layout/pad.h"
 #include "passes/legalize/attention.h"
 #include "passes/pass.h"
+#include "passes/precision/fp8.h"
 #include "passes/rewrite.h"
 
 #include <math.h>
@@ -101,7 +102,11 @@ static struct node *legalize_node(struct graph *graph, struct node *node, void *
             return replace_empty_operand(graph, node);
     if ((is_attention(node) && !is_cache_attention(node)) || node->op == OP_RESULT)
         return legalize_attention(graph, node, &legalizing->spelled, legalizing->context);
-    if (op_table[node->op].attributes != ATTRIBUTES_CONV || node->in_loop_kernel ||
+    for (int side = 0; side < 2 && node_has_8_bits(node); side++) {
+        struct node *padded = pad_8_bit_factor(graph, node, side, node->inputs[side]);
+        node->inputs[side] = padded ? padded : node->inputs[side];
+    }
+    if (op_table[node->op].attributes != ATTRIBUTES_CONV || node_has_8_bits(node) || node->in_loop_kernel ||
         (node->attributes.conv.groups > 1 &&
          (node->op == OP_CONV_FILTER ? node : node->inputs[1])->type.dims[1] == 1))
         return NULL;

@@ -78,7 +78,10 @@ static struct bound bound_contraction(const struct proof *proof, const struct no
     struct amount largest =
         amount_product(proof->graph, exactly(k), node->op == OP_MATMUL ? x.rms : x.largest);
     largest = amount_product(proof->graph, largest, bound_of(proof, node->inputs[1]).largest);
-    for (int i = 2; i < node->n_inputs; i++)
+    int rescale = node_operands(node).rescale;
+    if (rescale)
+        largest = amount_product(proof->graph, largest, bound_of(proof, node->inputs[rescale]).largest);
+    for (int i = 2; i < (rescale ? rescale : node->n_inputs); i++)
         largest = amount_sum(proof->graph, largest, bound_of(proof, node->inputs[i]).largest);
     return uniformly(largest);
 }
@@ -136,6 +139,19 @@ static struct bound bound_from_operands(const struct proof *proof, const struct 
     }
 }
 
+static struct bound bound_dequantized(const struct proof *proof, const struct node *node)
+{
+    const struct dtype_info *codes = &dtype_table[node->inputs[0]->type.dtype];
+    const struct node *zero = node->inputs[2];
+    if (!is_fixed_constant(zero))
+        return unbounded;
+    double largest =
+        fmax(codes->highest, -codes->lowest) + tensor_range(&zero->attributes.constant.value).largest;
+    struct amount amount =
+        amount_product(proof->graph, exactly(largest), bound_of(proof, node->inputs[1]).largest);
+    return isnan(amount.value) ? unbounded : uniformly(amount);
+}
+
 static struct bound find_bound(const struct proof *proof, const struct node *node)
 {
     if (!dtype_is_float(node->type.dtype))
@@ -143,6 +159,7 @@ static struct bound find_bound(const struct proof *proof, const struct node *nod
     switch (node->op) {
     case OP_CONSTANT: return uniformly(exactly(NAN));
     case OP_NORMALIZE: return bound_norm(node);
+    case OP_DEQUANTIZE: return bound_dequantized(proof, node);
     case OP_SIGMOID:
     case OP_TANH:
     case OP_SIN:
@@ -169,7 +186,8 @@ static void assume_bound(const struct graph *graph, const struct node *node, str
 
 bool prove_bounds(struct graph *graph, const struct pass_context *context)
 {
-    if (context->precision != PRECISION_AUTO || graph->mode != GRAPH_INFERENCE)
+    if ((context->precision != PRECISION_AUTO && context->precision != PRECISION_FP8) ||
+        graph->mode != GRAPH_INFERENCE)
         return false;
     struct proof proof = {graph, allocate(graph->nodes.count, sizeof(struct bound))};
     FOR_NODES (node, graph) {

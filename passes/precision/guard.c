@@ -157,7 +157,7 @@ static void watch_overflows(const struct graph *graph, const struct placement *h
         struct node_watch *watch = &watches[node->id];
         bool may_overflow = is_narrow(node) && node->type.dtype == DTYPE_F16 && !node->fits_fp16;
         if (!runs_alone(node) && !node->in_place) {
-            watch->stores = may_overflow;
+            watch->stores = may_overflow || is_fp8_copy(node);
             continue;
         }
         may_overflow |= node->op == OP_RECURRENT && node->math == PRECISION_FP16; /* in its vector */

@@ -15,12 +15,18 @@ struct input_range {
 };
 
 struct node_watch {
-    bool stores;              /* a finite value may be too large for FP16 when a loop kernel stores it */
-    bool loads;               /* a contraction may have left an overflow in it */
-    bool scans;               /* no loop kernel can be relied on to load all of it that matters */
+    bool stores; /* a finite value may be too large for FP16 or FP8 when a loop kernel stores it */
+    bool loads;  /* a contraction may have left an overflow in it */
+    bool scans;  /* no loop kernel can be relied on to load all of it that matters */
     struct input_range range; /* of an input that narrow arithmetic depends on; else zeros */
     int number;               /* of such an input, among those that may be too small */
 };
+
+/* How the fp8 pass narrows an input. */
+static inline bool is_fp8_copy(const struct node *node)
+{
+    return node->op == OP_COPY && dtype_is_fp8(node->type.dtype);
+}
 
 /* Takes a graph after its last pass, and a range for each input. Returns one entry for each node, which the
  * caller frees, or NULL if nothing needs watching. */

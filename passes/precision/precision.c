@@ -11,6 +11,7 @@
 #include "base/map.h"
 #include "ir/gpu.h"
 #include "passes/pass.h"
+#include "passes/precision/fp8.h"
 #include "passes/precision/gain.h"
 #include "passes/precision/ranges.h"
 #include "passes/precision/raw_inputs.h"
@@ -29,14 +30,18 @@ struct assignment {
     enum precision precision;   /* for layers that pin none; never auto */
     const struct range *ranges; /* NULL where no layer is FP16 */
     struct exactness *exact;    /* NULL unless the precision is `auto` */
+    const char **fp8_obstacles; /* NULL unless it is `fp8` */
     struct decision *decisions;
     struct map n_casts;      /* by node: how many operands of contractions are it, reshaped or transposed */
+    bool keeps_roundings;    /* `auto` has met a quantised model */
     bool *feeds_contraction; /* by id, in a training step: false for the loss and the optimizer */
 };
 
 static enum dtype storage_type(enum precision precision)
 {
-    return precision == PRECISION_FP16 ? DTYPE_F16 : precision == PRECISION_BF16 ? DTYPE_BF16 : DTYPE_F32;
+    return precision == PRECISION_FP16 || precision == PRECISION_FP8 ? DTYPE_F16
+           : precision == PRECISION_BF16                             ? DTYPE_BF16
+                                                                     : DTYPE_F32;
 }
 
 static enum precision layer_precision(const struct assignment *assignment, const struct node *node)
@@ -64,6 +69,18 @@ static struct range range_in(const struct assignment *assignment, const struct n
 static enum dtype stored(const struct assignment *assignment, const struct node *node)
 {
     return assignment->decisions[node->id].dtype;
+}
+
+/* The fp8 pass narrows the factors, and explains that. */
+static enum precision choose_fp8(const struct assignment *assignment, struct graph *graph, struct node *node)
+{
+    const char *obstacle = assignment->fp8_obstacles[node->id];
+    if (obstacle || !pass_enabled(assignment->context, "fp8")) {
+        node_explain(graph, node, "fp16: %s", obstacle ? obstacle : "the fp8 pass is disabled");
+        return PRECISION_FP16;
+    }
+    node->largest_input = range_in(assignment, node->inputs[0], DTYPE_F16).magnitude;
+    return PRECISION_FP8;
 }
 
 static enum precision choose_math(const struct assignment *assignment, struct graph *graph, struct node *node)
@@ -94,10 +111,14 @@ static enum precision choose_math(const struct assignment *assignment, struct gr
                          range.risk == RISK_LARGE ? "large" : "small");
         return PRECISION_TF32;
     }
+    if (assignment->fp8_obstacles && node->layer->pinned == PRECISION_AUTO)
+        return choose_fp8(assignment, graph, node);
     const char *why =
         node->layer->pinned != PRECISION_AUTO
             ? (node->layer->pin_reason ? node->layer->pin_reason : "pinned in the model")
-        : assignment->context->precision != PRECISION_AUTO     ? "as asked for"
+        : assignment->context->precision != PRECISION_AUTO ? "as asked for"
+        : assignment->keeps_roundings
+            ? "the model is quantised, and a further rounding would move its values to other codes"
         : math == PRECISION_FP16 && graph_has_gradients(graph) ? "this GPU has no BF16, so the loss is scaled"
         : math == PRECISION_FP16                               ? "its weights and probed activations fit"
         : math == PRECISION_BF16 ? "it has FP32's range, so training needs no loss scaling"
@@ -225,6 +246,8 @@ static struct decision decide(const struct assignment *assignment, struct graph 
     if (node_class(node) == CLASS_VIEW ||
         (node->op == OP_RESULT && node->inputs[0]->op == OP_ATTENTION_BACKWARD))
         return (struct decision){.dtype = stored(assignment, node->inputs[0])};
+    if (node_has_8_bits(node))
+        return (struct decision){dtype_is_float(dtype) ? PRECISION_FP8 : PRECISION_INT8, dtype};
     if (node->op == OP_RECURRENT)
         return decide_recurrence(assignment, graph, node);
     if (!dtype_is_float(dtype) || dtype == DTYPE_F64 || node_class(node) == CLASS_LEAF ||
@@ -283,6 +306,8 @@ static struct node *apply_decision(struct graph *graph, struct node *node, void 
     struct decision decision = assignment->decisions[node->id];
     node->type.dtype = decision.dtype;
     node->math = decision.math;
+    if (node_has_8_bits(node))
+        return NULL;
     if (node->op == OP_RECURRENT && dtype_is_half(storage_type(node->math)) &&
         node->inputs[1]->type.dtype != storage_type(node->math)) {
         struct node *matrix = convert_operand(assignment, graph, node->inputs[1], storage_type(node->math));
@@ -320,7 +345,13 @@ bool assign_precision(struct graph *graph, const struct pass_context *context)
 {
     struct assignment assignment = {context,
                                     pass_enabled(context, "precision") ? context->precision : PRECISION_FP32};
-    if (assignment.precision == PRECISION_AUTO) {
+    if (assignment.precision == PRECISION_FP8) {
+        assignment.precision = PRECISION_FP16;
+        assignment.fp8_obstacles = find_fp8_obstacles(graph, context->ranges);
+    } else if (assignment.precision == PRECISION_AUTO && graph_quantizes(graph)) {
+        assignment.precision = PRECISION_FP32;
+        assignment.keeps_roundings = true;
+    } else if (assignment.precision == PRECISION_AUTO) {
         assignment.precision = automatic_precision(graph, context);
         assignment.exact = find_exact_contractions(graph, assignment.precision, context);
     }
@@ -340,6 +371,7 @@ bool assign_precision(struct graph *graph, const struct pass_context *context)
     free(assignment.decisions);
     free(weight_ranges);
     free(assignment.exact);
+    free((void *)assignment.fp8_obstacles);
     free(assignment.feeds_contraction);
     eliminate_common_subexpressions(graph, context);
     return true;

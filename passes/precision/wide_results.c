@@ -5,8 +5,8 @@
 static bool can_widen(const struct graph_output *output)
 {
     const struct node *node = output->node;
-    return node->op == OP_MATMUL && !node->in_loop_kernel && dtype_is_half(node->type.dtype) &&
-           output->dtype == DTYPE_F32 && node->n_users == 1 &&
+    return node->op == OP_MATMUL && !node->in_loop_kernel && !node_has_8_bits(node) &&
+           dtype_is_half(node->type.dtype) && output->dtype == DTYPE_F32 && node->n_users == 1 &&
            !node->attributes.matmul.epilogue.has_residual &&
            (node->n_inputs == 2 || node->inputs[2]->op == OP_CONSTANT);
 }

@@ -77,6 +77,8 @@ struct graph *widen_graph(const struct graph *graph, bool exact_weights)
     FOR_NODES (node, wide) {
         if (node_class(node) == CLASS_VIEW)
             node->type.dtype = node->inputs[0]->type.dtype;
+        else if (is_fp8_copy(node))
+            node->type.dtype = DTYPE_F32;
         else if (node_class(node) != CLASS_LEAF && node->op != OP_CAST && !is_output[node->id])
             widen(node);
         if (node_multiplies(node))

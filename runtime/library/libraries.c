@@ -127,9 +127,12 @@ bool library_takes(enum step_library library, const struct plan_step *step, uint
     struct gemm gemm;
     if (library == LIBRARY_CUDNN)
         return dnn_takes(step, architecture);
-    /* Before sm_80 cuBLASLt has no BF16 kernels. */
-    return library == LIBRARY_CUBLASLT && gemm_of_step(step, &gemm) &&
-           (gemm.math.dtype != MPC_BF16 || architecture >= 80);
+    if (library != LIBRARY_CUBLASLT || !gemm_of_step(step, &gemm))
+        return false;
+    /* cuBLASLt has FP8 kernels from sm_89 on, and BF16 ones from sm_80 on. */
+    return architecture >= (gemm.factors.dtypes[1] == MPC_E4M3                      ? 89
+                            : gemm.factors.dtypes[1] || gemm.math.dtype == MPC_BF16 ? 80
+                                                                                    : 0);
 }
 
 bool library_list(struct libraries *libraries, const struct plan_step *step, enum step_library library,

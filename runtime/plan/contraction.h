@@ -13,6 +13,14 @@ struct contraction_math {
     int64_t deterministic; /* equal operands must give equal bits; without it kernels may add atomically */
 };
 
+/* Factors of 8 bits, in a forward convolution or a matmul. math.dtype is then that of the other operands. */
+struct contraction_factors {
+    /* Both 0 for none. Else both e4m3, or i8 or u8 and then i8, which give an i32 result with no epilogue. */
+    int64_t dtypes[2];
+    /* The last input is one f32, the product of the factors' scales. It multiplies the accumulators. */
+    int64_t has_rescale;
+};
+
 struct contraction_tensor {
     int64_t dims[4], strides[4];
 };
@@ -36,6 +44,7 @@ struct conv_description {
     /* Forward only, and only by mpc's own kernels: x stands for relu(x * scale[c] + shift[c]), rounded to its
      * type. The two vectors are f32. Padding stays zero. */
     int64_t has_prologue;
+    struct contraction_factors factors;
 };
 
 /* (a [batch, m, k], b [batch, k, n], fused_operands...) -> d [batch, m, n].
@@ -48,6 +57,7 @@ struct matmul_description {
     struct contraction_epilogue epilogue;
     int64_t constant_weights; /* no earlier step writes b or the bias */
     int64_t f32_result;       /* d, the bias and the residual are f32, though a and b have 16 bits */
+    struct contraction_factors factors;
 };
 
 /* Forward: (q [B, H, S, D], k [B, G, T, D], v [B, G, T, E], bias?, offset?, keep?) -> o [B, H, S, E], lse?

@@ -12,6 +12,7 @@ enum view_role {
     VIEW_RESIDUAL,
     VIEW_SCALE,
     VIEW_SHIFT,
+    VIEW_RESCALE,
     VIEW_OFFSET,
     VIEW_KEEP,
     VIEW_OUTPUT, /* this and the next two are inputs of attention's backward step */

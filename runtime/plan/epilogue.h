@@ -17,9 +17,10 @@ struct contraction_epilogue {
 enum { MOST_FUSED_INPUTS = 6 };
 
 /* Where each input stands after the two factors; 0 for one that is absent. The scale and the shift are a
- * convolution's prologue. A step's result follows its inputs. */
+ * convolution's prologue, and `rescale` is the scalar of 8-bit factors. A step's result follows its inputs.
+ */
 struct fused_operands {
-    int bias, residual, scale, shift;
+    int bias, residual, scale, shift, rescale;
     int n_inputs;
 };
 
@@ -31,6 +32,12 @@ static inline struct fused_operands fused_operands(const struct contraction_epil
     at.residual = epilogue->has_residual ? at.n_inputs++ : 0;
     at.scale = has_prologue ? at.n_inputs++ : 0;
     at.shift = has_prologue ? at.n_inputs++ : 0;
+    return at;
+}
+
+static inline struct fused_operands with_rescale(struct fused_operands at, bool has_rescale)
+{
+    at.rescale = has_rescale ? at.n_inputs++ : 0;
     return at;
 }
 

@@ -1,4 +1,4 @@
-/* The encodings of the three types that contractions take. Elements are little-endian. */
+/* The encodings of the floats that contractions take. Elements are little-endian. */
 #ifndef RUNTIME_PLAN_FLOAT_BITS_H
 #define RUNTIME_PLAN_FLOAT_BITS_H
 
@@ -15,6 +15,8 @@ static inline struct float_bits float_bits_of(int dtype)
 {
     if (dtype == MPC_F32)
         return (struct float_bits){4, 0x80000000, 0x7F800000, 0x7FFFFFFF};
+    if (dtype == MPC_E4M3) /* it has no infinity, so that is its largest value */
+        return (struct float_bits){1, 0x80, 0x7E, 0x7F};
     return (struct float_bits){2, 0x8000, dtype == MPC_F16 ? 0x7C00 : 0x7F80, 0x7FFF};
 }
 

@@ -26,6 +26,26 @@ static struct contraction_tensor along(int axis, const struct contraction_tensor
     return vector;
 }
 
+static void add_factors(struct contraction_views *views, const struct contraction_factors *factors,
+                        struct contraction_tensor first, struct contraction_tensor second)
+{
+    for (int i = 0; i < 2; i++)
+        put(views, i, VIEW_FACTOR, factors->dtypes[1] ? factors->dtypes[i] : views->math.dtype,
+            i ? second : first);
+}
+
+static bool has_valid_factors(const struct plan_step *step)
+{
+    struct contraction_factors factors = step_factors(step);
+    struct contraction_epilogue epilogue = step_epilogue(step);
+    int64_t result = step_math(step)->dtype;
+    if (factors.dtypes[1] == MPC_I8)
+        return (factors.dtypes[0] == MPC_I8 || factors.dtypes[0] == MPC_U8) && result == MPC_I32 &&
+               !(factors.has_rescale || epilogue.has_bias || epilogue.has_residual || epilogue.activation);
+    return factors.dtypes[0] == factors.dtypes[1] &&
+           (factors.dtypes[1] == MPC_E4M3 || (!factors.dtypes[1] && !factors.has_rescale));
+}
+
 /* What follows the two factors. */
 static void add_fused(struct contraction_views *views, struct fused_operands at,
                       struct contraction_tensor result, int channel_axis, int64_t dtype)
@@ -38,6 +58,8 @@ static void add_fused(struct contraction_views *views, struct fused_operands at,
         put(views, at.scale, VIEW_SCALE, MPC_F32, along(channel_axis, views->items));
         put(views, at.shift, VIEW_SHIFT, MPC_F32, along(channel_axis, views->items));
     }
+    if (at.rescale)
+        put(views, at.rescale, VIEW_RESCALE, MPC_F32, (struct contraction_tensor){{1, 1, 1, 1}});
     put(views, at.n_inputs, VIEW_RESULT, dtype, result);
 }
 
@@ -52,9 +74,9 @@ static void add_conv_views(struct contraction_views *views, const struct plan_st
 {
     const struct conv_description *conv = &step->conv;
     bool data = conv->direction == CONV_DATA, filter = conv->direction == CONV_FILTER;
-    add(views, VIEW_FACTOR, data ? conv->y : conv->x);
-    add(views, VIEW_FACTOR, filter ? conv->y : conv->w);
-    add_fused(views, fused_operands(&conv->epilogue, conv->has_prologue),
+    add_factors(views, &conv->factors, data ? conv->y : conv->x, filter ? conv->y : conv->w);
+    add_fused(views,
+              with_rescale(fused_operands(&conv->epilogue, conv->has_prologue), conv->factors.has_rescale),
               data     ? conv->x
               : filter ? conv->w
                        : conv->y,
@@ -64,6 +86,9 @@ static void add_conv_views(struct contraction_views *views, const struct plan_st
 static bool conv_is_consistent(const struct plan_step *step)
 {
     const struct conv_description *conv = &step->conv;
+    if (!has_valid_factors(step) ||
+        (step_has_8_bits(step) && (conv->direction != CONV_FORWARD || conv->has_prologue)))
+        return false;
     return conv->direction >= CONV_FORWARD && conv->direction <= CONV_FILTER && conv->groups >= 1 &&
            conv->x.dims[0] == conv->y.dims[0] && conv->w.dims[0] == conv->y.dims[1] &&
            conv->x.dims[1] % conv->groups == 0 && conv->x.dims[1] / conv->groups == conv->w.dims[1];
@@ -89,9 +114,9 @@ static struct contraction_tensor matrices(int64_t batch, int64_t rows, int64_t c
 static void add_matmul_views(struct contraction_views *views, const struct plan_step *step)
 {
     const struct matmul_description *matmul = &step->matmul;
-    add(views, VIEW_FACTOR, matrices(matmul->batch, matmul->m, matmul->k, matmul->a_strides));
-    add(views, VIEW_FACTOR, matrices(matmul->batch, matmul->k, matmul->n, matmul->b_strides));
-    add_fused(views, fused_operands(&matmul->epilogue, false),
+    add_factors(views, &matmul->factors, matrices(matmul->batch, matmul->m, matmul->k, matmul->a_strides),
+                matrices(matmul->batch, matmul->k, matmul->n, matmul->b_strides));
+    add_fused(views, with_rescale(fused_operands(&matmul->epilogue, false), matmul->factors.has_rescale),
               matrices(matmul->batch, matmul->m, matmul->n, matmul->d_strides), 3,
               matmul->f32_result ? MPC_F32 : matmul->math.dtype);
 }
@@ -99,8 +124,7 @@ static void add_matmul_views(struct contraction_views *views, const struct plan_
 /* Each size is stated only once. */
 static bool matmul_is_consistent(const struct plan_step *step)
 {
-    (void)step;
-    return true;
+    return has_valid_factors(step) && !(step_has_8_bits(step) && step->matmul.f32_result);
 }
 
 static int64_t matmul_depth(const struct plan_step *step)
@@ -175,7 +199,8 @@ static int64_t attention_depth(const struct plan_step *step)
 /* ---- The table ---- */
 
 #define FUSES(member)                                                                                        \
-    offsetof(struct plan_step, member.epilogue), offsetof(struct plan_step, member.constant_weights)
+    offsetof(struct plan_step, member.epilogue), offsetof(struct plan_step, member.constant_weights),        \
+        offsetof(struct plan_step, member.factors)
 
 static const struct step_kind_info kinds[] = {
     [STEP_KERNEL] = {"kernel", sizeof(struct kernel_record)},
@@ -183,9 +208,9 @@ static const struct step_kind_info kinds[] = {
                    conv_depth},
     [STEP_MATMUL] = {"matmul", sizeof(struct matmul_description), FUSES(matmul), add_matmul_views,
                      matmul_is_consistent, matmul_depth},
-    [STEP_ATTENTION] = {"attention", sizeof(struct attention_description), 0, 0, add_attention_views,
+    [STEP_ATTENTION] = {"attention", sizeof(struct attention_description), 0, 0, 0, add_attention_views,
                         attention_is_consistent, attention_depth},
-    [STEP_ATTENTION_BACKWARD] = {"attention_backward", sizeof(struct attention_description), 0, 0,
+    [STEP_ATTENTION_BACKWARD] = {"attention_backward", sizeof(struct attention_description), 0, 0, 0,
                                  add_attention_backward_views, attention_backward_is_consistent,
                                  attention_depth},
 };
@@ -224,6 +249,13 @@ void step_drop_activation(struct plan_step *step)
     size_t at = kinds[step->kind].epilogue_at;
     if (at)
         ((struct contraction_epilogue *)((char *)step + at))->activation = CONTRACTION_NO_ACTIVATION;
+}
+
+struct contraction_factors step_factors(const struct plan_step *step)
+{
+    size_t at = kinds[step->kind].factors_at;
+    return at ? *(const struct contraction_factors *)((const char *)step + at)
+              : (struct contraction_factors){0};
 }
 
 bool step_has_constant_weights(const struct plan_step *step)

@@ -10,7 +10,7 @@ struct step_kind_info {
     size_t description_bytes; /* in a plan's file */
 
     /* The rest is for contractions alone. */
-    size_t epilogue_at, constant_weights_at; /* offsets in the step; 0 for a kind without them */
+    size_t epilogue_at, constant_weights_at, factors_at; /* offsets in the step; 0 for a kind without them */
     /* Its operands in order, with their roles. The description need not make sense. */
     void (*add_views)(struct contraction_views *views, const struct plan_step *step);
     /* Whether the description's shapes agree with each other. */
@@ -32,5 +32,12 @@ const struct contraction_math *step_math(const struct plan_step *step);
 struct contraction_epilogue step_epilogue(const struct plan_step *step);
 void step_drop_activation(struct plan_step *step);
 bool step_has_constant_weights(const struct plan_step *step);
+/* Zero for a kind that has none. */
+struct contraction_factors step_factors(const struct plan_step *step);
+
+static inline bool step_has_8_bits(const struct plan_step *step)
+{
+    return step_factors(step).dtypes[1];
+}
 
 #endif

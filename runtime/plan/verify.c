@@ -81,7 +81,7 @@ static bool check_contraction(const struct plan_step *step, struct failure *fail
         return failure_set(failure, MPC_ERROR_PLAN, "the description contradicts itself");
     struct contraction_views views = contraction_views(step);
     const struct contraction_math *math = &views.math;
-    if (math->dtype < MPC_F32 || math->dtype > MPC_BF16)
+    if ((math->dtype < MPC_F32 || math->dtype > MPC_BF16) && step_factors(step).dtypes[1] != MPC_I8)
         return failure_set(failure, MPC_ERROR_PLAN, "the libraries take only f32, f16 and bf16");
     if (math->alignment < 1 || PLAN_ALIGNMENT % math->alignment != 0)
         return failure_set(failure, MPC_ERROR_PLAN, "%" PRId64 " is not an alignment", math->alignment);

@@ -87,7 +87,7 @@ class TestBench:
     @pytest.mark.parametrize(
         ("line", "message"),
         [
-            ("bench m.net --sweep precision=fp16,fp8", "not 'fp8'"),
+            ("bench m.net --sweep precision=fp16,fp4", "not 'fp4'"),
             ("bench m.net --sweep size", "a name, '=' and a value"),
             ("bench m.net --sweep size=1,,2", "commas"),
             ("bench m.net --sweep batch --sweep batch=2", "twice"),

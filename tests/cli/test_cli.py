@@ -86,7 +86,7 @@ class TestUsage:
             ("m.net -o p --precison fp16", "did you mean '--precision'?"),
             ("m.net -o p --dump-after sorce", "did you mean 'source'?"),
             ("m.net -o p --disable fuze", "did you mean 'fuse'?"),
-            ("m.net -o p --precision fp8", "auto, fp32, tf32, fp16 or bf16, not 'fp8'"),
+            ("m.net -o p --precision int8", "auto, fp32, tf32, fp16, bf16 or fp8, not 'int8'"),
             ("m.net -o p --target cpu", "not 'cpu'"),
             ("m.net -o p --tune slow", "off, fast or full"),
             ("m.net -o p --seed -1", "not '-1'"),

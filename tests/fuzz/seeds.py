@@ -56,7 +56,16 @@ def npy() -> Iterator[bytes]:
 
 
 def safetensors() -> Iterator[bytes]:
-    for dtype, size in [("F32", 4), ("BF16", 2), ("F64", 8), ("I64", 8), ("U16", 2), ("U64", 8), ("BOOL", 1)]:
+    for dtype, size in [
+        ("F32", 4),
+        ("BF16", 2),
+        ("F64", 8),
+        ("I64", 8),
+        ("U16", 2),
+        ("U64", 8),
+        ("BOOL", 1),
+        ("F8_E4M3", 1),
+    ]:
         entries = {
             "__metadata__": {"format": "pt"},
             "a": {"dtype": dtype, "shape": [2, 3], "data_offsets": [0, 6 * size]},
@@ -111,6 +120,7 @@ def plan() -> Iterator[bytes]:
             ["--loss", "mse", "--optimizer", "sgd", "--set", "batch=4,1", "--evaluate", "--outputs", "y"],
         ),
         ("attention(x, x)", []),
+        ("a: conv2d(16, 1) |> b: conv2d(16, 3) |> flatten(1) |> c: linear(64)", ["--precision", "fp8"]),
         ("relu", ["--target=sm_80,sm_90", "--tune=off"]),
     ]:
         with tempfile.TemporaryDirectory() as folder:

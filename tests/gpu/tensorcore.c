@@ -15,6 +15,10 @@ enum { EXIT_SKIPPED = 77, CHAINED_LAUNCHES = 3 };
 
 /* These fill a GPU, so that blocks take several tiles, or are gradients. */
 static const struct tensor_case large_cases[] = {
+    {WITH_FP8 | WITH_BIAS | WITH_RESIDUAL | WITH_RELU, {5, 144, 192, 29, 3, 1, 1}},
+    {WITH_FP8 | WITH_BIAS, {3, 32, 72, 23, 3, 2, 1}, .multiprocessors = 4},
+    {WITH_FP8 | WITH_BIAS | WITH_GELU_TANH, .matmul = {1, 1577, 776, 336, false, true}},
+    {WITH_INT8, .matmul = {1, 577, 200, 784, false, true}},
     {WITH_PROLOGUE | WITH_BIAS | WITH_RELU, {9, 160, 128, 55, 1, .x_gap = 96}},
     {0, {7, 128, 32, 37, 3, 1, 1, .y_gap = 64}},
     {WITH_BIAS | WITH_RESIDUAL | WITH_RELU, {5, 64, 192, 29, 3, 2, 1}},

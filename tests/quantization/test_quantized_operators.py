@@ -5,40 +5,16 @@ import pytest
 
 from harness import assert_close
 from onnx_text import assert_as_onnxruntime, run_onnxruntime, save
+from quantized import codes, ml_dtypes, normal, onnx_reference, scales
 
-ml_dtypes = pytest.importorskip("ml_dtypes")
-
-RANDOM = np.random.default_rng(0)
 NARROW = [np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 
 
-def normal(*shape):
-    return RANDOM.standard_normal(shape, np.float32)
-
-
-def scales(*shape):
-    return np.float32(RANDOM.uniform(0.01, 0.03, shape))
-
-
-def codes(dtype, *shape):
-    if np.dtype(dtype).name.startswith("float"):
-        return (8 * normal(*shape)).astype(dtype)
-    limits = ml_dtypes.iinfo(dtype)
-    return np.asarray(RANDOM.integers(limits.min, limits.max + 1, shape)).astype(dtype)
-
-
-def onnx_reference(path, inputs):
-    from onnx.reference import ReferenceEvaluator
-
-    evaluator = ReferenceEvaluator(str(path))
-    return dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))
-
-
-def test_every_type_rounds_alike_by_tensor_channel_and_group(mpc, target):
+def test_every_type_rounds_alike_by_tensor_channel_and_group(mpc, target, rng):
     """Each is applied to an input, and to a weight that stays narrow. The groups of 5 leave a ragged one."""
     forms = {"tensor": ((), ""), "row": ((7,), "<axis=0>"), "group": ((7, 5), "<axis=1, block_size=5>")}
     forms["even"] = ((4, 24), "<axis=0, block_size=2>")
-    x = normal(7, 24) * np.float32(10.0 ** RANDOM.uniform(-4, 1, (7, 24)))
+    x = normal(7, 24) * np.float32(10.0 ** rng.uniform(-4, 1, (7, 24)))
     lines, outputs, constants = [], [], {}
     for dtype in NARROW:
         for form, (shape, how) in forms.items():

@@ -6,6 +6,7 @@
 #include "compiler/select/operands.h"
 #include "ir/build.h"
 #include "ir/reference/evaluate.h"
+#include "runtime/plan/step_kind.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -43,10 +44,14 @@ static inline struct contraction_values contraction_values_create(const struct p
         struct tensor distinct = *tensor;
         for (int axis = 0; axis < 4; axis++)
             distinct.type.dims[axis] = tensor->strides[axis] ? tensor->type.dims[axis] : 1;
-        bool is_weight = i == 1 && !step_is_attention(step);
-        if (i < values.shapes.result)
+        int small = step_factors(step).has_rescale ? values.shapes.result - 1
+                    : step_is_attention(step)      ? -1
+                                                   : 1;
+        if (i < values.shapes.result) /* integers wrap around their whole range */
             fill_randomly(&distinct, random_bits(7, (uint64_t)i),
-                          is_weight ? 1 / sqrt((double)values.shapes.k) : 1);
+                          dtype_is_integer(tensor->type.dtype) ? 1000
+                          : i == small                         ? 1 / sqrt((double)values.shapes.k)
+                                                               : 1);
     }
     return values;
 }

@@ -375,11 +375,20 @@ OUTLINED void tma_store_wait(void)
 
 /* mma.cuh. A warp gathers its operands as floats, both with K innermost. */
 
-static float gathered_a[16][16], gathered_b[256][16];
+static float gathered_a[16][32], gathered_b[256][32];
 
-/* `each` is the elements in a register: 1 in TF32, else 2. */
+/* Only the kernels that take 8 bits define these. */
+#ifndef E4M3
+#define E4M3 0
+#define INT8 0
+#endif
+
+/* `each` is the elements in a register: 1 in TF32, 2 in 16 bits and 4 in 8. Integers are taken as signed. */
 DEVICE float fragment_element(const unsigned *fragment, int i, int each)
 {
+    const unsigned char byte = each == 4 ? (unsigned char)(fragment[i / 4] >> 8 * (i % 4)) : 0;
+    if (each == 4)
+        return INT8 ? (signed char)byte : from_e4m3(byte);
     return each == 1 ? float_from_bits(fragment[i] & ~0x1FFFu) : unpack(fragment[i / 2], i % 2);
 }
 
@@ -396,24 +405,29 @@ static void multiply_gathered(float *d, int n, int depth, int accumulates)
     for (int i = 0; i < n / 2; i++) {
         const float *row = gathered_a[LANE / 4 + i / 2 % 2 * 8],
                     *column = gathered_b[i / 4 * 8 + LANE % 4 * 2 + i % 2];
-        float sum = accumulates ? d[i] : 0;
+        float sum = accumulates && !INT8 ? d[i] : 0;
         for (int k = 0; k < depth; k++)
             sum += row[k] * column[k];
-        d[i] = sum;
+        d[i] = INT8 ? float_from_bits(bits_from_float(d[i]) + (unsigned)(int)sum) : sum;
     }
     sync_warp();
 }
 
-OUTLINED void mma_sync(float d[4], const unsigned a[4], const unsigned b[2], int each)
+OUTLINED void mma_sync(float d[4], const unsigned a[4], const unsigned b[2], int each, int b_unsigned)
 {
     gather_a_fragment(a, each);
-    for (int i = 0; i < 2 * each; i++)
-        gathered_b[LANE / 4][each * (LANE % 4 + 4 * (i / each)) + i % each] = fragment_element(b, i, each);
+    for (int i = 0; i < 2 * each; i++) {
+        float element = fragment_element(b, i, each);
+        gathered_b[LANE / 4][each * (LANE % 4 + 4 * (i / each)) + i % each] =
+            b_unsigned && element < 0 ? element + 256 : element;
+    }
     multiply_gathered(d, 8, 8 * each, 1);
 }
 
-#define mma_16_bits(d, a, b) mma_sync(d, a, b, 2)
-#define mma_tf32(d, a, b) mma_sync(d, a, b, 1)
+#define mma_16_bits(d, a, b) mma_sync(d, a, b, 2, 0)
+#define mma_tf32(d, a, b) mma_sync(d, a, b, 1, 0)
+#define mma_e4m3(d, a, b) mma_sync(d, a, b, 4, 0)
+#define mma_int8(d, a, b, b_unsigned) mma_sync(d, a, b, 4, b_unsigned)
 
 /* wgmma.cuh */
 
@@ -432,25 +446,31 @@ static float operand_element(u64 descriptor, int transposed, unsigned index, uns
     unsigned start = (descriptor & 0x3FFF) * 16, swizzle = descriptor >> 62,
              row_bytes = swizzle ? 256 >> swizzle : 16;
     unsigned leading = (descriptor >> 16 & 0x3FFF) * 16, stride = (descriptor >> 32 & 0x3FFF) * 16, offset;
+    const unsigned byte = E4M3 ? k : 2 * k;
+    REQUIRE(!E4M3 || !transposed);
     if (!transposed)
-        offset = index / 8 * stride + index % 8 * row_bytes + (swizzle ? 2 * k : k / 8 * leading + k % 8 * 2);
+        offset =
+            index / 8 * stride + index % 8 * row_bytes + (swizzle ? byte : byte / 16 * leading + byte % 16);
     else if (swizzle)
         offset = 2 * index / row_bytes * leading + 2 * index % row_bytes + k / 8 * stride + k % 8 * row_bytes;
     else
         offset = index / 8 * stride + index % 8 * 2 + k / 8 * leading + k % 8 * row_bytes;
-    return unpack(*(f16 *)shared_in(RANK, apply_swizzle(start + offset, row_bytes), 2), 0);
+    const void *element = shared_in(RANK, apply_swizzle(start + offset, row_bytes), E4M3 ? 1 : 2);
+    return E4M3 ? from_e4m3(*(const unsigned char *)element) : unpack(*(const f16 *)element, 0);
 }
 
 static void execute_wgmma(const wgmma_instruction *wgmma)
 {
+    enum { DEPTH = E4M3 ? 32 : 16 };
     if (wgmma->a_in_registers)
-        gather_a_fragment(wgmma->fragment, 2);
-    for (int i = LANE; !wgmma->a_in_registers && i < 16 * 16; i += 32)
-        gathered_a[i / 16][i % 16] =
-            operand_element(wgmma->a, wgmma->a_transposed, THREAD / 32 % 4 * 16 + i / 16, i % 16);
-    for (int i = LANE; i < wgmma->n * 16; i += 32)
-        gathered_b[i / 16][i % 16] = operand_element(wgmma->b, wgmma->b_transposed, i / 16, i % 16);
-    multiply_gathered(wgmma->d, wgmma->n, 16, wgmma->accumulates);
+        gather_a_fragment(wgmma->fragment, DEPTH / 8);
+    for (int i = LANE; !wgmma->a_in_registers && i < 16 * DEPTH; i += 32)
+        gathered_a[i / DEPTH][i % DEPTH] =
+            operand_element(wgmma->a, wgmma->a_transposed, THREAD / 32 % 4 * 16 + i / DEPTH, i % DEPTH);
+    for (int i = LANE; i < wgmma->n * DEPTH; i += 32)
+        gathered_b[i / DEPTH][i % DEPTH] =
+            operand_element(wgmma->b, wgmma->b_transposed, i / DEPTH, i % DEPTH);
+    multiply_gathered(wgmma->d, wgmma->n, DEPTH, wgmma->accumulates);
 }
 
 OUTLINED void start_wgmma(float *d, u64 a, const unsigned *fragment, u64 b, int accumulates, int n,

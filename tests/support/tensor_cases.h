@@ -27,7 +27,11 @@ enum case_option {
     WITH_GRADIENTS = 1 << 13,
     WITH_TF32 = 1 << 14,
     WITH_OFFSET = 1 << 20,
-    WITH_BIAS_GRADIENT = 1 << 21
+    WITH_BIAS_GRADIENT = 1 << 21,
+    /* Factors of 8 bits. FP8 is rescaled unless its result is FP32. */
+    WITH_FP8 = 1 << 22,
+    WITH_INT8 = 1 << 23,
+    WITH_UNSIGNED = 1 << 24
 };
 
 /* The step is the one whose shape has a batch. */
@@ -67,7 +71,25 @@ static const struct tensor_case tensor_cases[] = {
     {WITH_TF32 | WITH_BIAS | WITH_CHANGING_WEIGHTS, .matmul = {1, 21, 40, 260, false, true}},
     {WITH_TF32 | WITH_CHANGING_WEIGHTS, .matmul = {1, 64, 136, 50, true}},
     {WITH_TF32 | WITH_RESIDUAL | WITH_POOR_ALIGNMENT, .matmul = {2, 33, 17, 77, true, false, false, 3}},
+    {WITH_FP8 | WITH_BIAS | WITH_RESIDUAL | WITH_RELU | WITH_NAN, {2, 48, 21, 7, 3, 2, 1, .x_gap = 16}},
+    {WITH_FP8 | WITH_BIAS | WITH_GELU_TANH, .matmul = {1, 37, 40, 272, false, true}},
+    {WITH_FP8 | WITH_F32_RESULT | WITH_CHANGING_WEIGHTS, .matmul = {3, 19, 9, 80, false, true}},
+    {WITH_INT8 | WITH_UNSIGNED, {2, 16, 24, 9, 3, 1, 2, 1, 2}},
+    {WITH_INT8, .matmul = {1, 21, 35, 1168, false, true}},
+    {WITH_INT8 | WITH_CHANGING_WEIGHTS, .matmul = {2, 1, 1, 528, false, true}},
 };
+
+static inline void give_8_bits(unsigned with, struct contraction_math *math,
+                               struct contraction_factors *factors)
+{
+    if (with & WITH_INT8) {
+        math->dtype = DTYPE_I32;
+        *factors = (struct contraction_factors){{with & WITH_UNSIGNED ? DTYPE_U8 : DTYPE_I8, DTYPE_I8}};
+    } else if (with & WITH_FP8) {
+        math->dtype = with & WITH_F32_RESULT ? DTYPE_F32 : math->dtype;
+        *factors = (struct contraction_factors){{DTYPE_E4M3, DTYPE_E4M3}, !(with & WITH_F32_RESULT)};
+    }
+}
 
 static inline struct plan_step tensor_case_step(struct tensor_case given)
 {
@@ -92,10 +114,12 @@ static inline struct plan_step tensor_case_step(struct tensor_case given)
     struct plan_step step = given.conv.batch ? conv_step(given.conv, given.direction, math, epilogue)
                                              : matmul_step(given.matmul, math, epilogue);
     if (given.conv.batch) {
+        give_8_bits(with, &step.conv.math, &step.conv.factors);
         step.conv.has_prologue = (with & WITH_PROLOGUE) != 0;
         step.conv.constant_weights = !(with & WITH_CHANGING_WEIGHTS);
     } else {
-        step.matmul.f32_result = (with & WITH_F32_RESULT) != 0;
+        give_8_bits(with, &step.matmul.math, &step.matmul.factors);
+        step.matmul.f32_result = (with & WITH_F32_RESULT) && !(with & WITH_FP8);
         step.matmul.constant_weights = !(with & WITH_CHANGING_WEIGHTS);
     }
     return step;
@@ -174,7 +198,7 @@ static inline void case_values_release(struct case_values *values)
  * smaller values are allowed. */
 static inline bool is_close(double found, double right, enum dtype dtype, double least)
 {
-    double unit = dtype == DTYPE_BF16 ? 0x1p-7 : dtype == DTYPE_F16 ? 0x1p-10 : 1e-4;
+    double unit = dtype == DTYPE_BF16 ? 0x1p-7 : dtype == DTYPE_F16 ? 0x1p-10 : dtype == DTYPE_I32 ? 0 : 1e-4;
     return isnan(right) ? isnan(found)
                         : isfinite(right) && fabs(found - right) <= unit * (fabs(right) + least);
 }
@@ -190,6 +214,8 @@ static inline bool results_are_right(const struct plan_step *step, const struct 
         enum dtype dtype = contraction_operand_dtype(shapes, operand);
         /* TF32 has the digits of FP16. */
         enum dtype rounds_as = step_is_attention(step) && shapes->math.allow_tf32 ? DTYPE_F16 : dtype;
+        if (step_factors(step).dtypes[0] == DTYPE_E4M3) /* tensor cores add its products with about 14 bits */
+            rounds_as = DTYPE_BF16;
         size_t element = dtype_size(dtype);
         struct type flat = {dtype, 1, {(int64_t)(contraction_operand_bytes(shapes, operand) / element)}};
         struct tensor found = tensor_wrap(&flat, values->given.tensors[operand].data),

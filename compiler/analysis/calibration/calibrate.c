@@ -6,6 +6,8 @@
 #include "compiler/analysis/calibration/offsets.h"
 #include "compiler/analysis/calibration/outcome.h"
 #include "compiler/analysis/calibration/search.h"
+#include "ir/gpu.h"
+#include "passes/precision/fp8.h"
 #include "passes/rewrite.h"
 
 #include <math.h>
@@ -31,6 +33,11 @@ struct check {
 static bool insists(const struct check *check)
 {
     return check->request->tolerance > 0;
+}
+
+static bool wants_fp8(const struct check *check)
+{
+    return check->options->precision == PRECISION_FP8;
 }
 
 static bool has_sample(const struct check *check)
@@ -100,7 +107,7 @@ static bool probe_on_cpu(struct check *check, double budget)
     }
     size_t n_batches = (size_t)fmin(fmax(budget / trials->excerpt.work, 1), (double)check->samples.n_batches);
     /* A tolerance asks for the fewest wide layers, so there the search decides what later batches need. */
-    size_t n_probed = insists(check) ? 1 : n_batches;
+    size_t n_probed = insists(check) && !wants_fp8(check) ? 1 : n_batches;
     bool probed =
         trials_refer_to_cpu(trials, n_batches, n_probed, check->result->ranges, &check->result->smallest_rms);
     check->result->share = fmin(trials->excerpt.shares[0], trials->excerpt.shares[1]);
@@ -114,7 +121,7 @@ static void settle_ranges(struct check *check, size_t n_batches)
 {
     struct calibration *result = check->result;
     result->input_ranges = samples_ranges(&check->samples, MIN(MAX(n_batches, 1), check->samples.n_batches),
-                                          result->smallest_rms, &result->arena);
+                                          result->smallest_rms, wants_fp8(check), &result->arena);
     check->trials.options.ranges = result->ranges;
     check->trials.options.input_ranges = result->input_ranges;
 }
@@ -149,7 +156,7 @@ static bool find_references(struct check *check)
     bool wants_gpu = check->samples.given ? work > gpu_threshold
                                           : choose_excerpt(check->graph, 0, INFINITY).work > cpu_limit;
     if (check->options->target.present && wants_gpu && !insists(check))
-        return refer_to_gpu(check, seeded_work);
+        return refer_to_gpu(check, wants_fp8(check) ? given_work : seeded_work); /* for its scales */
     bool probed = probe_on_cpu(check, insists(check)         ? INFINITY
                                       : check->samples.given ? given_work
                                                              : seeded_work);
@@ -210,13 +217,15 @@ static bool check_or_recall(struct check *check)
     pin_offset_layers(check->graph, &check->result->arena);
     const char *key = outcome_key(check->graph, options, check->request->samples, most_batches(check),
                                   check->request->tolerance, &check->trials.arena);
+    if (wants_fp8(check))
+        key = arena_format(&check->trials.arena, "%s fp8 %g", key, check->result->tolerance);
     if (outcome_load(key, check->graph, options->tuning_path, check->result, check->diag)) {
         settle_ranges(check, check->result->n_batches);
         return true;
     }
     return !diag_failed(check->diag) && check_inference(check) &&
            (!check->result->n_batches || (options->tuning_path && !options->target.present) ||
-            outcome_save(key, check->graph, options->tuning_path, check->result, check->diag));
+            outcome_save(key, check->graph, options, check->result, check->diag));
 }
 
 static bool has_contraction(const struct graph *graph)
@@ -239,10 +248,39 @@ static void probe_for_fp16(struct check *check)
         }
 }
 
+static bool allows_fp8(const struct check *check)
+{
+    uint32_t architecture = check->options->target.architecture;
+    if (!gpu_has(architecture, GPU_FP8))
+        return diag_error(check->diag,
+                          "--precision fp8 needs sm_89 or later, and sm_%u has no FP8 tensor cores; use fp16",
+                          architecture);
+    if (check->graph->mode != GRAPH_INFERENCE)
+        return diag_error(check->diag, "--precision fp8 is for inference; train in bf16");
+    if (check->options->refit != REFIT_NEVER)
+        return diag_error(
+            check->diag,
+            "--precision fp8 takes its scales from the weights, so it is not for a plan whose weights can be "
+            "replaced, as with --refit or torch.compile; use mpc.compile without that, or fp16");
+    if (graph_quantizes(check->graph))
+        return diag_error(
+            check->diag,
+            "the model is quantised already, and keeps its own arithmetic; leave out --precision fp8");
+    if (!has_sample(check))
+        diag_warning(check->diag,
+                     "FP8's scales come from random inputs; give a real sample with --input or --calibrate");
+    return true;
+}
+
 static bool run_check(struct check *check)
 {
     const struct compile_options *options = check->options;
-    bool trains = check->graph->mode != GRAPH_INFERENCE, automatic = options->precision == PRECISION_AUTO;
+    if (wants_fp8(check) && !allows_fp8(check))
+        return false;
+    bool trains = check->graph->mode != GRAPH_INFERENCE,
+         automatic = options->precision == PRECISION_AUTO || wants_fp8(check);
+    if (automatic && !insists(check) && graph_quantizes(check->graph)) /* nothing is narrowed */
+        return true;
     if (trains ? !automatic || !has_sample(check)
                : !(automatic || options->precision == PRECISION_FP16) ||
                      (!has_contraction(check->graph) && !insists(check)))
@@ -265,8 +303,13 @@ struct calibration *calibrate(struct graph *graph, const struct compile_options 
                               struct diag *diag)
 {
     struct calibration *result = allocate(1, sizeof *result);
-    *result = (struct calibration){
-        .tolerance = request->tolerance > 0 ? request->tolerance : AUTO_AIM, NAN, NAN, .share = 1};
+    *result = (struct calibration){.tolerance = request->tolerance > 0                ? request->tolerance
+                                                : request->aim > 0                    ? request->aim
+                                                : options->precision == PRECISION_FP8 ? FP8_AIM
+                                                                                      : AUTO_AIM,
+                                   NAN,
+                                   NAN,
+                                   .share = 1};
     struct diag quiet = {0}; /* each trial would repeat the notes of the others */
     struct check check = {
         graph, options, request, result, .trials = {graph, *options, &check.samples, &quiet}, diag};

@@ -97,11 +97,12 @@ static double figure_from_json(const json_t *figure)
     return json_is_number(figure) ? json_number_value(figure) : INFINITY;
 }
 
-static json_t *outcome_to_json(const struct graph *graph, const struct calibration *calibration)
+/* FP8 needs every magnitude, for its scales. */
+static json_t *outcome_to_json(const struct graph *graph, const struct calibration *calibration, bool fp8)
 {
     json_t *risks = json_array(), *widened = json_array();
     for (size_t id = 0; id < graph->nodes.count; id++)
-        if (calibration->ranges[id].risk)
+        if (calibration->ranges[id].risk || (fp8 && calibration->ranges[id].magnitude > 0))
             json_array_append_new(risks, json_pack("[i i f]", (int)id, calibration->ranges[id].risk,
                                                    calibration->ranges[id].magnitude));
     for (size_t i = 0; i < calibration->widened.count; i++) {
@@ -140,7 +141,8 @@ static bool read_widened(const json_t *widened, struct graph *graph, struct cali
         enum precision precision;
         if (json_unpack(json_array_get(widened, i), "[i i b s s]", &id, &n_followers, &follows, &name,
                         &reason) ||
-            (size_t)id >= graph->nodes.count || !precision_parse(name, &precision))
+            (size_t)id >= graph->nodes.count || !precision_parse(name, &precision) ||
+            precision > PRECISION_BF16)
             return false;
         if (calibration)
             calibration_pin(calibration, graph,
@@ -184,13 +186,14 @@ bool outcome_load(const char *key, struct graph *graph, const char *tuning_path,
     return found;
 }
 
-bool outcome_save(const char *key, const struct graph *graph, const char *tuning_path,
+bool outcome_save(const char *key, const struct graph *graph, const struct compile_options *options,
                   const struct calibration *calibration, struct diag *diag)
 {
-    struct tuning_file *file = tuning_file_open(tuning_path, diag);
+    struct tuning_file *file = tuning_file_open(options->tuning_path, diag);
     if (!file)
         return false;
-    tuning_file_add_record(file, key, outcome_to_json(graph, calibration));
+    tuning_file_add_record(file, key,
+                           outcome_to_json(graph, calibration, options->precision == PRECISION_FP8));
     bool saved = tuning_file_save(file, diag);
     tuning_file_close(file);
     return saved;

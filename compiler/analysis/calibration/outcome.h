@@ -14,7 +14,7 @@ const char *outcome_key(const struct graph *graph, const struct compile_options 
  * error. */
 bool outcome_load(const char *key, struct graph *graph, const char *tuning_path,
                   struct calibration *calibration, struct diag *diag);
-bool outcome_save(const char *key, const struct graph *graph, const char *tuning_path,
+bool outcome_save(const char *key, const struct graph *graph, const struct compile_options *options,
                   const struct calibration *calibration, struct diag *diag);
 
 #endif

@@ -133,7 +133,7 @@ struct graph *prepare_simulation(const struct graph *graph, struct excerpt excer
         .eager = options->eager, .disabled = options->disabled_passes, .diag = diag, .accepts = accept_all};
     if (compile_through(clone, "legalize", options, diag)) {
         cut(clone, excerpt);
-        if (pipeline_run_pass(clone, "epilogue", &context))
+        if (pipeline_run_pass(clone, "epilogue", &context) && pipeline_run_pass(clone, "fp8", &context))
             graph_rewrite(clone, spell_out_rounding, diag);
     }
     if (!diag_failed(diag))

@@ -114,11 +114,13 @@ bool samples_make(struct samples *samples, const struct graph *graph, const stru
 }
 
 struct input_range *samples_ranges(const struct samples *samples, size_t n_batches, double smallest_rms,
-                                   struct arena *arena)
+                                   bool fp8, struct arena *arena)
 {
     struct input_range *ranges = arena_allocate(arena, samples->n_inputs, sizeof *ranges);
     double shrinking =
         smallest_rms > 0 ? fmin(fmax(smallest_rms / smallest_usable_rms, 2), most_shrinking) : most_shrinking;
+    shrinking =
+        fp8 ? fmin(shrinking, 32) : shrinking; /* further down, typical values are E4M3's subnormals */
     for (size_t at = 0; at < n_batches * samples->n_inputs; at++) {
         struct input_range *range = &ranges[at % samples->n_inputs];
         bool is_float = dtype_is_float(samples->values[at].type.dtype);

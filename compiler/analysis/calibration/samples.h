@@ -27,6 +27,6 @@ bool samples_make(struct samples *samples, const struct graph *graph, const stru
 /* For each input, the magnitudes that the first `n_batches` vouch for. `smallest_rms` is that of any
  * contraction's operand or result on them, and limits how much smaller an input may be. */
 struct input_range *samples_ranges(const struct samples *samples, size_t n_batches, double smallest_rms,
-                                   struct arena *arena);
+                                   bool fp8, struct arena *arena);
 
 #endif

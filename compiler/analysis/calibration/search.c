@@ -15,8 +15,10 @@ static const double stage_work = 5e11;
 enum { SEARCHED_BATCHES = 4 };
 static const double real_speed_up = 1.03;
 
-static const enum precision pins[] = {
-    [WIDTH_AUTO] = PRECISION_AUTO, [WIDTH_TF32] = PRECISION_TF32, [WIDTH_FP32] = PRECISION_FP32};
+static const enum precision pins[] = {[WIDTH_AUTO] = PRECISION_AUTO,
+                                      [WIDTH_FP16] = PRECISION_FP16,
+                                      [WIDTH_TF32] = PRECISION_TF32,
+                                      [WIDTH_FP32] = PRECISION_FP32};
 
 struct search {
     struct trials *trials;
@@ -36,8 +38,9 @@ static const char *give_reason(const struct search *search, size_t index)
     return arena_format(
         arena, "widened by calibration: with it%s narrower, the %s%s",
         company ? arena_format(arena, " and %zu more", company) : "",
-        isinf(error) ? "output is not finite"
-                     : arena_format(arena, "error is %.3g, over %g", error, widening->tolerance),
+        isinf(error)
+            ? (widening->has_fp8 ? "output is not finite, or the guard steps in" : "output is not finite")
+            : arena_format(arena, "error is %.3g, over %g", error, widening->tolerance),
         suspect->largest > LARGEST_FP16
             ? arena_format(arena, "; it reaches %.3g, and FP16 ends at 65504", suspect->largest)
             : "");
@@ -47,6 +50,9 @@ static void apply_widths(const struct search *search)
 {
     for (size_t i = 0; i < search->suspects.count; i++) {
         const struct suspect *suspect = &search->suspects.items[i];
+        if (search->widening.widths[i] == WIDTH_FP16 &&
+            suspect->local_error == 0) /* it has no FP8 to give up */
+            search->widening.widths[i] = WIDTH_AUTO;
         enum width width = search->widening.widths[i];
         const char *reason = width == WIDTH_AUTO ? NULL : give_reason(search, i);
         for (size_t j = 0; j < suspect->layers.count; j++) {
@@ -90,7 +96,7 @@ static void prefer_uniform_if_faster(struct search *search)
     enum width *mixed = arena_copy(&trials->arena, widening->widths, bytes);
     double mixed_seconds = trials->seconds;
     for (size_t i = 0; i < widening->count; i++) {
-        widening->widths[i] = MAX(mixed[i], WIDTH_TF32);
+        widening->widths[i] = MAX(mixed[i], widening->has_fp8 ? WIDTH_FP16 : WIDTH_TF32);
         widening->errors[i] = mixed[i] == WIDTH_AUTO ? NAN : widening->errors[i];
     }
     if (!memcmp(mixed, widening->widths, bytes) ||
@@ -126,7 +132,9 @@ static size_t skip_mild_batches(struct trials *trials, double tolerance)
 static bool rank(struct search *search, const struct graph *graph)
 {
     const struct trials *trials = search->trials;
-    if (isinf(trials->excerpt.work))
+    if (search->widening.has_fp8)
+        rank_suspects_by_gain(graph, trials->options.ranges, &search->suspects);
+    if (search->widening.has_fp8 || isinf(trials->excerpt.work))
         return true;
     struct graph *cut = cut_excerpt(graph, trials->excerpt);
     bool ranked = rank_suspects(cut, samples_batch(trials->samples, worst_batch(trials, NULL)), DTYPE_F16,
@@ -159,7 +167,7 @@ static bool find_widths(struct search *search, bool insists)
     trials->options.tune = asked;
     trials->options.refit = refit;
     trials->skips = NULL;
-    trials->timed = insists && trials->options.target.present;
+    trials->timed = (insists || widening->has_fp8) && trials->options.target.present;
     found = found && (confirm(search) || !insists);
     if (found && trials->timed)
         prefer_uniform_if_faster(search);
@@ -198,7 +206,8 @@ bool search_widths(struct trials *trials, struct graph *graph, bool insists, str
                                         calibration->tolerance,
                                         MOST_TRIALS_IN_A_STAGE,
                                         test_widths,
-                                        &search};
+                                        &search,
+                                        trials->options.precision == PRECISION_FP8};
     bool found = rank(&search, graph) && find_widths(&search, insists);
     if (found)
         record_widened(&search, layers, graph, calibration);

@@ -2,6 +2,7 @@
 
 #include "base/map.h"
 #include "ir/reference/evaluate.h"
+#include "passes/precision/fp8.h"
 #include "passes/rewrite.h"
 
 #include <math.h>
@@ -188,6 +189,20 @@ bool rank_suspects(const struct graph *graph, const struct tensor *inputs, enum 
     free(ranking.readers_left);
     free(ranking.owner);
     return ranked;
+}
+
+void rank_suspects_by_gain(const struct graph *graph, const struct range *ranges, suspect_list *suspects)
+{
+    struct ranking ranking = {suspects, allocate(graph->nodes.count, sizeof(int))};
+    const char **obstacles = find_fp8_obstacles(graph, ranges);
+    find_owners(graph, &ranking);
+    FOR_NODES (node, graph)
+        if (node_flops(node) > 0 && !obstacles[node->id])
+            blame(&ranking, node, 1 / node_flops(node));
+    if (suspects->count)
+        qsort(suspects->items, suspects->count, sizeof *suspects->items, compare_suspects);
+    free((void *)obstacles);
+    free(ranking.owner);
 }
 
 void pin_suspect(const struct suspect *suspect, enum precision precision, const char *reason,

@@ -30,6 +30,10 @@ void suspects_release(suspect_list *suspects);
 bool rank_suspects(const struct graph *graph, const struct tensor *inputs, enum dtype half,
                    suspect_list *suspects, struct diag *diag);
 
+/* For FP8, which costs every layer about the same error: puts first the layers that gain least from it, and
+ * last those that it leaves alone, with a local error of 0. */
+void rank_suspects_by_gain(const struct graph *graph, const struct range *ranges, suspect_list *suspects);
+
 void pin_suspect(const struct suspect *suspect, enum precision precision, const char *reason,
                  struct graph *graph, struct calibration *calibration);
 

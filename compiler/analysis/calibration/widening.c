@@ -74,12 +74,23 @@ static double test_uniform(struct widening *search, enum width width)
     return search->test(search->context);
 }
 
-bool widening_search(struct widening *search, double first_error)
+static bool search_down_to(struct widening *search, enum width narrowest, double first_error)
 {
     double error = test_uniform(search, WIDTH_TF32);
     if (error <= search->tolerance)
-        return run_stage(search, WIDTH_TF32, WIDTH_AUTO, first_error);
+        return run_stage(search, WIDTH_TF32, narrowest, first_error);
     return !isnan(error) && test_uniform(search, WIDTH_FP32) <= search->tolerance &&
-           run_stage(search, WIDTH_FP32, WIDTH_AUTO, first_error) &&
+           run_stage(search, WIDTH_FP32, narrowest, first_error) &&
            run_stage(search, WIDTH_FP32, WIDTH_TF32, NAN);
+}
+
+bool widening_search(struct widening *search, double first_error)
+{
+    if (!search->has_fp8)
+        return search_down_to(search, WIDTH_AUTO, first_error);
+    double error = test_uniform(search, WIDTH_FP16);
+    if (error <= search->tolerance)
+        return run_stage(search, WIDTH_FP16, WIDTH_AUTO, first_error);
+    return !isnan(error) && search_down_to(search, WIDTH_FP16, error) &&
+           run_stage(search, WIDTH_FP16, WIDTH_AUTO, NAN);
 }

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-enum width { WIDTH_AUTO, WIDTH_TF32, WIDTH_FP32 };
+enum width { WIDTH_AUTO, WIDTH_FP16, WIDTH_TF32, WIDTH_FP32 };
 
 struct widening {
     size_t count;       /* of candidates, the likeliest culprit first */
@@ -17,6 +17,7 @@ struct widening {
     /* The error of the present widths. NaN ends the search. */
     double (*test)(void *context);
     void *context;
+    bool has_fp8; /* WIDTH_AUTO is FP8, and only then is WIDTH_FP16 used */
 };
 
 /* For candidates that fail with `first_error` while all are WIDTH_AUTO. False when they fail in fp32 too, or

@@ -64,6 +64,8 @@ struct peak_rates machine_peak_rates(const struct target *target)
 
 double peak_flops(const struct peak_rates *rates, enum precision math)
 {
+    if (math == PRECISION_FP8 || math == PRECISION_INT8)
+        return 2 * rates->half_flops;
     return math == PRECISION_FP16 || math == PRECISION_BF16 ? rates->half_flops
            : math == PRECISION_TF32                         ? rates->tf32_flops
                                                             : rates->fp32_flops;

@@ -3,6 +3,7 @@
 #include "compiler/analysis/report/chart.h"
 #include "runtime/plan/query.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -141,6 +142,31 @@ static double throughput(const struct variant *variant)
     return (double)variant->batch / variant_seconds(variant, MODE_COMPILED);
 }
 
+/* Strict FP32 is its own reference, so it is drawn at its rounding. */
+void plot_error(const struct study *study, struct arena *arena, struct text *out)
+{
+    struct chart chart = {
+        "Error against speed",
+        "The outputs' relative error against strict FP32. Lower and further right is better.",
+        {"rows a second", 0, label_number},
+        {"error", 10, figure_error}};
+    for (const struct variant *variant = study->variants.items;
+         variant < study->variants.items + study->variants.count; variant++) {
+        if (isnan(variant->output_error))
+            continue;
+        const char *name = variant_name(variant, study_axes(study) & ~(unsigned)AXIS_BATCH, arena);
+        const char *hint =
+            arena_format(arena, "%s: error %s in %s", name, figure_error(variant->output_error).text,
+                         figure_seconds(variant_seconds(variant, MODE_COMPILED)).text);
+        chart_point(&chart,
+                    chart_series(&chart, name, (int)(chart.series.count % CHART_COLOURS), STROKE_NONE),
+                    (struct point){throughput(variant), fmax(variant->output_error, FLT_EPSILON), hint});
+    }
+    chart_finish(&chart,
+                 "Not measured: this needs inference in several precisions, as `--sweep precision` gives.",
+                 out);
+}
+
 void plot_speed_up(const struct study *study, struct arena *arena, struct text *out)
 {
     struct chart chart = {"Speed-up against batch",
@@ -210,5 +236,7 @@ void plot_roofline(const struct profile *profile, struct arena *arena, struct te
     for (int math = PRECISION_FP32; math <= PRECISION_BF16; math++)
         if (math != (program_math(profile->program) == PRECISION_BF16 ? PRECISION_FP16 : PRECISION_BF16))
             add_roof(&chart, profile, (enum precision)math, least, most);
+    if (program_math(profile->program) > PRECISION_BF16)
+        add_roof(&chart, profile, program_math(profile->program), least, most);
     chart_finish(&chart, "", out);
 }

@@ -52,6 +52,14 @@ struct figure figure_runs(double runs)
     return isinf(runs) ? (struct figure){"never"} : figure_count(runs);
 }
 
+struct figure figure_error(double error)
+{
+    struct figure figure = {"-"};
+    if (!isnan(error))
+        snprintf(figure.text, sizeof figure.text, "%.2g", error);
+    return figure;
+}
+
 struct figure figure_ratio(double ratio)
 {
     struct figure figure = {"-"};

@@ -18,6 +18,7 @@ struct figure figure_flops(double flops);     /* "3.64 GFLOP" */
 struct figure figure_count(double count);     /* "316" */
 struct figure figure_runs(double runs);       /* the same, and "never" for infinity */
 struct figure figure_ratio(double ratio);     /* "1.25x" */
+struct figure figure_error(double error);     /* "0.0036" */
 
 /* "sm_90" or "host". */
 struct figure plan_target_name(const struct plan *plan);

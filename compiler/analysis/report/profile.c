@@ -11,6 +11,8 @@ static enum precision step_precision(const struct plan_step *step)
                : step->notes && strstr(step->notes, "\nbf16: ") ? PRECISION_BF16
                                                                 : PRECISION_FP16;
     const struct contraction_math *math = step_math(step);
+    if (step_has_8_bits(step))
+        return math->dtype == DTYPE_I32 ? PRECISION_INT8 : PRECISION_FP8;
     return math->dtype == DTYPE_F16    ? PRECISION_FP16
            : math->dtype == DTYPE_BF16 ? PRECISION_BF16
            : math->allow_tf32          ? PRECISION_TF32
@@ -97,7 +99,7 @@ struct profile *profile_create(const struct plan *plan, const struct plan_progra
 
 enum precision program_math(const struct plan_program *program)
 {
-    double flops[PRECISION_BF16 + 1] = {0};
+    double flops[PRECISION_COUNT] = {0};
     enum precision most = PRECISION_AUTO;
     for (const struct plan_step *step = program->steps; step < program->steps + program->n_steps; step++) {
         if (step->kind == STEP_KERNEL)

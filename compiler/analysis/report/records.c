@@ -77,6 +77,7 @@ static json_t *variant_json(const struct study *study, const struct variant *var
     put(object, "", "tune", json_text(study->has_source ? tune_name(variant->tune) : NULL));
     put(object, "", "without", json_text(variant->without));
     put(object, "", "error", json_text(variant->error ? variant->error : ""));
+    put(object, "", "output_error", json_figure(variant->output_error));
     put(object, "", "target", json_text(study->target));
     put(object, "", "device", json_text(study->device));
     for (const struct version *version = study->versions; version < study->versions + VERSION_COUNT;

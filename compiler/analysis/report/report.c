@@ -232,6 +232,7 @@ void write_report(const struct study *study, const struct findings *findings, st
     plot_break_even(study, &page.arena, out);
     plot_speed_up(study, &page.arena, out);
     plot_throughput(study, &page.arena, out);
+    plot_error(study, &page.arena, out);
     plot_roofline(study->profile, &page.arena, out);
     text_format(out, "</div>\n");
     write_variants(&page);

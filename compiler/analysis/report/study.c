@@ -15,8 +15,12 @@ void study_release(struct study *study)
 struct variant variant_absent(void)
 {
     struct compile_seconds untimed = {NAN, NAN, NAN, NAN, NAN};
-    struct variant variant = {
-        .settings = "", .without = "", .compile = untimed, .cold = untimed, .cached = untimed};
+    struct variant variant = {.settings = "",
+                              .without = "",
+                              .output_error = NAN,
+                              .compile = untimed,
+                              .cold = untimed,
+                              .cached = untimed};
     for (int mode = 0; mode < MODE_COUNT; mode++)
         variant.modes[mode] = (struct measurement){timing_absent(), NAN, NAN, NAN, NAN, NAN, NAN, NAN};
     return variant;

@@ -27,6 +27,8 @@ struct variant {
     const char *settings; /* swept parameters other than the batch, such as "size=32"; "" for none */
     const char *without;  /* the pass that is switched off, or without_loss_scaling; "" for none */
     const char *error;    /* why it has no figures, or NULL */
+    double output_error;  /* the largest of its outputs', against strict FP32; measured where precisions are
+                             compared */
 
     /* Reading the model is not part of these. `compile` is with the caches as they were. */
     struct compile_seconds compile, cold, cached;
@@ -58,7 +60,8 @@ static inline double variant_seconds(const struct variant *variant, enum mode mo
 
 static inline bool variant_is_narrow(const struct variant *variant)
 {
-    return variant->math == PRECISION_FP16 || variant->math == PRECISION_BF16;
+    return variant->math == PRECISION_FP16 || variant->math == PRECISION_BF16 ||
+           variant->math == PRECISION_FP8;
 }
 
 /* The runs after which `compile_seconds` are paid for, against a mode; infinite when compiled is no faster.

@@ -22,4 +22,30 @@ DEVICE void mma_tf32(float d[4], const unsigned a[4], const unsigned b[2])
 {
     MMA("m16n8k8", "tf32");
 }
+
+/* K is 32, from sm_89 on. */
+DEVICE void mma_e4m3(float d[4], const unsigned a[4], const unsigned b[2])
+{
+    MMA("m16n8k32", "e4m3");
+}
+
+#define MMA_INTEGERS(b_type)                                                                                 \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8." b_type ".s32 "                                           \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                                         \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+/* K is 32, and d holds the bits of ints. */
+DEVICE void mma_int8(float d[4], const unsigned a[4], const unsigned b[2], int b_unsigned)
+{
+    unsigned sums[4];
+    FOR_UNROLLED (i, 4)
+        sums[i] = bits_from_float(d[i]);
+    if (b_unsigned)
+        MMA_INTEGERS("u8");
+    else
+        MMA_INTEGERS("s8");
+    FOR_UNROLLED (i, 4)
+        d[i] = float_from_bits(sums[i]);
+}
 #endif

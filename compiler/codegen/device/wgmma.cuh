@@ -9,6 +9,9 @@
  *
  *     wgmma_fence, some instructions, wgmma_commit, other work, WGMMA_WAIT
  *
+ * Where E4M3 is 1, a and b have 32 elements of that type along K, in the same bytes, and are never
+ * transposed.
+ *
  * An instruction must name each register of d, so the host writes a macro for each that a kernel uses, in
  * terms of WGMMA_SS or WGMMA_RS. See define_wgmma in wgmma/wgmma_source.h. */
 #include "compiler/codegen/device/types.cuh"
@@ -41,10 +44,16 @@ DEVICE u64 descriptor(unsigned operand, int row_bytes)
 }
 
 #ifdef __CUDA_ARCH__
+#if E4M3
+#define WGMMA_PTX(n, predicate, operands, transposes)                                                        \
+    "{ .reg .pred p; setp.ne.b32 p, " predicate ", 0; "                                                      \
+    "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 " operands ", p, 1, 1; }"
+#else
 #define WGMMA_PTX(n, predicate, operands, transposes)                                                        \
     "{ .reg .pred p; setp.ne.b32 p, " predicate ", 0; "                                                      \
     "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." PTX_TYPE "." PTX_TYPE " " operands                     \
     ", p, 1, 1, " transposes "; }"
+#endif
 
 /* `predicate` and `operands` are PTX that refers to the asm's operands. The rest are the constraints of d. */
 #define WGMMA_SS(d, a, b, accumulates, n, a_transposed, b_transposed, predicate, operands, ...)              \

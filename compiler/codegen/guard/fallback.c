@@ -136,6 +136,7 @@ void fallback_write_stages(const struct fallback *fallback, uint32_t blocks, int
     DEFINE(source, "DTYPE_F32", DTYPE_F32);
     DEFINE(source, "DTYPE_F16", DTYPE_F16);
     DEFINE(source, "DTYPE_BF16", DTYPE_BF16);
+    DEFINE(source, "DTYPE_E4M3", DTYPE_E4M3);
     text_format(source, "%s", fallback_tile_cuh);
     if (fallback->n_gemms)
         text_format(source, "%sTABLE struct gemm gemms[] = {\n%s};\n", fallback_gemm_cuh,

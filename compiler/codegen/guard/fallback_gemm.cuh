@@ -11,7 +11,7 @@ struct gemm {
         divisor[2]; /* input = (output * stride + tap * dilation - before) / divisor */
     int x_strides[5], w_strides[5], y_strides[5]; /* batch, then image or filter, channel, row and column */
     int joined, joined_stride; /* that many groups lie along the diagonal of one block of weights */
-    int bias, residual, scale, shift, result, bias_stride, activation;
+    int bias, residual, scale, shift, rescale, result, bias_stride, activation;
     int dtypes[7];
 };
 
@@ -79,6 +79,8 @@ DEVICE void finish_element(const struct gemm *gemm, void **operands, int entry, 
     const int *strides = gemm->y_strides;
     int at = entry * strides[0] + pixel.image * strides[1] + column * strides[2] + pixel.row * strides[3] +
              pixel.column * strides[4];
+    if (gemm->rescale >= 0)
+        sum *= *(const float *)operands[gemm->rescale];
     if (gemm->bias >= 0)
         sum +=
             load_element(operands[gemm->bias], gemm->dtypes[gemm->bias], entry * gemm->bias_stride + column);

@@ -21,6 +21,7 @@ DEVICE float load_element(const void *tensor, int dtype, int at)
     return dtype == DTYPE_F32    ? ((const float *)tensor)[at]
            : dtype == DTYPE_F16  ? from_f16(((const f16 *)tensor)[at])
            : dtype == DTYPE_BF16 ? from_bf16(((const bf16 *)tensor)[at])
+           : dtype == DTYPE_E4M3 ? from_e4m3(((const unsigned char *)tensor)[at])
                                  : (float)((const double *)tensor)[at];
 }
 

@@ -63,12 +63,12 @@ int64_t write_gemm_shape(struct text *table, const struct node *node, const stru
                                   : conv_shape(&step->conv, MAX(node->attributes.conv.joined, 1));
     struct contraction_epilogue epilogue =
         node_epilogue(node) ? *node_epilogue(node) : (struct contraction_epilogue){0};
-    bool has_prologue = node->op == OP_CONV && node->attributes.conv.has_prologue;
-    struct fused_operands at = fused_operands(&epilogue, has_prologue);
+    struct fused_operands at = node_epilogue(node) ? node_operands(node) : fused_operands(&epilogue, false);
     int64_t rest[] = {at.bias ? at.bias : -1,
                       at.residual ? at.residual : -1,
                       at.scale ? at.scale : -1,
                       at.shift ? at.shift : -1,
+                      at.rescale ? at.rescale : -1,
                       at.n_inputs,
                       node->op == OP_CONV ? shape.result[4] : 0,
                       epilogue.activation};

@@ -56,8 +56,14 @@ void watch_store(struct emitter *emitter, const struct node *node, struct value 
         return;
     if (!emitter->watched.peak)
         emitter->watched.peak = new_register(&emitter->writer);
-    raise_peak(&emitter->writer, emitter->watched.peak, value, here(&emitter->writer, value.per_element),
-               condition);
+    if (dtype_is_fp8(node->type.dtype)) /* on FP16's scale; FP8 would saturate an infinity too */
+        statement(&emitter->writer, here(&emitter->writer, value.per_element),
+                  "if (%s) %s = fmaxf(%s, fabsf(%s) * %.6ff);", condition.text ? condition.text : "1",
+                  emitter->watched.peak, emitter->watched.peak, value.text,
+                  LARGEST_FP16 / dtype_table[node->type.dtype].highest);
+    else
+        raise_peak(&emitter->writer, emitter->watched.peak, value, here(&emitter->writer, value.per_element),
+                   condition);
 }
 
 static void raise_flag(struct emitter *emitter, int flag, int byte, const char *condition)

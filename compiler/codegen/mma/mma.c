@@ -1,6 +1,7 @@
 /* Searches the tilings, and writes the definitions that mma_kernel.cuh is compiled with. */
 #include "compiler/codegen/mma/mma.h"
 
+#include "compiler/codegen/pairs.h"
 #include "compiler/codegen/template.h"
 #include "runtime/include/mpc.h"
 
@@ -40,6 +41,7 @@ static void define_problem(struct text *text, const struct mma_problem *problem)
         {"const result", "residual", problem->epilogue.has_residual},
         {"const float", "scale", problem->has_prologue},
         {"const float", "shift", problem->has_prologue},
+        {"const float", "rescale", problem->factors.has_rescale},
         {"result", "y", true},
     };
     const struct definition definitions[] = {
@@ -59,7 +61,7 @@ static void define_problem(struct text *text, const struct mma_problem *problem)
         {"W_K", problem->w.k_stride},
         {"Y_BATCH", problem->y.batch_stride},
         {"Y_ROW", problem->y.row_stride},
-        {"WINDOWED", problem->windows != NULL},
+        {"WINDOWED", problem->windows.groups != 0},
         {"PADDED", problem->padded},
         {"HAS_PROLOGUE", problem->has_prologue},
         {"CONSTANT_WEIGHTS", problem->constant_weights},
@@ -67,8 +69,9 @@ static void define_problem(struct text *text, const struct mma_problem *problem)
     define_all(text, definitions, COUNT_OF(definitions));
     define_epilogue(text, &problem->epilogue);
     define_operands(text, operands, COUNT_OF(operands));
-    if (problem->windows)
-        define_windows(text, problem->windows);
+    define_factors(text, &problem->factors);
+    if (problem->windows.groups)
+        define_windows(text, &problem->windows);
 }
 
 static void define_tiling(struct text *text, const struct mma_problem *problem,
@@ -198,4 +201,5 @@ static void offer(const struct plan_step *step, const struct target *target, con
     offer_fused(step, NULL, target, costs, arena, kernels);
 }
 
-const struct kernel_family mma_family = {.name = "mma", .offer = offer, .offer_fused = offer_fused};
+const struct kernel_family mma_family = {
+    .name = "mma", .takes_8_bits = true, .offer = offer, .offer_fused = offer_fused};

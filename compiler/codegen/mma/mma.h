@@ -16,11 +16,12 @@ struct mma_operand {
 struct mma_problem {
     struct contraction_math math;
     struct contraction_epilogue epilogue;
+    struct contraction_factors factors;         /* of 8 bits, which the sizes and strides count in pairs */
     const struct generated_epilogue *generated; /* what follows that; may be NULL */
     int64_t batch, rows, columns, k;
     struct mma_operand x, w, y;
-    const struct conv_description *windows; /* NULL when x is a plain matrix */
-    int64_t channels;                       /* the part of K for each tap */
+    struct conv_description windows; /* zero when x is a plain matrix */
+    int64_t channels;                /* the part of K for each tap */
     bool padded, has_prologue, constant_weights, f32_result;
 };
 

@@ -21,6 +21,9 @@
  *
  * Given by mma.c. Strides count elements.
  *     TF32, BF16, F32_RESULT       the types
+ *     E4M3, INT8, X_UNSIGNED       factors of 8 bits, which all else counts in pairs (pairs.h). With INT8,
+ *                                  accumulators and results are floats that hold the bits of ints.
+ *     HAS_RESCALE                  an operand multiplies the accumulators
  *     BATCH, ROWS, COLUMNS, K
  *     X_BATCH, X_ROW, X_K, W_BATCH, W_ROW, W_K, Y_BATCH, Y_ROW    strides
  *     X_K_MAJOR, W_K_MAJOR         a lane's 16 bytes along K are one access
@@ -75,7 +78,7 @@ typedef f16 result;
 typedef struct {
     const element *x, *w;
     const result *bias, *residual;
-    const float *scale, *shift;
+    const float *scale, *shift, *rescale;
     result *y;
 } operands;
 
@@ -93,6 +96,11 @@ typedef float warp_tile[X_GROUPS][W_GROUPS / 2][4]; /* a lane's accumulators */
 DEVICE int at_most(int value, int limit)
 {
     return value < limit ? value : limit;
+}
+
+DEVICE float add_sums(float a, float b)
+{
+    return INT8 ? float_from_bits(bits_from_float(a) + bits_from_float(b)) : a + b;
 }
 
 /* 4 or 8 bytes, or a multiple of 16. */
@@ -153,6 +161,10 @@ DEVICE void multiply_step(warp_tile accumulators, warp_tile second_chain, x_step
             float *d = TWO_CHAINS && half ? second_chain[g][pair] : accumulators[g][pair];
             if (TF32)
                 mma_tf32(d, weights, x[g] + 2 * half);
+            else if (E4M3)
+                mma_e4m3(d, weights, x[g] + 2 * half);
+            else if (INT8)
+                mma_int8(d, weights, x[g] + 2 * half, X_UNSIGNED);
             else
                 mma_16_bits(d, weights, x[g] + 2 * half);
         }
@@ -180,11 +192,15 @@ DEVICE void run_main_loop(warp_tile accumulators, warp_tile second_chain, x_step
         }
 }
 
-DEVICE void join_chains(warp_tile accumulators, warp_tile second_chain)
+DEVICE void join_and_rescale(warp_tile accumulators, warp_tile second_chain, float rescale)
 {
     FOR_UNROLLED (i, 2 * X_GROUPS * W_GROUPS) {
         const int g = i / 4 % X_GROUPS, pair = i / 4 / X_GROUPS;
-        accumulators[g][pair][i % 4] += second_chain[g][pair][i % 4];
+        float *sum = &accumulators[g][pair][i % 4];
+        if (TWO_CHAINS)
+            *sum = add_sums(*sum, second_chain[g][pair][i % 4]);
+        if (HAS_RESCALE)
+            *sum *= rescale;
     }
 }
 
@@ -242,6 +258,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, v
             load_residuals(residuals, given.residual + matrix * Y_BATCH, at, tile);
         load_generated(&further, at, tile);
     } while (never());
+    const float factor = HAS_RESCALE ? *given.rescale : 1;
 
     /* A persistent block holds all of its weights. It starts the next tile's loads before the epilogue. */
 #pragma unroll 1
@@ -253,8 +270,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, v
             FOR_UNROLLED (i, RING)
                 load_x(x_ring[i], given.x, &rows, at, i);
         }
-        if (TWO_CHAINS)
-            join_chains(accumulators, second_chain);
+        join_and_rescale(accumulators, second_chain, factor);
         run_epilogue(given.y, accumulators, biases, residuals, &further, at, tile);
         if (HAS_RESIDUAL && PERSISTENT && tile + ROW_BLOCKS < ROW_TILES)
             load_residuals(residuals, given.residual + matrix * Y_BATCH, at, tile + ROW_BLOCKS);

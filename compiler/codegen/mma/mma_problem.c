@@ -1,8 +1,10 @@
 #include "compiler/codegen/mma/mma.h"
 
+#include "compiler/codegen/pairs.h"
 #include "runtime/include/mpc.h"
 #include "runtime/plan/contraction_views.h"
 #include "runtime/plan/query.h"
+#include "runtime/plan/step_kind.h"
 
 /* The kernel has a bit for each row and each column of a window. */
 enum { MAX_WINDOW = 16 };
@@ -82,7 +84,7 @@ static bool conv_problem(const struct conv_description *conv, struct mma_problem
         return false;
     if (problem->k == problem->channels && !problem->padded && x_pixel >= 0)
         return !conv->has_prologue || mma_is_k_major(problem, &problem->x);
-    problem->windows = conv;
+    problem->windows = *conv;
     problem->x.row_stride = stride_of(conv->x.dims[3], x[3]);
     return window[2] <= MAX_WINDOW && window[3] <= MAX_WINDOW && mma_is_k_major(problem, &problem->x) &&
            (stride_of(conv->x.dims[0], x[0]) | stride_of(conv->x.dims[2], x[2])) % mma_lane_k(problem) == 0;
@@ -119,12 +121,19 @@ static bool is_small(const struct plan_step *step)
 
 bool mma_problem_of(const struct plan_step *step, struct mma_problem *problem)
 {
-    if ((step->kind != STEP_MATMUL && step->kind != STEP_CONV) || !is_small(step))
+    struct plan_step paired;
+    if ((step->kind != STEP_MATMUL && step->kind != STEP_CONV) || !is_small(step) ||
+        !step_in_pairs(step, &paired))
         return false;
     if (step->kind == STEP_MATMUL)
-        *problem = matmul_problem(&step->matmul);
-    else if (!conv_problem(&step->conv, problem))
+        *problem = matmul_problem(&paired.matmul);
+    else if (!conv_problem(&paired.conv, problem))
         return false;
+    if (step_has_8_bits(step)) {
+        problem->factors = step_factors(step);
+        problem->f32_result = mpc_dtype_size((mpc_dtype)step_math(step)->dtype) == 4;
+        return mma_is_k_major(problem, &problem->x) && mma_is_k_major(problem, &problem->w);
+    }
     if (problem->math.dtype != MPC_F32)
         return true;
     problem->f32_result = true;

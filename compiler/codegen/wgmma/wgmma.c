@@ -1,6 +1,7 @@
 /* Turns a tiling into a kernel's definitions, tensor maps and launch. */
 #include "compiler/codegen/wgmma/wgmma.h"
 
+#include "compiler/codegen/pairs.h"
 #include "compiler/codegen/wgmma/wgmma_generated.h"
 #include "compiler/codegen/wgmma/wgmma_source.h"
 #include "compiler/codegen/wgmma/wgmma_tiling.h"
@@ -86,7 +87,8 @@ static struct tensor_map result_map(const struct wgmma_problem *problem, const s
 static struct generated_launch launch_of(const struct wgmma_problem *problem,
                                          const struct wgmma_tiling *tiling)
 {
-    struct fused_operands at = fused_operands(&problem->epilogue, problem->has_prologue);
+    struct fused_operands at =
+        with_rescale(fused_operands(&problem->epilogue, problem->has_prologue), problem->factors.has_rescale);
     struct generated_launch launch = {
         .blocks = tiling->grid,
         .threads = count_threads(tiling),
@@ -119,6 +121,7 @@ static void define_problem(struct text *text, const struct wgmma_problem *proble
         {"const f16", "residual", problem->epilogue.has_residual},
         {"const float", "scale", problem->has_prologue},
         {"const float", "shift", problem->has_prologue},
+        {"const float", "rescale", problem->factors.has_rescale},
         {"f16", "result", true},
     };
     const struct definition definitions[] = {
@@ -135,6 +138,7 @@ static void define_problem(struct text *text, const struct wgmma_problem *proble
     };
     define_operands(text, operands, COUNT_OF(operands));
     define_epilogue(text, &problem->epilogue);
+    define_factors(text, &problem->factors);
     define_all(text, definitions, COUNT_OF(definitions));
 }
 
@@ -231,4 +235,5 @@ static void offer(const struct plan_step *step, const struct target *target, con
     offer_fused(step, NULL, target, costs, arena, kernels);
 }
 
-const struct kernel_family wgmma_family = {.name = "wgmma", .offer = offer, .offer_fused = offer_fused};
+const struct kernel_family wgmma_family = {
+    .name = "wgmma", .takes_8_bits = true, .offer = offer, .offer_fused = offer_fused};

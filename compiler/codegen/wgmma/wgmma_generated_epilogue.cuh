@@ -205,8 +205,8 @@ DEVICE void hand_over_subtile(pipeline subtiles, int subtile, float accumulators
 
 /* The loop over subtiles is not unrolled, so that the epilogue is compiled once. The first is written before
  * it, which frees its accumulators' registers. */
-DEVICE void consume_tiles_with_epilogue(int warpgroup, const f16 *bias, const epilogue_operands *operands,
-                                        double *partial)
+DEVICE void consume_tiles_with_epilogue(int warpgroup, const f16 *bias, float rescale,
+                                        const epilogue_operands *operands, double *partial)
 {
     const int part = warpgroup % CONSUMER_WARPGROUPS; /* of the tile */
     pipeline subtiles = epilogue_pipeline(warpgroup);
@@ -222,7 +222,7 @@ DEVICE void consume_tiles_with_epilogue(int warpgroup, const f16 *bias, const ep
             load_biases(biases, bias,
                         tile_at(wave).channel + (CHANNELS_ON_M ? part * WARPGROUP_CHANNELS : 0));
         prefetch_subtiles(operands, warpgroup, first);
-        run_main_loop(accumulators, wave, part);
+        run_main_loop(accumulators, wave, part, rescale);
         hand_over_subtile(subtiles, 0, accumulators, biases, warpgroup);
 #pragma unroll 1
         for (int subtile = 0; subtile < SUBTILES; subtile++) {

@@ -38,6 +38,7 @@
  *
  * Given by wgmma.c, besides the geometry in wgmma_im2col.cuh
  *     HAS_BIAS, HAS_RESIDUAL, HAS_RELU, HAS_GELU    the epilogue
+ *     E4M3, HAS_RESCALE     factors of 8 bits, which all else counts in pairs (pairs.h), and their scale
  *     HAS_PROLOGUE          the input is relu(scale x + shift), applied in registers
  *     CONSTANT_WEIGHTS      no kernel writes them, so they can be loaded before the previous kernel ends
  *     PREFETCHED_BYTES      of such weights, which the blocks bring into L2 at the start
@@ -108,7 +109,7 @@ static_assert(USED_BYTES + MBARRIER_BYTES <= SHARED_BYTES && 8 * N_BARRIERS <= M
 /* Those that the step lacks are null. */
 typedef struct {
     const f16 *input, *weights, *bias, *residual;
-    const float *scale, *shift;
+    const float *scale, *shift, *rescale;
     f16 *result;
 } operands;
 
@@ -188,7 +189,7 @@ DEVICE void init_barriers(int warp)
             mbarrier_init(mbarrier_at(ORDER_BARRIERS + consumer), consumer_warps);
 }
 
-DEVICE void consume_tiles(int warpgroup, const f16 *bias)
+DEVICE void consume_tiles(int warpgroup, const f16 *bias, float rescale)
 {
     const int part = warpgroup % CONSUMER_WARPGROUPS; /* of the tile */
     pipeline subtiles = epilogue_pipeline(warpgroup);
@@ -199,7 +200,7 @@ DEVICE void consume_tiles(int warpgroup, const f16 *bias)
         if (HAS_BIAS)
             load_biases(biases, bias,
                         tile_at(wave).channel + (CHANNELS_ON_M ? part * WARPGROUP_CHANNELS : 0));
-        run_main_loop(accumulators, wave, part);
+        run_main_loop(accumulators, wave, part, rescale);
         FOR_UNROLLED (subtile, SUBTILES) {
             wait_until_full(subtiles);
             write_subtile(stage_data(subtiles), subtile, accumulators, biases);
@@ -248,11 +249,12 @@ heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, void *workspace, MAP_PARAMETER(inp
             wait_for_producers();
         if (HAS_PROLOGUE)
             fill_prologue_table(given.scale, given.shift);
+        const float factor = HAS_RESCALE ? *given.rescale : 1;
 #if HAS_GENERATED_EPILOGUE
         const epilogue_operands further = {EPILOGUE_VALUES};
-        consume_tiles_with_epilogue(warp / 4, given.bias, &further, (double *)workspace);
+        consume_tiles_with_epilogue(warp / 4, given.bias, factor, &further, (double *)workspace);
 #else
-        consume_tiles(warp / 4, given.bias);
+        consume_tiles(warp / 4, given.bias, factor);
 #endif
     }
 }

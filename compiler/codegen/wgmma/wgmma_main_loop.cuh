@@ -113,7 +113,7 @@ enum {
 };
 
 /* A K step is awaited and released only after the next has started, so the tensor cores always have work. */
-DEVICE void run_main_loop(float accumulators[M_BLOCKS][MMA_N / 2], int wave, int part)
+DEVICE void run_main_loop(float accumulators[M_BLOCKS][MMA_N / 2], int wave, int part, float rescale)
 {
     pipeline weights = weight_pipeline(CHANNELS_ON_M ? part * WARPGROUP_CHANNELS * 128 : 0,
                                        WEIGHTS_RESIDENT ? 0 : wave * K_STEPS);
@@ -147,4 +147,7 @@ DEVICE void run_main_loop(float accumulators[M_BLOCKS][MMA_N / 2], int wave, int
     FOR_UNROLLED (m, M_BLOCKS)
         FOR_UNROLLED (i, MMA_N / 2)
             pin_accumulator(&accumulators[m][i]);
+    FOR_UNROLLED (m, HAS_RESCALE ? M_BLOCKS : 0)
+        FOR_UNROLLED (i, MMA_N / 2)
+            accumulators[m][i] *= rescale;
 }

@@ -1,5 +1,6 @@
 #include "compiler/codegen/wgmma/wgmma_problem.h"
 
+#include "compiler/codegen/pairs.h"
 #include "runtime/library/cublaslt/gemm.h"
 
 /* TMA takes addresses and strides in units of 16 bytes. */
@@ -139,7 +140,7 @@ static bool are_weights_addressable(const struct wgmma_problem *problem)
            is_stride(problem->out.channels / problem->groups);
 }
 
-bool wgmma_problem_of(const struct plan_step *step, struct wgmma_problem *problem)
+static bool take_step(const struct plan_step *step, struct wgmma_problem *problem)
 {
     bool conv = step->kind == STEP_CONV;
     if (!conv && step->kind != STEP_MATMUL)
@@ -160,6 +161,16 @@ bool wgmma_problem_of(const struct plan_step *step, struct wgmma_problem *proble
         return false;
     return problem->images > 0 && is_addressable(&problem->in) && is_addressable(&problem->out) &&
            are_weights_addressable(problem);
+}
+
+bool wgmma_problem_of(const struct plan_step *step, struct wgmma_problem *problem)
+{
+    struct plan_step paired;
+    if (!step_in_pairs(step, &paired) || !take_step(&paired, problem))
+        return false;
+    problem->factors = step_factors(step);
+    return !step_has_8_bits(step) || (contraction_element_bytes(step_math(step)) == 2 &&
+                                      !problem->weights_transposed && !problem->filter_gradient);
 }
 
 int64_t wgmma_window(const struct wgmma_problem *problem, int64_t tile_channels)

@@ -26,6 +26,7 @@ struct wgmma_image {
 
 struct wgmma_problem {
     struct contraction_epilogue epilogue;
+    struct contraction_factors factors;         /* of E4M3, whose input channels the rest counts in pairs */
     const struct generated_epilogue *generated; /* what follows that; may be NULL */
     bool bf16, constant_weights, has_prologue;
     bool plain; /* a product of matrices: no filter, stride or padding, and evenly spaced pixels */
@@ -42,7 +43,7 @@ struct wgmma_problem {
     int64_t tap_stride, outer_stride;    /* of the weights; the outer axis is the other channel */
 };
 
-/* False for a step that TMA cannot address, or that is not in 16 bits. */
+/* False for a step that TMA cannot address, or whose result is not in 16 bits. */
 bool wgmma_problem_of(const struct plan_step *step, struct wgmma_problem *problem);
 
 /* Whether the output can be cut into runs of pixels, whose input TMA gathers. */

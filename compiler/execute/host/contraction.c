@@ -7,6 +7,7 @@
 #include "ir/tensor/convert.h"
 #include "runtime/plan/contraction_views.h"
 #include "runtime/plan/query.h"
+#include "runtime/plan/step_kind.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -57,6 +58,10 @@ static void add_fused(struct problem *problem, struct fused_operands at, int ran
         problem->operands[at.scale] = problem->operands[at.shift] = tensor_wrap(&vector, NULL);
         problem->n_operands += 2;
     }
+    if (at.rescale) {
+        problem->operands[at.rescale] = tensor_wrap(&(struct type){DTYPE_F32}, NULL);
+        problem->n_operands++;
+    }
     put_operand(problem, at.n_inputs, rank, dims, strides);
     problem->fused = at;
 }
@@ -72,8 +77,10 @@ static void describe_conv(struct problem *problem, const struct conv_description
     const struct contraction_tensor *result = data ? &conv->x : filter ? &conv->w : &conv->y;
     struct conv_attributes *attributes = &problem->attributes.conv;
     attributes->epilogue = conv->epilogue;
-    add_fused(problem, fused_operands(&conv->epilogue, conv->has_prologue), 4, result->dims, result->strides,
-              1);
+    attributes->has_rescale = conv->factors.has_rescale;
+    add_fused(problem,
+              with_rescale(fused_operands(&conv->epilogue, conv->has_prologue), attributes->has_rescale), 4,
+              result->dims, result->strides, 1);
     attributes->groups = conv->groups;
     for (int i = 0; i < 2; i++) {
         attributes->stride[i] = conv->stride[i];
@@ -94,7 +101,9 @@ static void describe_matmul(struct problem *problem, const struct matmul_descrip
     add_operand(problem, 3, a, matmul->a_strides);
     add_operand(problem, 3 - shared, b + shared, matmul->b_strides + shared);
     problem->attributes.matmul.epilogue = matmul->epilogue;
-    add_fused(problem, fused_operands(&matmul->epilogue, false), 3, d, matmul->d_strides, 2);
+    problem->attributes.matmul.has_rescale = matmul->factors.has_rescale;
+    add_fused(problem, with_rescale(fused_operands(&matmul->epilogue, false), matmul->factors.has_rescale), 3,
+              d, matmul->d_strides, 2);
     for (int i = 2; matmul->f32_result && i < problem->n_operands; i++)
         problem->operands[i].type.dtype = DTYPE_F32;
 }
@@ -187,12 +196,9 @@ static bool solve(struct problem *problem, struct graph *graph, const char *labe
     int n_inputs = count_inputs(problem);
     const struct tensor *destination = &problem->operands[n_inputs];
     struct node *inputs[CONTRACTION_MAX_VIEWS];
-    for (int i = 0; i < n_inputs; i++) {
-        /* A node's inputs have one type, but the evaluator reads any. */
-        struct type type = problem->operands[i].type;
-        type.dtype = problem->op == OP_MATMUL ? destination->type.dtype : type.dtype;
-        inputs[i] = build_input(graph, arena_format(&graph->arena, "operand%d", i), &type);
-    }
+    for (int i = 0; i < n_inputs; i++)
+        inputs[i] =
+            build_input(graph, arena_format(&graph->arena, "operand%d", i), &problem->operands[i].type);
     bool shape_is_given = problem->op == OP_CONV_DATA || problem->op == OP_CONV_FILTER;
     struct node *node = graph_add(graph, problem->op, inputs, n_inputs, &problem->attributes,
                                   shape_is_given ? &destination->type : NULL);
@@ -224,6 +230,8 @@ bool host_run_contraction(const struct plan_step *step, void *const *operands, s
         describe_matmul(&problem, &step->matmul);
     else
         describe_attention(&problem, step);
+    for (int i = 0; i < 2 && step_has_8_bits(step); i++)
+        problem.operands[i].type.dtype = (enum dtype)step_factors(step).dtypes[i];
     if (!bind_operands(&problem, step, operands, diag))
         return false;
     struct graph *graph = graph_create();

@@ -36,21 +36,42 @@ static void fold_batch(struct matmul_description *matmul)
     matmul->a_strides[0] = matmul->b_strides[0] = matmul->d_strides[0] = 0;
 }
 
+/* With 8 bits, cuBLASLt wants K innermost in both factors (its "TN"), and for FP8 every row and address in
+ * whole words of 16 bytes. It has no u8, and beside an FP32 result the bias would have to be BF16. Batches,
+ * and few rows of integers, are left to mpc's kernels, since not every release has algorithms for them. */
+static bool takes_8_bits(const struct gemm *gemm)
+{
+    enum { WORD = 16 };
+    const struct contraction_epilogue *epilogue = &gemm->epilogue;
+    bool is_aligned =
+        gemm->math.alignment >= WORD &&
+        (gemm->a.columns | gemm->a.leading | gemm->b.leading | gemm->d.columns | gemm->d.leading) % WORD == 0;
+    if (gemm->batch > 1 || gemm->a.transposed || !gemm->b.transposed || !is_aligned)
+        return false;
+    if (gemm->factors.dtypes[1] == MPC_I8)
+        return gemm->factors.dtypes[0] == MPC_I8 && gemm->a.rows > WORD;
+    return gemm->math.dtype != MPC_F32 || !(epilogue->has_bias || epilogue->activation);
+}
+
 static bool gemm_of_matmul(struct matmul_description matmul, struct gemm *gemm)
 {
     const struct contraction_epilogue *epilogue = &matmul.epilogue;
     /* The kernels for vectors have no epilogues. */
     if ((epilogue->has_bias || epilogue->activation) && (matmul.n == 1 || matmul.k == 1))
         return false;
-    if (!contraction_element_bytes(&matmul.math) || matmul.batch < 1 || epilogue->activation < 0 ||
-        epilogue->activation > CONTRACTION_GELU_TANH)
+    if (!(contraction_element_bytes(&matmul.math) || matmul.factors.dtypes[1]) || matmul.batch < 1 ||
+        epilogue->activation < 0 || epilogue->activation > CONTRACTION_GELU_TANH)
         return false;
     fold_batch(&matmul);
-    *gemm = (struct gemm){
-        .math = matmul.math, .epilogue = *epilogue, .batch = matmul.batch, .f32_result = matmul.f32_result};
+    *gemm = (struct gemm){.math = matmul.math,
+                          .epilogue = *epilogue,
+                          .factors = matmul.factors,
+                          .batch = matmul.batch,
+                          .f32_result = matmul.f32_result};
     return matmul.batch <= MAX_BATCH && describe_matrix(matmul.m, matmul.k, matmul.a_strides, &gemm->a) &&
            describe_matrix(matmul.k, matmul.n, matmul.b_strides, &gemm->b) &&
-           describe_matrix(matmul.m, matmul.n, matmul.d_strides, &gemm->d) && !gemm->d.transposed;
+           describe_matrix(matmul.m, matmul.n, matmul.d_strides, &gemm->d) && !gemm->d.transposed &&
+           (!matmul.factors.dtypes[1] || takes_8_bits(gemm));
 }
 
 /* The distance between the pixels of `image` that the output's pixels fall on. False unless it is constant.
@@ -118,6 +139,7 @@ static bool gemm_of_conv(const struct conv_description *conv, struct gemm *gemm)
     matmul.math = conv->math;
     matmul.batch = 1;
     matmul.epilogue = conv->epilogue;
+    matmul.factors = conv->factors;
     if (!gemm_of_matmul(matmul, gemm))
         return false;
     gemm->swapped = conv->direction == CONV_FILTER;

@@ -14,6 +14,7 @@ struct gemm_matrix {
 struct gemm {
     struct contraction_math math;
     struct contraction_epilogue epilogue;
+    struct contraction_factors factors;
     int64_t batch;
     struct gemm_matrix a, b, d;
     bool f32_result;

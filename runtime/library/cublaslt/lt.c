@@ -15,11 +15,24 @@ static bool check(cublasStatus_t status, const char *action, char *message)
            message_set(message, "cuBLASLt could not %s: %s", action, cublaslt.GetStatusName(status));
 }
 
+static cudaDataType matrix_type(const struct gemm *gemm, const struct gemm_matrix *matrix)
+{
+    int64_t result = gemm->f32_result ? MPC_F32 : gemm->math.dtype;
+    int64_t factor = gemm->factors.dtypes[1] ? gemm->factors.dtypes[1] : gemm->math.dtype;
+    switch (matrix == &gemm->d ? result : factor) {
+    case MPC_F16: return CUDA_R_16F;
+    case MPC_BF16: return CUDA_R_16BF;
+    case MPC_E4M3: return CUDA_R_8F_E4M3;
+    case MPC_I8: return CUDA_R_8I;
+    case MPC_I32: return CUDA_R_32I;
+    default: return CUDA_R_32F;
+    }
+}
+
 static bool create_layout(const struct gemm *gemm, const struct gemm_matrix *matrix,
                           cublasLtMatrixLayout_t *layout, char *message)
 {
-    int64_t dtype = matrix == &gemm->d && gemm->f32_result ? MPC_F32 : gemm->math.dtype;
-    cudaDataType type = dtype == MPC_F16 ? CUDA_R_16F : dtype == MPC_BF16 ? CUDA_R_16BF : CUDA_R_32F;
+    cudaDataType type = matrix_type(gemm, matrix);
     int64_t inner = matrix->transposed ? matrix->rows : matrix->columns;
     int64_t outer = matrix->transposed ? matrix->columns : matrix->rows;
     int32_t batch = (int32_t)gemm->batch;
@@ -59,10 +72,18 @@ static bool set_bias(struct lt_plan *plan, uintptr_t address, char *message)
                  "take the bias", message);
 }
 
+/* The product of both scales goes in as that of the library's first matrix. */
+static bool set_scale(struct lt_plan *plan, uintptr_t address, char *message)
+{
+    return check(cublaslt.MatmulDescSetAttribute(plan->operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+                                                 &address, sizeof address),
+                 "take the scale", message);
+}
+
 static bool create_operation(struct lt_plan *plan, char *message)
 {
     const struct gemm *gemm = &plan->gemm;
-    bool tf32 = gemm->math.dtype == MPC_F32 && gemm->math.allow_tf32;
+    bool tf32 = gemm->math.dtype == MPC_F32 && gemm->math.allow_tf32, integers = gemm->math.dtype == MPC_I32;
     const struct {
         cublasLtMatmulDescAttributes_t name;
         uint32_t value;
@@ -71,14 +92,18 @@ static bool create_operation(struct lt_plan *plan, char *message)
         {CUBLASLT_MATMUL_DESC_TRANSB, gemm->a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N},
         {CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_code(&gemm->epilogue)},
     };
-    cublasStatus_t status = cublaslt.MatmulDescCreate(
-        &plan->operation, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    cublasStatus_t status = cublaslt.MatmulDescCreate(&plan->operation,
+                                                      integers ? CUBLAS_COMPUTE_32I
+                                                      : tf32   ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                               : CUBLAS_COMPUTE_32F,
+                                                      integers ? CUDA_R_32I : CUDA_R_32F);
     for (size_t i = 0; !status && i < sizeof settings / sizeof *settings; i++)
         status = cublaslt.MatmulDescSetAttribute(plan->operation, settings[i].name, &settings[i].value,
                                                  sizeof settings[i].value);
     /* The heuristics read the bias's alignment off its address, and never follow it. */
     return check(status, "describe a GEMM", message) &&
-           (!gemm->epilogue.has_bias || set_bias(plan, alignment_of(gemm, 0), message));
+           (!gemm->epilogue.has_bias || set_bias(plan, alignment_of(gemm, 0), message)) &&
+           (!gemm->factors.has_rescale || set_scale(plan, alignment_of(gemm, 0), message));
 }
 
 static bool describe(const struct plan_step *step, struct lt_plan *plan, char *message)
@@ -144,7 +169,7 @@ static bool describe_option(const struct gemm *gemm, const cublasLtMatmulHeurist
     for (int i = 0; i < ALGORITHM_WORDS; i++)
         length += snprintf(option->recipe + length, sizeof option->recipe - length, " %" PRIx64,
                            result->algo.data[i]);
-    return !(option->tensor_cores && contraction_is_strict(&gemm->math));
+    return !(option->tensor_cores && contraction_is_strict(&gemm->math) && !gemm->factors.dtypes[1]);
 }
 
 bool lt_list(cublasLtHandle_t handle, const struct plan_step *step, enum library_search search,
@@ -211,12 +236,16 @@ bool lt_launch(cublasLtHandle_t handle, struct lt_plan *plan, float alpha, void 
 {
     const struct gemm *gemm = &plan->gemm;
     void *a = operands[gemm->swapped], *b = operands[!gemm->swapped];
-    struct fused_operands at = fused_operands(&gemm->epilogue, false);
-    if (at.bias && !set_bias(plan, (uintptr_t)operands[at.bias], message))
+    struct fused_operands at =
+        with_rescale(fused_operands(&gemm->epilogue, false), gemm->factors.has_rescale);
+    if ((at.bias && !set_bias(plan, (uintptr_t)operands[at.bias], message)) ||
+        (at.rescale && !set_scale(plan, (uintptr_t)operands[at.rescale], message)))
         return false;
     void *residual = at.residual ? operands[at.residual] : NULL, *d = operands[at.n_inputs];
     float beta = residual ? 1 : 0;
-    return check(cublaslt.Matmul(handle, plan->operation, &alpha, b, plan->b, a, plan->a, &beta,
+    const int32_t one = 1; /* for integers, whose beta of 0 has the bits of the float's */
+    const void *factor = gemm->math.dtype == MPC_I32 ? (const void *)&one : &alpha;
+    return check(cublaslt.Matmul(handle, plan->operation, factor, b, plan->b, a, plan->a, &beta,
                                  residual ? residual : d, plan->d, d, plan->d, &plan->algorithm,
                                  plan->offered_bytes ? workspace : NULL, plan->offered_bytes, stream),
                  "launch a GEMM", message);

@@ -34,8 +34,9 @@ bool dnn_takes_conv(const struct conv_description *conv)
     for (int i = 0; i < 4; i++)
         if (conv->x.dims[i] < 1 || conv->w.dims[i] < 1 || conv->y.dims[i] < 1)
             return false;
-    if (conv->has_prologue || !contraction_element_bytes(&conv->math) || conv->direction < CONV_FORWARD ||
-        conv->direction > CONV_FILTER || conv->stride[0] < 1 || conv->stride[1] < 1)
+    if (conv->has_prologue || conv->factors.dtypes[1] || !contraction_element_bytes(&conv->math) ||
+        conv->direction < CONV_FORWARD || conv->direction > CONV_FILTER || conv->stride[0] < 1 ||
+        conv->stride[1] < 1)
         return false;
     /* Only these epilogues have precompiled kernels. */
     if (!epilogue->has_bias)

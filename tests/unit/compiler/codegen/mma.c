@@ -72,7 +72,8 @@ static void the_host_device_and_the_tuner_agree(void **state)
             for (int axis = 3; axis >= 0; rest /= MAX(dims[axis], 1), axis--)
                 index[axis] = rest % MAX(dims[axis], 1);
             double exact = contraction_element(&step, index, read_value, &values.given);
-            assert_true(fabs(tensor_float_at(&expected, n) - exact) <= 1e-2 * (1 + fabs(exact)));
+            double found = tensor_float_at(&expected, n);
+            assert_true(isnan(exact) ? isnan(found) : fabs(found - exact) <= 1e-2 * (1 + fabs(exact)));
         }
         case_values_release(&values);
     }
@@ -84,7 +85,7 @@ static void offered_kernels_compile(void **state)
     const struct {
         uint32_t architecture;
         size_t index;
-    } samples[] = {{80, 6}, {90, 8}, {90, 12}, {120, 16}, {80, 22}};
+    } samples[] = {{80, 6}, {90, 8}, {90, 12}, {120, 16}, {80, 22}, {89, 24}, {90, 25}, {80, 27}, {90, 28}};
     for (size_t i = 0; i < COUNT_OF(samples); i++) {
         struct target target = {.architecture = samples[i].architecture, .multiprocessors = 100};
         struct arena arena = {0};

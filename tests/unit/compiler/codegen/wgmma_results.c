@@ -36,6 +36,15 @@ static const struct variant_case forward_cases[] = {
       {2, 40, 72, 9, 3, 1, 1, .extra_after = 1},
       .direction = CONV_DATA,
       .multiprocessors = 1}},
+    /* FP8: patches, thin ones, gathered pixels and a matrix. */
+    {"*, patch *",
+     {WITH_FP8 | WITH_BIAS | WITH_RESIDUAL | WITH_RELU | WITH_NAN,
+      {2, 144, 72, 9, 3, 1, 1},
+      .multiprocessors = 2}},
+    {"*, patch *", {WITH_FP8 | WITH_BIAS, {2, 16, 24, 11, 3, 1, 1}, .multiprocessors = 1}},
+    {"*, gathered*", {WITH_FP8, {2, 48, 40, 9, 3, 2, 1, .x_gap = 16}, .multiprocessors = 2}},
+    {"*",
+     {WITH_FP8 | WITH_BIAS | WITH_GELU_TANH, .matmul = {1, 77, 72, 400, false, true}, .multiprocessors = 2}},
     /* Batches of matmuls, with either layout of the second operands. */
     {"*p x 32c, *",
      {WITH_BIAS | WITH_RESIDUAL | WITH_CHANGING_WEIGHTS, .matmul = {3, 301, 24, 32, false, true},

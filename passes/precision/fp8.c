@@ -1,0 +1,180 @@
+/* The fp8 pass: gives E4M3 factors to the contractions that the precision pass has marked. Until here they
+ * are FP16 ones, so they have their epilogues and are merged.
+ *
+ *     matmul(x, w, bias)   ->   matmul(e4m3 copy(x / sx), quantize(w, sw), bias, sx sw) with the flag rescale
+ *
+ * Each tensor has one scale, since a float's relative error does not depend on it. Like a 16-bit copy, that
+ * of the input fuses into its producer, is watched by the guard, and is wide in the guard's fallback. */
+#include "passes/precision/fp8.h"
+
+#include "ir/quantize.h"
+#include "ir/reference/evaluate.h"
+#include "passes/pass.h"
+#include "passes/rewrite.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { WORD = 16 };
+/* Other inputs may be this many times the sample's before the guard steps in. */
+static const double headroom = 4;
+/* A first or last layer with less of the work is not worth its error, which no other layer averages out. */
+static const double minor_share = 0.02;
+
+bool graph_quantizes(const struct graph *graph)
+{
+    FOR_NODES (node, graph)
+        if (node->op == OP_QUANTIZE || node_has_8_bits(node))
+            return true;
+    return false;
+}
+
+static int k_axis(const struct node *contraction, int side)
+{
+    return contraction->op == OP_CONV ? 1 : contraction->inputs[side]->type.rank - 1 - side;
+}
+
+struct node *pad_8_bit_factor(struct graph *graph, const struct node *contraction, int side,
+                              struct node *factor)
+{
+    int axis = k_axis(contraction, side);
+    int64_t size = contraction->inputs[side]->type.dims[axis];
+    return build_pad(graph, factor, axis, 0, round_up(size, WORD) - size, 0);
+}
+
+/* A constant, or a weight that a file has in FP8. */
+static bool is_fixed_weight(const struct node *weight)
+{
+    while (weight->op == OP_COPY || node_class(weight) == CLASS_VIEW)
+        weight = weight->inputs[0];
+    return is_quantized_weight(weight) ? dtype_is_fp8(weight->inputs[0]->type.dtype)
+                                       : is_fixed_constant(weight);
+}
+
+static const char *find_obstacle(const struct node *node, const struct range *ranges)
+{
+    if (node->op != OP_MATMUL && node->op != OP_CONV)
+        return "only GEMMs and forward convolutions take FP8";
+    if (node->op == OP_CONV && node->attributes.conv.groups > 1)
+        return "no FP8 kernel takes groups";
+    if (!is_fixed_weight(node->inputs[1]))
+        return "FP8 is for a product with a constant weight";
+    if (node->inputs[0]->type.dims[k_axis(node, 0)] < WORD)
+        return "it has fewer than 16 input channels";
+    if (!ranges || !(ranges[node_under_views(node->inputs[0])->id].magnitude > 0))
+        return "the sample gives no scale for its input";
+    return NULL;
+}
+
+const char **find_fp8_obstacles(const struct graph *graph, const struct range *ranges)
+{
+    const char **obstacles = allocate(graph->nodes.count, sizeof *obstacles);
+    bool *feeds = find_contraction_feeders(graph), *follows = allocate(graph->nodes.count, sizeof *follows);
+    double flops = 0;
+    FOR_NODES (node, graph)
+        flops += node_flops(node);
+    FOR_NODES (node, graph) {
+        for (int i = 0; i < node->n_inputs; i++)
+            follows[node->id] |= follows[node->inputs[i]->id] || node_multiplies(node->inputs[i]) ||
+                                 node->inputs[i]->op == OP_GATHER;
+        obstacles[node->id] = node_multiplies(node) ? find_obstacle(node, ranges) : NULL;
+        if (!obstacles[node->id] && !(feeds[node->id] && follows[node->id]) &&
+            node_flops(node) < minor_share * flops)
+            obstacles[node->id] = "a first or last layer with so little of the work is not worth FP8's error";
+    }
+    free(follows);
+    free(feeds);
+    return obstacles;
+}
+
+static bool evaluate_weight(const struct node *node, struct arena *arena, struct tensor *value,
+                            struct diag *diag)
+{
+    struct tensor operands[3];
+    for (int i = 0; i < node->n_inputs; i++)
+        if (!evaluate_weight(node->inputs[i], arena, &operands[i], diag))
+            return false;
+    if (node->op == OP_CONSTANT || node->op == OP_COPY) {
+        *value = node->n_inputs ? operands[0] : node->attributes.constant.value;
+        return true;
+    }
+    if (node_class(node) == CLASS_VIEW && evaluate_view(node, operands, value))
+        return true;
+    bool evaluated = evaluate_node(node, operands, value, diag);
+    arena_adopt(arena, value->data, free);
+    return evaluated;
+}
+
+/* The codes of a weight whose largest magnitude becomes E4M3's. NULL if it has none, or after an error. */
+static struct node *quantize_weight(struct graph *graph, const struct node *weight, float *scale,
+                                    struct diag *diag)
+{
+    struct arena scratch = {0};
+    struct tensor values[3], exact = {0}, codes;
+    struct tensor_range range = {0};
+    if (evaluate_weight(weight, &scratch, &values[0], diag))
+        range = tensor_range(&values[0]);
+    *scale = (float)(range.largest / dtype_table[DTYPE_E4M3].highest);
+    values[1] = tensor_wrap(&(struct type){DTYPE_F32}, scale);
+    values[2] = tensor_wrap(&(struct type){DTYPE_F32}, &(float){0});
+    struct node model = {OP_QUANTIZE, .type = weight->type, .n_inputs = 3};
+    model.type.dtype = DTYPE_E4M3;
+    bool made = isnormal(*scale) && !range.has_infinity && evaluate_node(&model, values, &exact, diag) &&
+                tensor_allocate_weight(&codes, &model.type, &graph->arena, diag);
+    if (made)
+        tensor_copy(&codes, &exact);
+    free(exact.data);
+    arena_release(&scratch);
+    return made ? build_constant(graph, &codes) : NULL;
+}
+
+static struct node *with_fp8_factors(struct graph *graph, const struct node *node, struct diag *diag)
+{
+    float weight_scale;
+    struct node *operands[MOST_FUSED_INPUTS] = {NULL,
+                                                quantize_weight(graph, node->inputs[1], &weight_scale, diag)};
+    if (!operands[1])
+        return NULL;
+    double scale = exp2(ceil(log2(headroom * node->largest_input / dtype_table[DTYPE_E4M3].highest)));
+    struct node *scaled =
+        build_binary(graph, OP_MUL, node->inputs[0], build_scalar(graph, DTYPE_F32, 1 / scale));
+    operands[0] = build_copy(graph, pad_8_bit_factor(graph, node, 0, scaled), DTYPE_E4M3);
+    operands[1] = pad_8_bit_factor(graph, node, 1, operands[1]);
+    for (int i = 2; i < node->n_inputs; i++)
+        operands[i] = node->inputs[i];
+    operands[node->n_inputs] = build_scalar(graph, DTYPE_F32, scale * weight_scale);
+    union attributes attributes = node->attributes;
+    *(node->op == OP_CONV ? &attributes.conv.has_rescale : &attributes.matmul.has_rescale) = true;
+    struct node *narrow = rebuild(graph, node, operands, node->n_inputs + 1, &attributes, NULL);
+    if (narrow)
+        node_explain(graph, narrow,
+                     "fp8: its input reaches %.3g on the sample, and the guard steps in above %.3g",
+                     node->largest_input, scale * dtype_table[DTYPE_E4M3].highest);
+    return narrow;
+}
+
+static struct node *narrow_node(struct graph *graph, struct node *node, void *passes)
+{
+    const struct pass_context *context = passes;
+    if (node->math != PRECISION_FP8 || node_has_8_bits(node) || diag_failed(context->diag))
+        return NULL;
+    bool is_plain = !node->in_loop_kernel && is_fixed_weight(node->inputs[1]) &&
+                    !(node->op == OP_CONV && node->attributes.conv.has_prologue);
+    struct node *narrow = is_plain ? with_fp8_factors(graph, node, context->diag) : NULL;
+    if (library_accepts(narrow, context))
+        return narrow;
+    node->math = PRECISION_FP16;
+    node_explain(graph, node, "fp16: no FP8 kernel takes it in this form");
+    return NULL;
+}
+
+bool narrow_to_fp8(struct graph *graph, const struct pass_context *context)
+{
+    bool is_marked = false;
+    FOR_NODES (node, graph)
+        is_marked |= node->math == PRECISION_FP8;
+    if (!is_marked || !graph_rewrite(graph, narrow_node, (void *)context))
+        return false;
+    eliminate_common_subexpressions(graph, context);
+    return true;
+}
