@@ -71,6 +71,7 @@ unit_tests = {
   'compiler/codegen/attention': emulation,
   'compiler/codegen/attention_backward': emulation,
   'compiler/codegen/mma': emulation,
+  'compiler/codegen/multistage': emulation,
   'compiler/codegen/nvrtc': compiler,
   'compiler/codegen/wgmma': compiler,
   'compiler/codegen/wgmma_results': emulation,

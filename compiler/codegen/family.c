@@ -3,6 +3,7 @@
 #include "compiler/codegen/attention/attention.h"
 #include "compiler/codegen/attention/attention_backward.h"
 #include "compiler/codegen/mma/mma.h"
+#include "compiler/codegen/multistage/multistage.h"
 #include "compiler/codegen/nvrtc.h"
 #include "compiler/codegen/template.h"
 #include "compiler/codegen/wgmma/wgmma.h"
@@ -18,13 +19,10 @@ const struct kernel_costs fitted_costs = {
 };
 
 static const struct kernel_family *const families[] = {
-    &attention_family,
-    &mma_family,
-    &wgmma_family,
-    &wgmma_filter_family,
-    &attention_backward_family,
-    &attention_mma_family,
-    &attention_two_pass_family,
+    &attention_family,     &mma_family,
+    &multistage_family,    &wgmma_family,
+    &wgmma_filter_family,  &attention_backward_family,
+    &attention_mma_family, &attention_two_pass_family,
 };
 
 static bool is_used(const struct kernel_family *family, const struct plan_step *step)

@@ -36,10 +36,10 @@ struct kernel_family {
     const char *name;
     bool takes_8_bits; /* otherwise it is not asked about such a step */
     /* Appends every kernel that can run the step, in any order; none for a step that is not for this family.
-     * Reads only the step's kind and description, and the target's architecture and multiprocessors. It runs
-     * on many threads at once, and often, so it should take well under a millisecond. Text lives in the arena
-     * or for ever. The kernels are chosen by fitted_costs, and then given their seconds by `costs`, so that
-     * other constants can be tried on the same kernels. */
+     * Reads only the step's kind and description, and the target's architecture, multiprocessors and
+     * no_libraries. It runs on many threads at once, and often, so it should take well under a millisecond.
+     * Text lives in the arena or for ever. The kernels are chosen by fitted_costs, and then given their
+     * seconds by `costs`, so that other constants can be tried on the same kernels. */
     void (*offer)(const struct plan_step *step, const struct target *target, const struct kernel_costs *costs,
                   struct arena *arena, struct tensor_kernels *kernels);
     /* The same for kernels that also run a generated epilogue. NULL in a family that has none. */

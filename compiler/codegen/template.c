@@ -23,6 +23,11 @@
 #include "mma_epilogue.cuh.h"
 #include "mma_kernel.cuh.h"
 #include "mma_loads.cuh.h"
+#include "multistage_axes.cuh.h"
+#include "multistage_copies.cuh.h"
+#include "multistage_epilogue.cuh.h"
+#include "multistage_kernel.cuh.h"
+#include "multistage_products.cuh.h"
 #include "pipeline.cuh.h"
 #include "shared_memory.cuh.h"
 #include "tma.cuh.h"
@@ -73,6 +78,11 @@ static const struct {
     {"mma/mma_epilogue.cuh", mma_epilogue_cuh},
     {"mma/mma_kernel.cuh", mma_kernel_cuh},
     {"mma/mma_loads.cuh", mma_loads_cuh},
+    {"multistage/multistage_axes.cuh", multistage_axes_cuh},
+    {"multistage/multistage_copies.cuh", multistage_copies_cuh},
+    {"multistage/multistage_epilogue.cuh", multistage_epilogue_cuh},
+    {"multistage/multistage_kernel.cuh", multistage_kernel_cuh},
+    {"multistage/multistage_products.cuh", multistage_products_cuh},
     {"wgmma/wgmma_epilogue.cuh", wgmma_epilogue_cuh},
     {"wgmma/wgmma_filter.cuh", wgmma_filter_cuh},
     {"wgmma/wgmma_generated_epilogue.cuh", wgmma_generated_epilogue_cuh},

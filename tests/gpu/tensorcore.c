@@ -10,6 +10,7 @@
 #include "compiler/select/generated.h"
 #include "runtime/dispatch/dispatch.h"
 #include "tests/support/attention_cases.h"
+#include "tests/support/multistage_cases.h"
 
 enum { EXIT_SKIPPED = 77, CHAINED_LAUNCHES = 3 };
 
@@ -80,7 +81,8 @@ static const struct tensor_case *case_at(size_t index)
     } lists[] = {{tensor_cases, COUNT_OF(tensor_cases)},
                  {large_cases, COUNT_OF(large_cases)},
                  {attention_cases, COUNT_OF(attention_cases)},
-                 {attention_gradient_cases, COUNT_OF(attention_gradient_cases)}};
+                 {attention_gradient_cases, COUNT_OF(attention_gradient_cases)},
+                 {multistage_cases, COUNT_OF(multistage_cases)}};
     for (size_t i = 0; i < COUNT_OF(lists); index -= lists[i++].count)
         if (index < lists[i].count)
             return &lists[i].cases[index];
@@ -92,6 +94,7 @@ static void add_checks(size_t index, size_t most)
     struct tensor_case given = *case_at(index);
     struct plan_step step = tensor_case_step(given);
     struct target planned = target;
+    planned.no_libraries = true; /* so that every family offers all that it can */
     if (given.multiprocessors)
         planned.multiprocessors = given.multiprocessors;
     struct tensor_kernels kernels = tensor_kernels_for(&step, &planned, &arena);

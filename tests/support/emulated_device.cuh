@@ -171,7 +171,7 @@ static void move_matrices(unsigned *registers, unsigned row, int count, int tran
 typedef struct {
     void *to;
     const void *from;
-    int bytes;
+    int bytes, later_groups; /* that have been committed since it started */
 } async_copy;
 PENDING(async_copy, async_copies, 256);
 
@@ -185,14 +185,26 @@ static const ALIGNED f16 no_elements[8];
 #define async_copy_16(to, from, inside) start_async_copy(to, (inside) ? (from) : no_elements, 16)
 #define async_copy_4(to, from) start_async_copy(to, from, 4)
 
-OUTLINED void async_copy_wait(void)
+OUTLINED void async_copy_commit(void)
 {
+    for (int i = 0; i < OWN(async_copies).count; i++)
+        OWN(async_copies).items[i].later_groups++;
+}
+
+OUTLINED void ASYNC_COPY_WAIT_FOR_GROUPS(int pending)
+{
+    int kept = 0;
     for (int i = 0; i < OWN(async_copies).count; i++) {
         async_copy copy = OWN(async_copies).items[i];
-        host_move(copy.bytes, copy.to, copy.from);
+        if (copy.later_groups > pending)
+            host_move(copy.bytes, copy.to, copy.from);
+        else
+            OWN(async_copies).items[kept++] = copy;
     }
-    OWN(async_copies).count = 0;
+    OWN(async_copies).count = kept;
 }
+
+#define async_copy_wait() ASYNC_COPY_WAIT_FOR_GROUPS(-1)
 
 /* mbarrier.cuh and cluster.cuh */
 

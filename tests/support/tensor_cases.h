@@ -26,6 +26,7 @@ enum case_option {
     WITH_NAN = 1 << 12,
     WITH_GRADIENTS = 1 << 13,
     WITH_TF32 = 1 << 14,
+    WITH_FP32 = 1 << 28,
     WITH_OFFSET = 1 << 20,
     WITH_BIAS_GRADIENT = 1 << 21,
     /* Factors of 8 bits. FP8 is rescaled unless its result is FP32. */
@@ -94,7 +95,10 @@ static inline void give_8_bits(unsigned with, struct contraction_math *math,
 static inline struct plan_step tensor_case_step(struct tensor_case given)
 {
     unsigned with = given.options;
-    struct contraction_math math = with & WITH_TF32 ? MATH_TF32 : with & WITH_BF16 ? MATH_BF16 : MATH_FP16;
+    struct contraction_math math = with & WITH_FP32   ? MATH_FP32
+                                   : with & WITH_TF32 ? MATH_TF32
+                                   : with & WITH_BF16 ? MATH_BF16
+                                                      : MATH_FP16;
     math.alignment = with & WITH_POOR_ALIGNMENT ? (int64_t)dtype_size((enum dtype)math.dtype) : 16;
     if (given.attention.batch) {
         struct plan_step step =

@@ -17,6 +17,16 @@ DEVICE void async_copy_4(int to, const void *from)
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(shared_at(to)), "l"(from) : "memory");
 }
 
+/* Ends a group: the copies that this thread has started since the last one, which may be none. */
+DEVICE void async_copy_commit()
+{
+    asm volatile("cp.async.commit_group;" : : : "memory");
+}
+
+/* Waits for all but this thread's `pending` latest groups. */
+#define ASYNC_COPY_WAIT_FOR_GROUPS(pending)                                                                  \
+    asm volatile("cp.async.wait_group %0;" : : "n"(pending) : "memory")
+
 /* Waits for this thread's copies. */
 DEVICE void async_copy_wait()
 {

@@ -1,9 +1,8 @@
 #include "compiler/codegen/mma/mma.h"
 
 #include "compiler/codegen/pairs.h"
+#include "compiler/codegen/strides.h"
 #include "runtime/include/mpc.h"
-#include "runtime/plan/contraction_views.h"
-#include "runtime/plan/query.h"
 #include "runtime/plan/step_kind.h"
 
 /* The kernel has a bit for each row and each column of a window. */
@@ -31,31 +30,6 @@ bool mma_has_row_vectors(const struct mma_problem *problem, const struct mma_ope
 {
     return operand->row_stride == 1 && !(count & (count - 1)) &&
            is_aligned(problem, rows | operand->k_stride | operand->batch_stride, count);
-}
-
-/* The stride of an axis of extent 1 means nothing. */
-static int64_t stride_of(int64_t extent, int64_t stride)
-{
-    return extent > 1 ? stride : 0;
-}
-
-/* The one stride that walks three axes, given innermost first; -1 when there is none. */
-static int64_t joined_stride(const int64_t extents[3], const int64_t strides[3])
-{
-    int64_t count = 1, stride = 0;
-    for (int i = 0; i < 3; count *= extents[i++])
-        if (count == 1)
-            stride = stride_of(extents[i], strides[i]);
-        else if (extents[i] > 1 && strides[i] != count * stride)
-            return -1;
-    return stride;
-}
-
-static bool meets_padding(const struct conv_description *conv, int axis)
-{
-    int64_t last = (conv->y.dims[2 + axis] - 1) * conv->stride[axis] +
-                   (conv->w.dims[2 + axis] - 1) * conv->dilation[axis] - conv->before[axis];
-    return conv->before[axis] > 0 || last >= conv->x.dims[2 + axis];
 }
 
 static bool conv_problem(const struct conv_description *conv, struct mma_problem *problem)
@@ -107,22 +81,10 @@ static struct mma_problem matmul_problem(const struct matmul_description *matmul
                                 .f32_result = matmul->f32_result};
 }
 
-/* Offsets are ints, with room for the windows and tiles that reach past an end. */
-static bool is_small(const struct plan_step *step)
-{
-    struct contraction_views views = contraction_views(step);
-    for (int i = 0; i < views.count; i++) {
-        uint64_t extent = plan_extent(4, views.items[i].dims, views.items[i].strides);
-        if (!extent || extent > INT32_MAX / 4)
-            return false;
-    }
-    return true;
-}
-
 bool mma_problem_of(const struct plan_step *step, struct mma_problem *problem)
 {
     struct plan_step paired;
-    if ((step->kind != STEP_MATMUL && step->kind != STEP_CONV) || !is_small(step) ||
+    if ((step->kind != STEP_MATMUL && step->kind != STEP_CONV) || !has_small_offsets(step) ||
         !step_in_pairs(step, &paired))
         return false;
     if (step->kind == STEP_MATMUL)
