@@ -9,6 +9,7 @@
 #include "compiler/select/generated.h"
 #include "compiler/select/heuristics.h"
 #include "runtime/dispatch/dispatch.h"
+#include "runtime/plan/step_kind.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -151,9 +152,9 @@ static bool choose_untimed(struct group *group, const struct target *target, str
     const struct tensor_kernel *kernel = &group->kernel;
     if (generated_find(step, target, NULL, &group->arena, &group->kernel) &&
         (!of_library || kernel->seconds < trusted_lead * library_estimate(step)))
-        group->selection =
-            (struct selection){LIBRARY_GENERATED, kernel->name,
-                               selection_workspace((uint64_t)kernel->launch.workspace_bytes), true};
+        group->selection = (struct selection){LIBRARY_GENERATED, kernel->name,
+                                              selection_workspace((uint64_t)kernel->launch.workspace_bytes),
+                                              !contraction_is_strict(step_math(step))};
     else if (of_library)
         group->selection = *of_library;
     else

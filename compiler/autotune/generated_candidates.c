@@ -65,13 +65,14 @@ static void add_candidate(const struct generated_details *details, int rank, str
     const struct tensor_kernel *kernel = &details->kernel;
     void *copy = arena_copy(&candidates->arena, details, sizeof *details);
     arena_adopt(&candidates->arena, copy, release_details);
-    struct candidate candidate = {.source = &generated_candidates,
-                                  .step = details->step,
-                                  .option = {.library = LIBRARY_GENERATED,
-                                             .workspace_bytes = (uint64_t)kernel->launch.workspace_bytes,
-                                             .rank = rank,
-                                             .tensor_cores = true},
-                                  .details = copy};
+    struct candidate candidate = {
+        .source = &generated_candidates,
+        .step = details->step,
+        .option = {.library = LIBRARY_GENERATED,
+                   .workspace_bytes = (uint64_t)kernel->launch.workspace_bytes,
+                   .rank = rank,
+                   .tensor_cores = !contraction_is_strict(step_math(details->step))},
+        .details = copy};
     snprintf(candidate.option.recipe, sizeof candidate.option.recipe, "%s", kernel->name);
     LIST_PUSH(candidates->list, candidate);
     if (!candidates->best_estimate)

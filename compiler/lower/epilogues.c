@@ -10,6 +10,7 @@
 #include "compiler/lower/lowering.h"
 #include "passes/rewrite.h"
 #include "runtime/generated/launch.h"
+#include "runtime/plan/step_kind.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -229,7 +230,7 @@ static void explain_fused(struct lowering *lowering, struct places places, const
     step->notes =
         arena_format(&lowering->compilation->arena, "%sthe epilogue is generated%s\n%s\n", step->notes,
                      pair->epilogue.sums ? ", and a second kernel ends its sums" : "", pair->note);
-    step->cores = CORES_TENSOR;
+    step->cores = contraction_is_strict(step_math(step)) ? CORES_PLAIN : CORES_TENSOR;
     free(whole.members.items);
 }
 

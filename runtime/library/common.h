@@ -15,15 +15,4 @@ void library_add_option(struct library_options *options, const struct library_op
 /* Reads `prefix` and a number in that base, and moves past them. Leaves the cursor alone when it fails. */
 bool library_read_number(const char **cursor, const char *prefix, int base, int64_t *value);
 
-/* 0 for a type that no library multiplies. */
-static inline int64_t contraction_element_bytes(const struct contraction_math *math)
-{
-    return math->dtype == MPC_F32 ? 4 : math->dtype == MPC_F16 || math->dtype == MPC_BF16 ? 2 : 0;
-}
-
-static inline bool contraction_is_strict(const struct contraction_math *math)
-{
-    return math->dtype == MPC_F32 && !math->allow_tf32;
-}
-
 #endif

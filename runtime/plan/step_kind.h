@@ -3,6 +3,7 @@
 #ifndef RUNTIME_PLAN_STEP_KIND_H
 #define RUNTIME_PLAN_STEP_KIND_H
 
+#include "runtime/include/mpc.h"
 #include "runtime/plan/contraction_views.h"
 
 struct step_kind_info {
@@ -38,6 +39,17 @@ struct contraction_factors step_factors(const struct plan_step *step);
 static inline bool step_has_8_bits(const struct plan_step *step)
 {
     return step_factors(step).dtypes[1];
+}
+
+/* 0 for a type other than f32, f16 and bf16. */
+static inline int64_t contraction_element_bytes(const struct contraction_math *math)
+{
+    return math->dtype == MPC_F32 ? 4 : math->dtype == MPC_F16 || math->dtype == MPC_BF16 ? 2 : 0;
+}
+
+static inline bool contraction_is_strict(const struct contraction_math *math)
+{
+    return math->dtype == MPC_F32 && !math->allow_tf32;
 }
 
 #endif

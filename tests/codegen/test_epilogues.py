@@ -25,7 +25,8 @@ def fusing(mpc, target, monkeypatch):
         if family == "wgmma" and target not in ("host", "sm_90"):
             pytest.skip("only sm_90 has wgmma")
         mpc.environment |= {"MPC_ALWAYS_FUSE": "1", "MPC_FAMILIES": family, "MPC_VARIANT": str(variant)}
-        return {"target": target, "precision": precision, "tune": "off"}
+        alone = {"no_libraries": True} if family == "multistage" else {}  # or sm_90 is not offered it
+        return {"target": target, "precision": precision, "tune": "off", **alone}
 
     return options
 
@@ -95,7 +96,7 @@ def random_contraction(choose):
     return [images, inputs, height, width], result, f"x |> a: {layer} |> permute(0, 2, 3, 1)"
 
 
-@pytest.mark.parametrize("family", ["wgmma", "mma"])
+@pytest.mark.parametrize("family", ["wgmma", "mma", "multistage"])
 @pytest.mark.parametrize("seed", seeds(3, quick=2))
 def test_random_epilogues(mpc, fusing, family, seed):
     choose, rng = random.Random(f"{family} {seed}"), np.random.default_rng(seed)
@@ -116,7 +117,7 @@ def test_random_epilogues(mpc, fusing, family, seed):
     if choose.random() < 0.4:
         model += "output peaks = amax(h[..., :4], -1)\n"
     options = fusing(
-        family, choose.randrange(48), choose.choice(["fp16", "bf16", "tf32" if family == "mma" else "fp16"])
+        family, choose.randrange(48), choose.choice(["fp16", "bf16", "fp16" if family == "wgmma" else "tf32"])
     )
     assert_right(mpc, model, inputs, 1, options)
 

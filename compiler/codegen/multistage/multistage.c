@@ -4,7 +4,7 @@
 #include "compiler/codegen/strides.h"
 #include "compiler/codegen/template.h"
 #include "runtime/include/mpc.h"
-#include "runtime/library/common.h"
+#include "runtime/plan/step_kind.h"
 
 enum { VECTOR = 8, FINISH_THREADS = 256, MOST_SPLITS = 256 };
 

@@ -1,7 +1,7 @@
 /* What a tiling needs of a multiprocessor, and how long it should take. */
 #include "compiler/codegen/multistage/multistage.h"
 
-#include "runtime/library/common.h"
+#include "runtime/plan/step_kind.h"
 
 #include <math.h>
 
