@@ -110,6 +110,8 @@ def run_command(
 ) -> str:
     """Returns what it printed. `given` are its options."""
     options = dict(given)
+    if options.pop("dynamic_shapes", None) is not None:
+        raise TypeError('dynamic_shapes= is for modules; a file takes ranges as set={"seq": "1..512"}')
     with tempfile.TemporaryDirectory(prefix="mpc-") as folder:
         if isinstance(options.get("calibrate"), Mapping):
             options["calibrate"] = _save_samples(options["calibrate"], Path(folder, "rows"))
@@ -176,17 +178,17 @@ def translate_module(
 
     if "operators" in options:
         raise TypeError("operators= is for ONNX files; for a module, call mpc.define_operators first")
-    batch = "batch" in (options.get("set") or ())
+    options, settings = dict(options), options.get("set") or {}
+    dynamic_shapes = options.pop("dynamic_shapes", None)
+    shapes = {"batch": "batch" in settings and not dynamic_shapes, "dynamic_shapes": dynamic_shapes}
     if options.get("train") or any(options.get(name) is not None for name in ("optimizer", "loss", "freeze")):
-        translation, options, optimizer = translate_step(model, example_inputs, options, batch)
+        translation, options, optimizer = translate_step(model, example_inputs, options, shapes)
     else:
         with drawing_at_inference():
-            translation, options, optimizer = (
-                translate(model, example_inputs, batch=batch),
-                dict(options),
-                None,
-            )
-    if batch and not translation.batch:
+            translation, optimizer = translate(model, example_inputs, **shapes), None
+    if dynamic_shapes:
+        options["set"] = translation.settings() | settings
+    if shapes["batch"] and not translation.params:
         raise Error(
             "set= cannot change the batch, since the model fixes its inputs' first axis. An ExportedProgram "
             "does, and so does len(x) in place of x.shape[0]"
@@ -211,6 +213,7 @@ def compile(
     *,
     output: FilePath | None = None,
     device: Device = None,
+    dynamic_shapes: Any = None,
     **options: Any,
 ) -> Plan:
     """Compiles a .net or .onnx file, a torch.nn.Module or an ExportedProgram, and returns the loaded plan.
@@ -220,7 +223,9 @@ def compile(
     options are the command line's: `precision="fp32"`, `set={"batch": [1, 8]}`, `train=True`. With
     `optimizer`, a torch.optim one or text, a module's plan is a training step. Its loss is the module's
     scalar result or that result's `loss`, or else `loss(result, target)`, whose target is the last input.
+    `dynamic_shapes`, as for torch.export, gives a module's plan ranges of sizes.
     """
+    options["dynamic_shapes"] = dynamic_shapes
     if isinstance(model, str | os.PathLike):
         return compile_file(model, samples_of_file(example_inputs), output, device, options)
     translation, options, optimizer = translate_module(model, example_inputs, options)

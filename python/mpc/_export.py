@@ -44,23 +44,25 @@ def _check_replaceable(text: Path, weights: Path) -> None:
             )
 
 
-def _translate(model: Any, inputs: Any) -> Any:
+def _translate(model: Any, inputs: Any, dynamic_shapes: Any) -> Any:
     """For both uses. What only training needs must not cost a model its inference."""
     from ._importer import string, translate
 
+    shapes = {"batch": True, "dynamic_shapes": dynamic_shapes}
     try:
-        return translate(model, inputs, training=True, evaluation=True, batch=True)
+        return translate(model, inputs, training=True, evaluation=True, **shapes)
     except Error as error:
         reason = " ".join(str(error).split())[:500]
-    translation = translate(model, inputs, batch=True)
+    translation = translate(model, inputs, **shapes)
     return replace(translation, text=f"assert(not is_training(), {string(reason)})\n{translation.text}")
 
 
-def export(model: Any, example_inputs: Any, path: FilePath) -> None:
+def export(model: Any, example_inputs: Any, path: FilePath, *, dynamic_shapes: Any = None) -> None:
     """Writes a torch.nn.Module or an ExportedProgram as a .net file, and its weights as safetensors beside
     it.
 
-    For inference the file is the module in eval mode, and with --train the module as it is now.
+    For inference the file is the module in eval mode, and with --train the module as it is now. Each dynamic
+    size of `dynamic_shapes`, which is as for torch.export, becomes a param.
     """
     text = Path(path)
     if text.suffix != ".net":
@@ -71,7 +73,7 @@ def export(model: Any, example_inputs: Any, path: FilePath) -> None:
     from ._importer import drawing_at_inference
 
     with drawing_at_inference():
-        translation = _translate(model, example_inputs)
+        translation = _translate(model, example_inputs, dynamic_shapes)
     # Neither file is replaced until both are whole.
     with tempfile.TemporaryDirectory(prefix=".mpc-", dir=text.parent) as folder:
         new_text, new_weights = Path(folder, text.name), Path(folder, weights.name)

@@ -1,10 +1,13 @@
 """Gives a plan's dense outputs the types, strides and sharing of PyTorch's, on which later code may rely."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+
+from ._native import Error
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,12 @@ def is_dense(tensor: Any) -> bool:
     return bool(tensor.permute(axes).is_contiguous())
 
 
+def memory_order(tensor: Any) -> list[int]:
+    """The permutation of its axes that makes it contiguous, as for channels-last, or else the identity."""
+    axes = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return axes if not tensor.is_contiguous() and tensor.permute(axes).is_contiguous() else sorted(axes)
+
+
 def memory_of(tensor: Any) -> int:
     """The same for all views of one storage, fake ones too."""
     return int(tensor.untyped_storage()._cdata)
@@ -32,7 +41,7 @@ def fills_memory(tensor: Any) -> bool:
     return is_dense(tensor) and bool(tensor.nbytes == tensor.untyped_storage().nbytes())
 
 
-def _copy_with_strides(tensor: Any) -> Any:
+def copy_with_strides(tensor: Any) -> Any:
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
@@ -44,7 +53,7 @@ def apart(arguments: Sequence[Any]) -> list[Any]:
         if isinstance(value, torch.Tensor) and value.numel():
             address = value.untyped_storage().data_ptr()
             if address in seen:
-                values[index] = _copy_with_strides(value.detach())
+                values[index] = copy_with_strides(value.detach())
             seen.add(address)
     return values
 
@@ -81,6 +90,14 @@ def _describe(index: int, values: Sequence[Any], n_arguments: int) -> _Layout:
     return _Layout(tensor.dtype, tensor.device, tuple(tensor.shape), strides, base, offset, is_tracked)
 
 
+def _addresses(layout: _Layout) -> Any:
+    """What decides where its elements lie."""
+    strides = layout.strides and [
+        by for size, by in zip(layout.shape, layout.strides, strict=True) if size > 1
+    ]
+    return layout.shape, strides, layout.offset
+
+
 def _conform(tensor: Any, layout: _Layout) -> Any:
     tensor = tensor.to(layout.device, layout.dtype)
     if layout.strides is None or layout.strides == tensor.stride():
@@ -105,9 +122,36 @@ class Layouts:
             for index in range(len(arguments), len(values))
             if isinstance(values[index], torch.Tensor)
         }
-        self.shapes = [layout.shape for layout in self._layouts.values()]
         # The outputs that are tensors, and no views of an argument or of another output.
         self.computed = [index - len(arguments) for index, each in self._layouts.items() if each.base is None]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [layout.shape for layout in self._layouts.values()]
+
+    def computed_shapes(self) -> list[tuple[int, ...]]:
+        return [layout.shape for layout in self._layouts.values() if layout.base is None]
+
+    def resized(self, examples: Sequence[Any], value: Callable[[Any], Any]) -> "Layouts":
+        """For other sizes. `examples` are Dynamo's for the arguments and the outputs, and `value` gives what
+        a symbolic number of theirs now is."""
+        other, outputs = copy.copy(self), examples[len(examples) - len(self._constants) :]
+        other._constants = [None if isinstance(each, torch.Tensor) else value(each) for each in outputs]
+        other._layouts = {}
+        for index, layout in self._layouts.items():
+            example, base = examples[index], examples[index if layout.base is None else layout.base]
+            other._layouts[index] = replace(
+                layout,
+                shape=tuple(map(value, example.shape)),
+                strides=layout.strides and tuple(map(value, example.stride())),
+                offset=0 if layout.base is None else value(example.storage_offset() - base.storage_offset()),
+            )
+        return other
+
+    def check_same(self, other: "Layouts") -> None:
+        ours, theirs = ([*map(_addresses, x._layouts.values()), *x._constants] for x in (self, other))
+        if ours != theirs:
+            raise Error("its outputs have other strides than Dynamo expects")
 
     def apply(self, arguments: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
         """From the outputs that are tensors, as a plan computed them, to all the outputs."""

@@ -84,6 +84,21 @@ class Loss:
                 "the loss takes a target: give it as the last example input, or as 'target' in a dict"
             )
 
+    def dynamic_shapes(self, given: Any) -> Any:
+        """For the inputs that are traced. A target without an entry has the sizes that the loss gives it."""
+        if self.target is None or not given or not isinstance(given, Mapping | tuple | list):
+            return given
+        is_traced = not isinstance(self._loss, str)
+        free = pytree.tree_map(
+            lambda x: [torch.export.Dim.AUTO] * x.dim() if torch.is_tensor(x) else None, self.target
+        )
+        if isinstance(given, Mapping):
+            others = {name: entry for name, entry in given.items() if name != "target"}
+            return others | {"target": given.get("target", free)} if is_traced else others
+        if len(given) == len(self.inputs):
+            return given if is_traced else given[:-1]
+        return (*given, free) if is_traced else given
+
     def in_order(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """All inputs, as arguments and keywords in the order of the plan's."""
         if not isinstance(self.inputs, Mapping):

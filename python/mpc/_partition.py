@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from ._aliases import hidden_writes, memory
+from ._aliases import hidden_writes, memory, value_of
 from ._autograd import has_sparse_gradient, trains
 from ._cuts import find_cuts
 from ._importer import refusal
@@ -101,6 +102,15 @@ def _extract(nodes: list[Node]) -> tuple[GraphModule, list[Node], list[Node]]:
     graph, inside = Graph(), set(nodes)
     outside = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside)
     arguments = [each for each in outside if each.op != "get_attr"]
+    # Its sizes may be symbols that no tensor among those has as a size.
+    symbols = {x for node in [*arguments, *nodes] if _is_plain(node) for x in free_symbols(value_of(node))}
+    arguments += [
+        each
+        for each in nodes[0].graph.find_nodes(op="placeholder")
+        if isinstance(size := value_of(each), torch.SymInt)
+        and size.node.expr in symbols
+        and each not in outside
+    ]
     copies = {each: graph.placeholder(each.name) for each in arguments}
     for each, copy in copies.items():
         copy.meta = dict(each.meta)

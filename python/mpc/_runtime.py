@@ -16,6 +16,7 @@ BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 # In the order of mpc_dtype.
 DTYPES = [np.dtype(name) for name in ("f4", "f2", "bfloat16", "f8", "i8", "i4", "i2", "i1", "u1", "?")]
 STATE_INTERNAL = 2
+LOAN_ALIGNMENT = 256  # of GPU memory that is lent to a context
 
 _STATUS = object()
 _HANDLE, _RESULT = c_void_p, POINTER(c_void_p)

@@ -12,9 +12,12 @@ _OPTIMIZER_BLOCK = "torch_optimizer"
 
 
 def translate_step(
-    module: Any, inputs: Any, given: Mapping[str, Any], batch: bool
+    module: Any, inputs: Any, given: Mapping[str, Any], shapes: Mapping[str, Any]
 ) -> tuple[Translation, dict[str, Any], Optimizer | None]:
-    """`given` are the options of mpc.compile. Also returns those left for the compiler, and the optimizer."""
+    """`given` are the options of mpc.compile, and `shapes` the importer's that make sizes params.
+
+    Also returns the options that are left for the compiler, and the optimizer.
+    """
     options: dict[str, Any] = {**given, "train": True}
     if options.get("optimizer") is None:
         raise Error("training a module needs optimizer=: a torch.optim one, or text such as 'sgd(lr=0.1)'")
@@ -25,7 +28,8 @@ def translate_step(
         frozen = [name for name, parameter in parameters.items() if parameter not in trained]
 
     recipe, optimizer, evaluates = [], None, bool(options.get("evaluate"))
-    how: dict[str, Any] = {"training": True, "evaluation": evaluates, "frozen": frozen, "batch": batch}
+    how: dict[str, Any] = {"training": True, "evaluation": evaluates, "frozen": frozen, **shapes}
+    how["dynamic_shapes"] = loss.dynamic_shapes(shapes["dynamic_shapes"])
     if isinstance(options.get("loss"), str):
         step = translate(module, loss.module_inputs, **how)
         step.inputs |= {} if loss.target is None else {"target": loss.target}

@@ -13,15 +13,10 @@ import torch
 
 from . import _arrays
 from ._context import Context
+from ._layouts import memory_order
 from ._refit import as_weights, replaceable_weights
 
 _ALIGNMENT = 16
-
-
-def memory_order(tensor: Any) -> list[int]:
-    """The permutation of its axes that makes it contiguous, as for channels-last, or else the identity."""
-    axes = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return axes if not tensor.is_contiguous() and tensor.permute(axes).is_contiguous() else sorted(axes)
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -29,13 +24,6 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return lambda arguments: [arguments[position] for position in positions]
-
-
-def form_of(argument: Any) -> Any:
-    """What a plan fixes about an input."""
-    if not isinstance(argument, torch.Tensor):
-        return argument
-    return argument.shape, argument.stride(), argument.dtype, argument.device
 
 
 class Watch:

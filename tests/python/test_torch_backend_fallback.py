@@ -13,11 +13,10 @@ pytestmark = [pytest.mark.large, pytest.mark.usefixtures("package", "inference")
     ("function", "reason"),
     [
         (lambda x: torch.special.zeta(x.abs() + 2, 1), "special_zeta"),
-        (lambda x: x.add_(1) * 2, "in place"),
         pytest.param(lambda x: torch.rand_like(x), "random numbers", marks=pytest.mark.slow),
         (lambda x: x * torch.empty_like(x).bernoulli_(0.5), "random numbers"),
     ],
-    ids=["operator", "mutation", "random", "filled"],
+    ids=["operator", "random", "filled"],
 )
 def test_graphs_that_are_left_to_pytorch(backend, function, reason):
     compiled, x = backend(function), torch.randn(8)

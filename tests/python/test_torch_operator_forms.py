@@ -70,4 +70,4 @@ def test_padding_and_indexing_leave_the_batch_free():
     def model(x, index):
         return functional.pad(x, (1, 1)).scatter(1, index, 1.0).gather(1, index).sort()[0]
 
-    assert translate(model, (torch.randn(3, 4), torch.zeros(3, 2).long()), batch=True).batch
+    assert translate(model, (torch.randn(3, 4), torch.zeros(3, 2).long()), batch=True).params

@@ -59,7 +59,7 @@ def test_the_text_does_not_depend_on_the_steps_or_the_batch():
     layer = nn.LSTM(4, 3, 2, batch_first=True)
     few, many = (translate(layer, torch.randn(2, steps, 4), batch=True) for steps in (7, 7000))
     assert many.text.replace("7000", "7") == few.text
-    assert few.batch
+    assert few.params
 
 
 def test_an_exported_program_and_doubles(mpc):

@@ -1,8 +1,9 @@
 """From a graph and one call's arguments to a plan with the entry points `forward` and `backward`."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -11,10 +12,10 @@ from torch.fx.node import map_aggregate
 from .. import _cuda
 from .._compile import compile_file
 from .._importer import translate
-from .._layouts import is_dense
+from .._layouts import is_dense, memory_order
 from .._native import Error
 from .._plan import Plan
-from .._watch import memory_order
+from .._spans import Span
 from ._rehearsal import Rehearsal, TidyInterpreter
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -29,12 +30,26 @@ class Port:
     strides: tuple[int, ...]
     dtype: Any
     size: int  # in bytes
+    order: tuple[int, ...]  # of its axes, in the plan
 
     def empty(self, device: Any) -> Any:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
     def gradient(self) -> "Port":
-        return Port(self.name + b".grad", self.shape, self.strides, self.dtype, self.size)
+        return replace(self, name=self.name + b".grad")
+
+    def resized(self, shape: Sequence[int]) -> "Port":
+        if tuple(shape) == self.shape:
+            return self
+        strides = torch.empty_permuted(shape, self.order, device="meta").stride()
+        return replace(self, shape=tuple(shape), strides=strides, size=math.prod(shape) * self.dtype.itemsize)
+
+
+class Ports(NamedTuple):
+    """For the shapes of one call."""
+
+    inputs: list[Port]
+    outputs: list[Port]
 
 
 @dataclass(frozen=True)
@@ -57,7 +72,9 @@ def _permuted(tensor: Any, order: Sequence[int]) -> Any:
 def _port(name: str, tensor: Any) -> Port:
     """A dense tensor keeps its very strides, since DDP compares even those of axes of size 1."""
     strides = (tensor if is_dense(tensor) else torch.empty(tensor.shape, device="meta")).stride()
-    return Port(name.encode(), tuple(tensor.shape), strides, tensor.dtype, tensor.nbytes)
+    return Port(
+        name.encode(), tuple(tensor.shape), strides, tensor.dtype, tensor.nbytes, tuple(memory_order(tensor))
+    )
 
 
 def _enables_autocast(device_type: str, dtype: Any = None, enabled: bool = True, *_: Any) -> bool:
@@ -84,10 +101,10 @@ class _Widening(TidyInterpreter):
 class _Flat(torch.nn.Module):
     """The graph as a function from row-major tensors to row-major tensors."""
 
-    def __init__(self, graph: Any, arguments: Sequence[Any], rehearsal: Rehearsal) -> None:
+    def __init__(self, graph: Any, arguments: Sequence[Any], rehearsal: Rehearsal, span: Span | None) -> None:
         super().__init__()
         tensors = {i: each for i, each in enumerate(arguments) if isinstance(each, torch.Tensor)}
-        self.graph, self.written = [graph], rehearsal.written
+        self.graph, self.written, self.span = [graph], rehearsal.written, span
         self.arguments = [None if i in tensors else each for i, each in enumerate(arguments)]
         self.empties = {
             i: (each.shape, each.dtype, each.device) for i, each in tensors.items() if not each.numel()
@@ -112,7 +129,7 @@ class _Flat(torch.nn.Module):
             back = sorted(range(len(order)), key=order.__getitem__)
             arguments[index] = _permuted(tensor.float() if widens else tensor, back)
         interpreter = (_Widening if self.widens else TidyInterpreter)(self.graph[0])
-        interpreter.run(*arguments)
+        interpreter.run(*self.span.with_numbers(arguments) if self.span else arguments)
         outputs = []
         for node, dtype, order, is_differentiable in self.results:
             output = _permuted(interpreter.env[node].to(dtype), order)
@@ -133,26 +150,32 @@ def build(
     arguments: Sequence[Any],
     weights: Collection[int],
     rehearsal: Rehearsal,
+    span: Span | None,
     options: Mapping[str, Any],
 ) -> Built:
     """`weights` are the positions of the parameters and buffers."""
-    flat = _Flat(graph, arguments, rehearsal)
+    arguments = span.with_stand_ins(arguments) if span else arguments
+    flat = _Flat(graph, arguments, rehearsal, span)
     positions = list(flat.orders)
     examples = [_permuted(arguments[i].detach(), order).contiguous() for i, order in flat.orders.items()]
     # Dynamo's names for the weights would overfill the compiler's command line.
     placeholders = graph.graph.find_nodes(op="placeholder")
     labels = [f"weight{i}" if i in weights else placeholders[i].name for i in positions]
-    translation = translate(flat, dict(zip(labels, examples, strict=True)), training=True, writes=True)
+    axes = span.axes_of(flat.orders) if span else ()
+    translation = translate(
+        flat, dict(zip(labels, examples, strict=True)), training=True, writes=True, axes=axes
+    )
+    options = {**options, **(span.adopt(translation) if span else {})}
     names, output_names = list(translation.inputs), list(translation.outputs)
     values = [rehearsal.values[i] for i in rehearsal.layouts.computed if rehearsal.values[i].numel()]
     inputs = [_port(name, arguments[i]) for name, i in zip(names, positions, strict=True)]
     outputs = [_port(name, each) for name, each in zip(output_names, values, strict=False)]
     written = {}
-    for name, output in translation.written.items():
+    for name, write in translation.written.items():
         index = names.index(name)
         position = positions[index]
         written[index] = len(outputs)
-        outputs.append(_port(output, arguments[position]))
+        outputs.append(_port(write.values, arguments[position]))
         values.append(rehearsal.arguments[position])
     differentiable = [each.requires_grad for each in values]
     indices = {position: index for index, position in enumerate(positions)}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ._build import Ports
 from ._passes import Passes, Signature
 
 _address = torch.Tensor.data_ptr
@@ -68,12 +69,12 @@ class _Call:
 
 class MpcFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pool: Pool, inputs: Sequence[Any], *_: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, pool: Pool, ports: Ports, inputs: Sequence[Any], *_: Any) -> tuple[Any, ...]:
         """Autograd spends time on each tensor argument, so only the `differentiated` inputs follow again."""
         signature = pool.signature
         call = ctx.call = _Call(pool, inputs)
         assert call.passes is not None
-        outputs = call.passes.forward(inputs, call.addresses)
+        outputs = call.passes.forward(ports, inputs, call.addresses)
         if signature.updated:
             torch.autograd.graph.increment_version([inputs[index] for index in signature.updated])
         differentiable = signature.built.differentiable
@@ -96,4 +97,4 @@ class MpcFunction(torch.autograd.Function):
         gradients = ctx.call.resume().backward(incoming)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.call.end()
-        return (None, None, *map(gradients.get, ctx.call.pool.signature.built.differentiated))
+        return (None, None, None, *map(gradients.get, ctx.call.pool.signature.built.differentiated))

@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 
+from .._runtime import LOAN_ALIGNMENT
 from ._build import Port
-
-ALIGNMENT = 256  # of memory that is lent to a context
 
 
 class GradientBlock:
     """One allocation with a place for each gradient."""
 
     def __init__(self, ports: Sequence[Port], device: Any) -> None:
-        sizes = [-(-port.size // ALIGNMENT) * ALIGNMENT for port in ports]
+        sizes = [-(-port.size // LOAN_ALIGNMENT) * LOAN_ALIGNMENT for port in ports]
         *self._offsets, total = itertools.accumulate(sizes, initial=0)
         self._ports = ports
         self._bytes = torch.empty(total, dtype=torch.uint8, device=device)

@@ -1,15 +1,15 @@
 """A plan's forward and backward pass in one context, which keeps the saved tensors between them."""
 
 from collections.abc import Collection, Sequence
-from ctypes import byref, c_void_p
+from ctypes import byref, c_int64, c_void_p
 from typing import Any
 
 import torch
 
 from .._context import Context
-from .._runtime import encode
-from ._build import Built, Port
-from ._gradients import ALIGNMENT, GradientBlock
+from .._runtime import LOAN_ALIGNMENT, encode
+from ._build import Built, Port, Ports
+from ._gradients import GradientBlock
 
 FORWARD, BACKWARD = b"forward", b"backward"
 _KEY, _UNUSED = b"random.key", b".unused"
@@ -20,11 +20,11 @@ _MOST_LOANS = 4
 class Signature:
     """What each input and output of the plan is for. Lists hold indices into the inputs or the outputs."""
 
-    def __init__(self, built: Built, weights: Collection[int]) -> None:
+    def __init__(self, built: Built, weights: Collection[int], has_ranges: bool) -> None:
         entries, inputs = built.plan.entries, built.inputs
         takes = {encode(info.name) for info in entries["backward"].inputs}
         gives = {encode(info.name) for info in entries["backward"].outputs}
-        self.built = built
+        self.built, self.has_ranges = built, has_ranges
         self.is_random = any(encode(info.name) == _KEY for info in entries["forward"].inputs)
         self.has_checks = entries["forward"]._has_checks
         self.weights = [i for i, position in enumerate(built.positions) if position in weights]
@@ -39,8 +39,8 @@ class Signature:
         # The backward pass needs the old value of a weight that is both read again and written.
         self.copied = {i for i in self.weights if i in built.written and inputs[i].name in self.reread}
         self.saved = [i for i in self.weights if inputs[i].name in self.reread and i not in self.copied]
-        outputs = [built.outputs[i].gradient() for i in self.returned]
-        self.incoming = [(place, port) for place, port in enumerate(outputs) if port.name in takes]
+        outputs = {i: built.outputs[i].gradient().name for i in self.returned}
+        self.incoming = [(place, i, outputs[i]) for place, i in enumerate(outputs) if outputs[i] in takes]
         # Each of these flags names some outputs, and says that none of them has a gradient.
         places = {built.outputs[index].name: place for place, index in enumerate(self.returned)}
         self.flags = {
@@ -51,7 +51,7 @@ class Signature:
         self.truths = [torch.tensor(each, device=built.device) for each in (False, True) if self.flags]
         gradients = {i: port.gradient() for i, port in enumerate(inputs) if port.gradient().name in gives}
         self.weight_gradients = {i: gradients[i] for i in self.weights if i in gradients}
-        self.data_gradients = {i: gradients[i] for i in self.data if i in gradients}
+        self.data_gradients = {i: gradients[i].name for i in self.data if i in gradients}
 
 
 class Passes:
@@ -67,10 +67,12 @@ class Passes:
         self._lent: set[bytes] = set()
         self._n_loans = 0
         self._rereads_are_bound = False
+        self._ports = Ports(signature.built.inputs, signature.built.outputs)  # of the latest forward pass
+        self._is_shaped = False
         self.addresses: list[int] | None = None  # of the weights, as they are bound
 
     def _lend(self, handle: Any, port: Port, address: int) -> bool:
-        if not (self._shares_memory and (self._on_host or address % ALIGNMENT == 0)):
+        if not (self._shares_memory and (self._on_host or address % LOAN_ALIGNMENT == 0)):
             return False
         self._api.mpc_lend_buffer(handle, port.name, address, port.size)
         return True
@@ -105,14 +107,23 @@ class Passes:
             return tensor
         return port.empty(self._device).copy_(tensor)
 
-    def forward(self, inputs: Sequence[Any], addresses: list[int]) -> list[Any]:
-        signature, api, built = self._signature, self._api, self._signature.built
+    def _set_shapes(self, handle: Any, ports: Ports) -> None:
+        self._is_shaped = self._rereads_are_bound = False
+        for port in map(ports.inputs.__getitem__, self._signature.data):
+            shape = [port.shape[axis] for axis in port.order]
+            self._api.mpc_set_input_shape(handle, port.name, (c_int64 * len(shape))(*shape), len(shape))
+        self._ports, self._is_shaped = ports, True
+
+    def forward(self, ports: Ports, inputs: Sequence[Any], addresses: list[int]) -> list[Any]:
+        signature, api = self._signature, self._api
         handle = self._context.select(FORWARD)
+        if signature.has_ranges and not (self._is_shaped and ports is self._ports):
+            self._set_shapes(handle, ports)
         if addresses != self.addresses:
             self._bind_weights(handle, addresses)
         alive = []  # until the run is queued; PyTorch's allocator keeps the stream's order after that
         for index in signature.data:
-            port = built.inputs[index]
+            port = ports.inputs[index]
             alive.append(self._conform(inputs[index], port))
             api.mpc_set_input(handle, port.name, alive[-1].data_ptr(), port.size)
         if signature.is_random:
@@ -120,7 +131,7 @@ class Passes:
             api.mpc_set_input(handle, _KEY, alive[-1].data_ptr(), alive[-1].nbytes)
         outputs = []
         for index in signature.returned:
-            port = built.outputs[index]
+            port = ports.outputs[index]
             outputs.append(port.empty(self._device))
             api.mpc_set_output(handle, port.name, outputs[-1].data_ptr(), port.size)
         self._run(handle)
@@ -128,7 +139,7 @@ class Passes:
 
     def _bind_rereads(self, handle: Any) -> None:
         """The forward pass has left its copies where the backward pass looks for them."""
-        sizes = {port.name: port.size for port in self._signature.built.inputs} | {_KEY: 8}
+        sizes = {port.name: port.size for port in self._ports.inputs} | {_KEY: 8}
         own = c_void_p()
         for name in self._signature.reread - self._lent:
             self._api.mpc_input_buffer(handle, name, byref(own))
@@ -157,17 +168,18 @@ class Passes:
         if not self._rereads_are_bound:
             self._bind_rereads(handle)
         alive = []
-        for place, port in signature.incoming:
-            given = incoming[place]
+        for place, index, name in signature.incoming:
+            port, given = self._ports.outputs[index], incoming[place]
             alive.append(port.empty(self._device).zero_() if given is None else self._conform(given, port))
-            api.mpc_set_input(handle, port.name, alive[-1].data_ptr(), port.size)
+            api.mpc_set_input(handle, name, alive[-1].data_ptr(), port.size)
         for name, places in signature.flags.items():
             is_unused = all(incoming[place] is None for place in places)
             api.mpc_set_input(handle, name, signature.truths[is_unused].data_ptr(), 1)
         gradients = {}
-        for index, port in signature.data_gradients.items():
+        for index, name in signature.data_gradients.items():
+            port = self._ports.inputs[index]
             gradients[index] = port.empty(self._device)
-            api.mpc_set_output(handle, port.name, gradients[index].data_ptr(), port.size)
+            api.mpc_set_output(handle, name, gradients[index].data_ptr(), port.size)
         block = self._free_block(handle)
         self.wait_for_checks()  # so that no gradient comes of a bad batch
         self._run(handle)
@@ -177,5 +189,5 @@ class Passes:
         reached: set[int] = set().union(*map(signature.built.sources.__getitem__, used))
         # An optimizer skips a parameter without a gradient, but decays one whose gradient is zero.
         for index in reached.difference(gradients):  # as through `sign` or `round`
-            gradients[index] = signature.built.inputs[index].empty(self._device).zero_()
+            gradients[index] = self._ports.inputs[index].empty(self._device).zero_()
         return {index: gradients[index] for index in reached}

@@ -8,7 +8,7 @@ import re
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
+from .._layouts import memory_order
 from .._native import PACKAGE, Error
 from . import _attributes, _counters, _substitutes, _untraced
 from ._padded_encoder import packing_encoders
@@ -32,6 +33,9 @@ _CHATTY_LOGGERS = (
     "torch._subclasses",
 )
 _WRAPPER = "module."
+
+# By an input's place among the tensors and its axis, a size and a name for it. Axes of one name are equal.
+Sizes = Mapping[tuple[int, int], tuple[int, Hashable]]
 
 
 @dataclass
@@ -235,7 +239,7 @@ class _DataAsDetach(torch.overrides.TorchFunctionMode):
 class _Flat(torch.nn.Module):
     """The model as a function from tensors to tensors. With several sets of inputs it is called on each."""
 
-    def __init__(self, model: Any, call: Callable[..., Any] | None, given: Any) -> None:
+    def __init__(self, model: Any, call: Callable[..., Any] | None, given: Any, sizes: Sizes) -> None:
         super().__init__()
         self.module, self.training = model, False  # so that only the model's own modes are switched
         self._run: Callable[..., Any] = lambda *arguments, **keywords: (
@@ -245,6 +249,9 @@ class _Flat(torch.nn.Module):
         places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
         def rebuild(tensors: Sequence[Any]) -> Any:
+            firsts: dict[Hashable, Any] = {}
+            for (i, axis), (_, name) in sizes.items():
+                torch._check(tensors[i].shape[axis] == firsts.setdefault(name, tensors[i].shape[axis]))
             replaced = dict(zip(places, tensors, strict=True))
             return pytree.tree_unflatten([replaced.get(i, leaf) for i, leaf in enumerate(leaves)], spec)
 
@@ -290,34 +297,32 @@ class _Findings:
     hiding: Callable[[], Any] = contextlib.nullcontext  # around the second call
 
 
-def _blank(example: Any, rows: int | None) -> Any:
+def _blank(example: Any, sizes: Mapping[int, int]) -> Any:
     """Only its layout matters. A tensor that is given twice must not be taken for one input."""
     kind = {"dtype": example.dtype, "device": example.device}
     if example.layout != torch.strided:
         raise Error(f"an input has the layout {example.layout}, but mpc takes only dense tensors")
-    if rows is None:
-        blank = torch.empty_strided(example.shape, example.stride(), **kind)
+    if sizes:
+        shape = [sizes.get(axis, size) for axis, size in enumerate(example.shape)]
+        blank = torch.empty_permuted(shape, memory_order(example), **kind)
     else:
-        blank = torch.empty((rows, *example.shape[1:]), **kind)
+        blank = torch.empty_strided(example.shape, example.stride(), **kind)
     # As a leaf it could not be written to.
     return blank.requires_grad_().clone() if example.requires_grad and torch.is_grad_enabled() else blank
 
 
-def _bind(model: Any, inputs: Any, call: Callable[..., Any] | None) -> tuple[Any, list[tuple[str, Any]]]:
-    """The arguments and keywords, and the tensors among them with their names."""
+class Binding(NamedTuple):
+    given: _Arguments
+    parameters: list[inspect.Parameter]
+    named: list[tuple[str, Any]]  # the tensors among the arguments
+
+
+def bind(model: Any, inputs: Any, call: Callable[..., Any] | None) -> Binding:
     parameters = _parameters(getattr(model, "forward", model))
     if call and any(each.kind <= each.POSITIONAL_OR_KEYWORD for each in _parameters(call)[1:]):
         parameters = _parameters(call)[1:]
     given = _split(inputs, parameters)
-    return given, _name_inputs(given, parameters)
-
-
-def first_axis(inputs: Sequence[tuple[str, Any]]) -> int | None:
-    return next((len(x) for _, x in inputs if x.dim() and x.numel()), None)
-
-
-def batch_of(model: Any, inputs: Any, call: Callable[..., Any] | None) -> int | None:
-    return first_axis(_bind(model, inputs, call)[1])
+    return Binding(given, parameters, _name_inputs(given, parameters))
 
 
 def _refuse_state(
@@ -343,22 +348,23 @@ def _refuse_state(
 
 
 def capture(
-    model: Any, inputs: Any, training: bool, call: Callable[..., Any] | None = None, batch: int | None = None
+    model: Any, inputs: Any, training: bool, call: Callable[..., Any] | None, sizes: Sizes
 ) -> Capture:
-    """With `batch`, the inputs whose first axis is like the first input's get that size, and beyond 1 a
-    symbol."""
+    """The axes in `sizes` are traced at those sizes, and beyond 1 as symbols."""
     if isinstance(model, torch.jit.ScriptModule):
         raise Error("PyTorch cannot export a TorchScript module: pass the module that it was made from")
-    given, named = _bind(model, inputs, call)
-    flat = _Flat(model, call, given)
-    rows = [batch if x.shape[:1] == (first_axis(named),) else None for _, x in named]
-    dynamic = [{0: torch.export.Dim.AUTO} if each else None for each in rows] if (batch or 0) > 1 else None
+    given, _, named = bind(model, inputs, call)
+    flat = _Flat(model, call, given, sizes)
+    changes = [
+        {axis: size for (i, axis), (size, _) in sizes.items() if i == place} for place in range(len(named))
+    ]
+    dynamic = [{axis: torch.export.Dim.AUTO for axis, size in each.items() if size > 1} for each in changes]
 
     def export(n_calls: int) -> Any:
         calls = tuple(
-            [_blank(x, size) for (_, x), size in zip(named, rows, strict=True)] for _ in range(n_calls)
+            [_blank(x, each) for (_, x), each in zip(named, changes, strict=True)] for _ in range(n_calls)
         )
-        shapes = dynamic and {"calls": (dynamic,) * n_calls}
+        shapes = {"calls": (dynamic,) * n_calls} if any(dynamic) else None
         return torch.export.export(flat, calls, dynamic_shapes=shapes, strict=False)
 
     if training:
@@ -384,8 +390,8 @@ def _signature(given: Any) -> Any:
     return spec, [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for x in leaves]
 
 
-def adopt(program: Any, inputs: Any, training: bool, call: Callable[..., Any] | None) -> Capture:
-    """An ExportedProgram is traced again only where its graph does not serve as it is."""
+def unpack(program: Any, inputs: Any, call: Callable[..., Any] | None) -> tuple[Any, _Arguments]:
+    """An ExportedProgram as a module, and the arguments in the form that this takes."""
     examples = program.example_inputs
     if inputs is None and examples is None:
         raise TypeError("this ExportedProgram has no example inputs, so they must be given")
@@ -398,9 +404,15 @@ def adopt(program: Any, inputs: Any, training: bool, call: Callable[..., Any] | 
         if values.keys() != set(names) or len(given.arguments) > len(names):
             raise TypeError(f"the program takes the inputs {names}")
         given = _Arguments(tuple(values[x] for x in names[:count]), {x: values[x] for x in names[count:]})
+    return module, given
+
+
+def adopt(program: Any, inputs: Any, training: bool, call: Callable[..., Any] | None) -> Capture:
+    """An ExportedProgram is traced again only where its graph does not serve as it is."""
+    (module, given), examples = unpack(program, inputs, call), program.example_inputs
     if call or program.range_constraints or not examples or _signature(given) != _signature(examples):
-        return capture(module, given, training, call)
-    named = _name_inputs(given, parameters)
+        return capture(module, given, training, call, {})
+    named = bind(module, given, None).named
     spec = program.call_spec.out_spec
     results = [each.arg for each in program.graph_signature.output_specs if each.kind.name == "USER_OUTPUT"]
     leaves = [getattr(each, "value", torch.empty(0)) for each in results]

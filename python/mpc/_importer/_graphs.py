@@ -62,7 +62,9 @@ def _number(expression: Expression, symbol: Any) -> Cell:
 class Walker:
     """`path_of` gives the module that a node belongs to."""
 
-    def __init__(self, translator: Translator, path_of: Callable[[Any], str], constants: Constants) -> None:
+    def __init__(
+        self, translator: Translator, path_of: Callable[[Any], str], constants: Constants | None
+    ) -> None:
         self._translator, self._path_of, self._constants = translator, path_of, constants
         self._autocast: dict[str, Any] = {}
         self._places: dict[Expression, Cell] = {}
@@ -174,7 +176,8 @@ class Walker:
         self, cell: Cell, target: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> None:
         if (
-            _schemas.written(target)
+            self._constants is None
+            or _schemas.written(target)
             or (simpler := self._constants.simplified(target, arguments, keywords, cell.value)) is None
         ):
             return

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -33,6 +34,13 @@ def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> An
     return torch.ops.mpc_importer.nms(boxes, scores, iou_threshold, idxs)
 
 
+def _max_pool1d(own: Any, x: Any, *arguments: Any, **keywords: Any) -> Any:
+    """PyTorch's fixes a symbolic length, unless it is asked for the indices too."""
+    if isinstance(x.shape[-1], torch.SymInt):
+        return torch.max_pool1d_with_indices(x, *arguments, **keywords)[0]
+    return own(x, *arguments, **keywords)
+
+
 @contextlib.contextmanager
 def _code_of(function: Any, other: Any) -> Iterator[None]:
     """This reaches a model that has imported the function by name."""
@@ -46,8 +54,13 @@ def _code_of(function: Any, other: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def substituted() -> Iterator[None]:
     """torchvision's batched_nms chooses a method by the number of boxes. transformers has several ways to run
-    experts, of which one loops over those that have tokens and another copies a weight for each token."""
+    experts, of which one loops over those that have tokens and another copies a weight for each token.
+
+    PyTorch's pools round their sizes with a needless branch, which would tie a trace to odd or even sizes.
+    """
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch("torch._meta_registrations.div_rtn", operator.floordiv))
+        stack.enter_context(mock.patch("torch.max_pool1d", functools.partial(_max_pool1d, torch.max_pool1d)))
         if boxes := sys.modules.get("torchvision.ops.boxes"):
             _define_nms()
             stack.enter_context(_code_of(boxes.batched_nms, _batched_nms))

@@ -95,6 +95,8 @@ class Expression:
         self.weight: Weight | None = None  # the one whose present value it is
         self.origin: tuple[Value, list[int] | None] | None = None  # what it permutes so, or else reshapes
         self.repeats: Value | None = None  # what it is a broadcast of
+        # As an index_put that overwrites, its base, indices and values.
+        self.patch: tuple[Value, list[Value | None], Value] | None = None
         self.declares: tuple[Weight, ...] = ()  # as a standard layer does, under the label `path`
 
     def inputs(self) -> Iterator["Expression"]:

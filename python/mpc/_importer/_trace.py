@@ -1,13 +1,14 @@
 """One captured program as expressions: its inputs, its weights, its outputs and what it changes."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._native import Error
 from . import _complex
-from ._capture import Capture, first_axis
+from ._capture import Capture
 from ._constants import Constants
 from ._graphs import Walker, refusals
 from ._memory import Cell
@@ -15,6 +16,13 @@ from ._rules import Unsupported
 from ._syntax import DTYPES, PREDEFINED, Expression, Value, Weight, net, stored
 from ._translator import Translator
 from ._writer import Body
+
+
+class Write(NamedTuple):
+    """The outputs that say how an input changes: all of it, or as by `index_put_`."""
+
+    values: str
+    indices: list[str | None] | None = None
 
 
 def unique(name: str, taken: Collection[str]) -> str:
@@ -58,7 +66,9 @@ class Trace:
         frozen: Collection[str] | None,
         writes: bool,
         variables: Collection[str] = (),
+        simplifies: bool = True,
     ) -> None:
+        self._settings = training, frozen, writes, variables
         self.captured, program = captured, captured.program
         placeholders = program.graph.find_nodes(op="placeholder")
         examples = [node.meta.get("val") for node in placeholders]
@@ -66,9 +76,9 @@ class Trace:
         self.shape_env = mode and mode.shape_env
         self.inputs: dict[str, Any] = {}  # fake tensors
         self.examples: dict[str, Any] = {}
-        self.batched: list[bool] = []  # for each input, whether its first axis is the batch
+        self.shapes: list[Any] = []  # of the inputs, also of those without elements
         self.outputs: dict[str, Any] = {}
-        self.written: dict[str, str] = {}
+        self.written: dict[str, Write] = {}
         self.body = Body({}, [])
         self._leaves: dict[Cell, Expression] = {}  # what the inputs' and the weights' cells start with
         self._weights: dict[int, Cell] = {}  # by the tensor's id
@@ -81,7 +91,8 @@ class Trace:
         for leaf in self._leaves.values():
             if leaf.weight and leaf.weight.kind == "constant" and leaf.weight.name not in variables:
                 constants.add(leaf, leaf.weight.tensor)
-        results = Walker(translator, captured.path_of, constants).run(program.graph_module, arguments)
+        walker = Walker(translator, captured.path_of, constants if simplifies else None)
+        results = walker.run(program.graph_module, arguments)
         targets = {spec.target or spec.arg.name: cell for spec, cell in zip(specs, arguments, strict=True)}
         self._collect_outputs(results, targets)
         for condition, message in translator.assertions:  # on every output, since a plan may use any one
@@ -98,6 +109,11 @@ class Trace:
         if training:
             self._freeze(frozen)
 
+    @functools.cached_property
+    def literal(self) -> "Trace":
+        """Without the simplifications that known values allow, which depend on the sizes."""
+        return Trace(self.captured, *self._settings, simplifies=False)
+
     def _leaf(self, expression: Expression, like: Any) -> Cell:
         cell = Cell(Value(expression, like))
         self._leaves[cell] = expression
@@ -109,13 +125,13 @@ class Trace:
         if spec.kind.name != "USER_INPUT":
             return self._weight(spec, like)
         name, example = next(self._examples)
+        self.shapes.append(like.shape)
         if like.dtype not in DTYPES:
             raise Error(f"the input {name!r} has the type {like.dtype}, which mpc lacks")
         if not example.numel():
             return Cell(Value(net.zeros(list(like.shape), like.dtype), like))
         name = unique(name, self.inputs)
         self.inputs[name], self.examples[name] = like, example
-        self.batched.append(example.shape[:1] == (first_axis(self.captured.inputs),))
         return self._leaf(Expression("input", name), like)
 
     def _weight(self, spec: Any, like: Any) -> Cell:
@@ -159,10 +175,18 @@ class Trace:
         self.body.outputs[name], self.outputs[name] = value.source, value.meta
         return name
 
+    def _input_write(self, leaf: Expression, new: Value, training: bool) -> Write:
+        """At inference, a write at some indices gives only those and their values."""
+        if training or not new.source.patch or new.source.patch[0].source is not leaf:
+            return Write(self._add_output(f"new_{leaf.name}", new))
+        _, indices, values = new.source.patch
+        names = [None if x is None else self._add_output(f"{leaf.name}_index", x) for x in indices]
+        return Write(self._add_output(f"new_{leaf.name}", values), names)
+
     def _add_write(self, leaf: Expression, new: Value, training: bool, writes: bool) -> None:
         weight = leaf.weight
         if weight is None and writes:
-            self.written[leaf.name] = self._add_output(f"new_{leaf.name}", new)
+            self.written[leaf.name] = self._input_write(leaf, new, training)
         elif weight is None:
             raise Error(
                 f"the model changes its input {leaf.name!r} in place, which a plan cannot: change a clone"

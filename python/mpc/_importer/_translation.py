@@ -6,7 +6,7 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,13 @@ import torch
 from safetensors.torch import save_file
 
 from .._native import Error
-from ._batch import Batch, is_symbolic
-from ._capture import adopt, batch_of, capture, without_autocast
+from ._capture import Sizes, adopt, bind, capture, unpack, without_autocast
+from ._cases import Case, Explorer, Family
 from ._defined import with_includes
-from ._syntax import string
-from ._trace import Trace, unique
-from ._writer import Body, Writer, declare_inputs, indented
+from ._dynamic_shapes import Axis, read_axes
+from ._symbols import symbol
+from ._text import Text, write, write_open
+from ._trace import Trace, Write
 
 # In a file of weights, the mark of one that was written here.
 METADATA = {"format": "pt", "written_by": "mpc.export"}
@@ -35,9 +36,14 @@ class Translation:
     ties: dict[str, str]  # each other name of a tied weight, with the first
     inputs: dict[str, Any]  # the examples
     outputs: dict[str, Any]  # fake tensors
-    written: dict[str, str]  # for an input that is changed in place, the output with its new value
+    written: dict[str, Write]  # for each input that is changed in place
     out_spec: Any
-    batch: str | None = None  # the param for the inputs' first axis
+    params: dict[str, range | None]  # with their ranges; a batch may have none
+    family: Family
+
+    def settings(self) -> dict[str, str]:
+        """The compiler's for the params' whole ranges."""
+        return {name: f"{x[0]}..{x[-1]}" for name, x in self.params.items() if x and len(x) > 1}
 
     def save_weights(self, path: Path, names: Sequence[str] | None = None) -> None:
         """Copies only the tensors that the format cannot take as they are."""
@@ -90,89 +96,56 @@ class Translation:
 
 
 @dataclass
-class _Text:
-    """A model's statements after its inputs, and the tensors that they name."""
-
-    lines: list[str]
-    tensors: dict[str, Any]
-
-    def unless(self, condition: str, other: "_Text") -> "_Text":
-        lines = [f"if {condition} {{", *indented(other.lines), "} else {", *indented(self.lines), "}"]
-        return _Text(lines, self.tensors | other.tensors)
-
-
-@dataclass
 class _Job:
-    """The model in one mode. It is traced for the examples' batch, or for any."""
+    """The model, and the modes that it is traced in."""
 
     model: Any
     inputs: Any
-    training: bool
+    modes: Sequence[bool]  # whether it trains
     call: Callable[..., Any] | None
     frozen: Collection[str] | None
     writes: bool
 
-    def trace(self, batch: int | None = None) -> Trace:
+    def traces(self, sizes: Sizes) -> list[Trace]:
+        return [self._trace(training, sizes) for training in self.modes]
+
+    def _trace(self, training: bool, sizes: Sizes) -> Trace:
         if isinstance(self.model, torch.export.ExportedProgram):
-            captured = adopt(self.model, self.inputs, self.training, self.call)
+            captured = adopt(self.model, self.inputs, training, self.call)
         else:
-            captured = capture(self.model, self.inputs, self.training, self.call, batch)
-        arguments = captured, self.training, self.frozen, self.writes
+            captured = capture(self.model, self.inputs, training, self.call, sizes)
+        arguments = captured, training, self.frozen, self.writes
         trace = Trace(*arguments)
         return Trace(*arguments, trace.mistaken) if trace.mistaken else trace
 
 
-def _write(traces: Sequence[Trace], taken: Collection[str], batch: Batch) -> _Text:
-    """Of one trace, or of one for training and one for inference. The prelude's layers serve both by
-    themselves."""
-
-    def text(body: Body) -> _Text:
-        writer = Writer(body, taken, batch)
-        return _Text(writer.lines(), writer.tensors)
-
-    if len(traces) > 1 and (rewritten := traces[1].captured.rewritten):
-        raise Error(
-            f"the model's eval() changes {rewritten[0]!r}, so training and inference cannot share its weights"
-        )
-    first = text(traces[0].body)
-    if (
-        len(traces) == 1
-        or (second := text(traces[1].body)).lines == text(traces[0].body.at_inference()).lines
-    ):
-        return first
-    return second.unless("is_training()", first)
+def _for_any_batch(job: _Job) -> Text | None:
+    """None where the model fixes the first axis."""
+    if isinstance(job.model, torch.export.ExportedProgram):
+        return None
+    named = bind(job.model, job.inputs, job.call).named
+    batched = [(i, x) for i, (_, x) in enumerate(named) if x.dim() and x.numel()]
+    axes = [Axis(i, 0, symbol("batch"), "named") for i, x in batched if len(x) == len(batched[0][1])]
+    with contextlib.suppress(Error):
+        return write_open(Explorer(job.traces, named, axes)) if axes else None
+    return None
 
 
-def _for_any_batch(jobs: Sequence[_Job], rows: int) -> tuple[Trace, str, _Text]:
-    """The first trace, the param's name, and the text. Raises Error where the model fixes the batch."""
-    traces = [job.trace(max(rows, 2)) for job in jobs]
-    if not all(is_symbolic(trace.inputs.values(), trace.batched) for trace in traces):
-        raise Error("the model fixes the batch")
-    name = unique("batch", [name for trace in traces for name in (*trace.inputs, *trace.outputs)])
-    taken, batch = [name, *traces[0].inputs], Batch(name)
-    text = _write(traces, taken, batch)
-    assertions = list(dict.fromkeys(line for trace in traces for line in batch.assertions(trace.shape_env)))
-    # PyTorch takes a symbol for a size beyond 1 without recording that, so 1 needs a trace of its own.
-    try:
-        single = _write([job.trace(1) for job in jobs], taken, batch)
-    except Error as error:
-        if rows == 1:
-            raise
-        reason = string(f"with a batch of 1, {str(error).splitlines()[0][:200]}")
-        single, assertions = None, [f"assert({name} > 1, {reason})", *assertions]
-    holds = all(not Batch(1).assertions(trace.shape_env) for trace in traces)
-    text.lines[:0] = assertions
-    if single and not (holds and single.lines == _write(traces, taken, Batch(1)).lines):
-        text = text.unless(f"{name} == 1", single)
-    text.lines[:0] = [f"param {name} = {rows}", *declare_inputs(traces[0].inputs, batch), ""]
-    return traces[0], name, text
+def _for_ranges(job: _Job, dynamic_shapes: Any) -> Text | None:
+    """None if no axis is dynamic."""
+    if isinstance(job.model, torch.export.ExportedProgram):
+        module, given = unpack(job.model, job.inputs, job.call)
+        job = replace(job, model=module, inputs=given)
+    given, parameters, named = bind(job.model, job.inputs, job.call)
+    axes = read_axes(dynamic_shapes, job.model, given, parameters, named)
+    return write(Explorer(job.traces, named, axes).everywhere()) if axes else None
 
 
-def _for_the_examples(jobs: Sequence[_Job]) -> tuple[Trace, None, _Text]:
-    traces, batch = [job.trace() for job in jobs], Batch(1)
-    text = _write(traces, traces[0].inputs, batch)
-    text.lines[:0] = [*declare_inputs(traces[0].inputs, batch), ""]
-    return traces[0], None, text
+def _written(job: _Job, batch: bool, dynamic_shapes: Any, axes: Sequence[Axis]) -> Text:
+    if axes:
+        return write(Explorer(job.traces, bind(job.model, job.inputs, job.call).named, axes).nearby())
+    text = _for_ranges(job, dynamic_shapes) if dynamic_shapes else _for_any_batch(job) if batch else None
+    return text or write(Family({}, {}, {}, [Case(job.traces({}), {})]))
 
 
 @contextlib.contextmanager
@@ -197,26 +170,22 @@ def translate(
     frozen: Collection[str] | None = None,
     writes: bool = False,
     batch: bool = False,
+    dynamic_shapes: Any = None,
+    axes: Sequence[Axis] = (),
 ) -> Translation:
     """Takes a module, a function or an ExportedProgram. Raises Error, or Unsupported for operators.
 
     For `training` a module is taken as it is, and otherwise in eval mode. With `evaluation` too, the text has
     both, and is_training() chooses. `frozen` names the parameters that are not trained, by default those that
     need no gradient. `call(model, *inputs)` runs in place of the model. With `writes`, each input that is
-    changed in place gives a further output. With `batch`, the inputs' first axis is a param if it can be.
+    changed in place gives further outputs. With `batch`, the inputs' first axis is a param if it can be.
+    `dynamic_shapes`, as for torch.export, takes the place of that. `axes` are params as far as one trace
+    holds, and the caller must ask the result's `family` whether it takes some shapes.
     """
-    modes = [True, False] if training and evaluation else [training]
-    jobs = [_Job(model, inputs, mode, call, frozen, writes) for mode in modes]
-    written: tuple[Trace, str | None, _Text] | None = None
+    job = _Job(model, inputs, [True, False] if training and evaluation else [training], call, frozen, writes)
     with without_autocast(), _without_collections():
-        if (
-            batch
-            and not isinstance(model, torch.export.ExportedProgram)
-            and (rows := batch_of(model, inputs, call))
-        ):
-            with contextlib.suppress(Error):
-                written = _for_any_batch(jobs, rows)
-        trace, param, text = written or _for_the_examples(jobs)
+        text = _written(job, batch, dynamic_shapes, axes)
+    trace = text.family.cases[0].traces[0]
     return Translation(
         name=re.sub(r"\W", "", type(model).__name__, flags=re.ASCII) or "model",
         text="\n".join(with_includes(text.lines)) + "\n",
@@ -226,5 +195,6 @@ def translate(
         outputs=trace.outputs,
         written=trace.written,
         out_spec=trace.captured.out_spec,
-        batch=param,
+        params=text.params,
+        family=text.family,
     )

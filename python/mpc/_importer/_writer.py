@@ -6,12 +6,13 @@ import itertools
 import math
 import re
 import textwrap
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from ._symbols import evaluate, spell
 from ._syntax import DTYPES, PREDEFINED, RESERVED, Expression, Weight, identifier, label, reachable, string
 
 _WIDTH = 110
@@ -97,9 +98,9 @@ def _freezing(names: Sequence[str]) -> list[str]:
 
 
 class Writer:
-    """`taken` has the names of the model's interface, and `size` spells a symbolic one."""
+    """`taken` has the names of the model's interface, and `size` gives a symbolic size in its params."""
 
-    def __init__(self, body: Body, taken: Collection[str], size: Callable[[Any], str]) -> None:
+    def __init__(self, body: Body, taken: Collection[str], size: Callable[[Any], Any]) -> None:
         self._body, self._size = body, size
         self._taken = {*taken, *body.outputs, *PREDEFINED, *RESERVED}
         self._counts: collections.Counter[str] = collections.Counter()
@@ -256,8 +257,10 @@ class Writer:
         if isinstance(operand, list):
             return _Text(f"[{', '.join(self._of(each).text for each in operand)}]")
         if isinstance(operand, torch.SymInt | torch.SymFloat | torch.SymBool):
-            text = self._size(operand)
-            return _Text(text, _ATOM if text.isidentifier() or text.isdigit() else _PIPE)
+            size = self._size(operand.node.expr)
+            if size.free_symbols:
+                return _Text(spell(size), _ATOM if size.is_Symbol else _PIPE)
+            operand = operand.node.pytype(evaluate(size, {}))
         if operand is None or isinstance(operand, bool):
             return _Text(str(operand).lower())
         if isinstance(operand, int | float):
@@ -269,8 +272,5 @@ def indented(lines: Sequence[str]) -> list[str]:
     return [line and f"  {line}" for line in lines]
 
 
-def declare_inputs(inputs: Mapping[str, Any], size: Callable[[Any], str]) -> list[str]:
-    return [
-        f"input {identifier(name)}: {DTYPES[x.dtype]}[{', '.join(map(size, x.shape))}]"
-        for name, x in inputs.items()
-    ]
+def declare_input(name: str, dtype: Any, sizes: Sequence[str]) -> str:
+    return f"input {identifier(name)}: {DTYPES[dtype]}[{', '.join(sizes)}]"

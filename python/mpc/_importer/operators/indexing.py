@@ -39,9 +39,11 @@ def _index_put(call: Call, x: Value, indices: list[Value | None], values: Value,
     given = [each for each in indices if each is not None]
     places = torch.broadcast_shapes(*(each.shape for each in given))
     surplus = max(values.ndim - (x.ndim - len(given) + len(places)), 0)
-    return net.index_put(
+    put = net.index_put(
         x, indices, net.reshape(values, values.shape[surplus:]) if surplus else values, accumulate
     )
+    put.patch = None if accumulate else (x, indices, values)
+    return put
 
 
 @decomposition(aten.index_put)
