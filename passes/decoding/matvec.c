@@ -5,6 +5,8 @@
  *     matmul(x, w, bias) with ReLU   ->   relu(add(matvec matmul(x, w), bias)), which fusion joins again
  */
 #include "passes/fusion/matvec.h"
+#include "passes/decoding/matvec.h"
+
 #include "ir/gpu.h"
 #include "passes/decoding/narrow_weight.h"
 #include "passes/pass.h"
@@ -30,6 +32,26 @@ static const char *objection_to(const struct narrow_weight *weight, int64_t rows
         (is_replaceable(weight->values) || tensor_range(&weight->values->attributes.constant.value).has_nan))
         return "its weights may hold a NaN";
     return NULL;
+}
+
+static bool is_candidate(const struct node *node)
+{
+    return node->op == OP_MATMUL && !is_matvec(node) && node->inputs[1]->type.rank == 2 &&
+           node->type.dtype != DTYPE_F64 && dtype_bits(node->inputs[0]->type.dtype) >= 16;
+}
+
+static bool runs(const struct graph *graph, const struct pass_context *context)
+{
+    return graph->mode == GRAPH_INFERENCE && pass_enabled(context, "matvec") &&
+           pass_enabled(context, "fuse") && pass_enabled(context, "fold");
+}
+
+bool will_stream_narrow_weight(const struct graph *graph, const struct node *node,
+                               const struct pass_context *context)
+{
+    struct narrow_weight narrow;
+    return is_candidate(node) && runs(graph, context) && find_narrow_weight(node->inputs[1], &narrow) &&
+           !objection_to(&narrow, matmul_rows(node));
 }
 
 static struct node *spell_epilogue(struct graph *graph, const struct node *fused, struct node *result)
@@ -63,8 +85,7 @@ static struct node *as_matvec(struct graph *graph, const struct node *node, cons
 static struct node *choose_matvec(struct graph *graph, struct node *node, void *context)
 {
     const struct choice *choice = context;
-    if (node->op != OP_MATMUL || node->attributes.matmul.is_matvec || node->inputs[1]->type.rank != 2 ||
-        node->type.dtype == DTYPE_F64 || dtype_bits(node->inputs[0]->type.dtype) < 16)
+    if (!is_candidate(node))
         return NULL;
     struct node *weights = node->inputs[1];
     struct narrow_weight narrow;
@@ -84,7 +105,7 @@ static struct node *choose_matvec(struct graph *graph, struct node *node, void *
 
 bool choose_matvecs(struct graph *graph, const struct pass_context *context)
 {
-    if (graph->mode != GRAPH_INFERENCE || !pass_enabled(context, "fuse") || !pass_enabled(context, "fold"))
+    if (!runs(graph, context))
         return false;
     struct choice choice = {context->architecture};
     FOR_NODES (node, graph)

@@ -33,8 +33,8 @@ DEVICE void multiply_piece(int type, float *sums, struct piece piece, const unsi
 NOINLINE void multiply_piece(int type, float *sums, struct piece piece, const unsigned *vector, int n_vectors)
 {
     SHARED float all_rows[2][16][32], all_vectors[2][8][32];
-    SHARED unsigned char turns[1024];
-    int r = THREAD % 32 / 4, c = THREAD % 4, turn = turns[THREAD] ^= 1;
+    SHARED unsigned char turns[1024]; /* they start alike, but not as zeros */
+    int r = THREAD % 32 / 4, c = THREAD % 4, turn = ++turns[THREAD] % 2;
     float(*rows)[32] = all_rows[turn], (*vectors)[32] = all_vectors[turn];
     EACH (8) {
         rows[r][8 * c + l] = read_float(piece.words + l / 2 * 2, type, l % 2);
