@@ -1,5 +1,8 @@
 """Quantised models multiply their codes: exactly, and however the step is run."""
 
+import re
+from pydoc_data.topics import topics
+
 import numpy as np
 import pytest
 
@@ -141,26 +144,33 @@ def test_kernels_compile(mpc, architecture):
 @pytest.mark.slow
 @pytest.mark.large
 def test_the_published_int8_minilm(mpc, target):
-    """It quantises dynamically, so one tie moves every later layer, in ONNX Runtime's own two runs too."""
+    """It quantises dynamically, so one tie moves every later layer, in ONNX Runtime's own two runs too.
+
+    Which run meets a tie on a given input is chance, so the worst of many inputs are compared, and the best.
+    """
     import onnxruntime
     from huggingface_hub import hf_hub_download
     from transformers import AutoTokenizer
 
-    name = "Xenova/all-MiniLM-L6-v2"
+    name, length = "Xenova/all-MiniLM-L6-v2", 24
     path = harness.Path(hf_hub_download(name, "onnx/model_quantized.onnx"))
-    texts = [
-        "A compiler turns a graph into kernels.",
-        "The weather in spring is mild, with rain now and then.",
-    ]
-    inputs = dict(
-        AutoTokenizer.from_pretrained(name)(
-            texts, padding=True, return_tensors="np", return_token_type_ids=True
-        )
+    tokenizer, optimised = AutoTokenizer.from_pretrained(name), onnxruntime.InferenceSession(path)
+    texts = re.findall(r"(?<=\. )[A-Z][a-z ,]{60,220}\.", " ".join(" ".join(topics.values()).split()))
+    tokens = tokenizer(
+        list(dict.fromkeys(texts))[:24],
+        padding="max_length",
+        max_length=length,
+        truncation=True,
+        return_tensors="np",
+        return_token_type_ids=True,
     )
-    plain = run_onnxruntime(path, inputs)["last_hidden_state"]
-    optimised = onnxruntime.InferenceSession(path).run(None, inputs)[0]
-    batch, length = inputs["input_ids"].shape
-    found = mpc.run(path, inputs, target=target, set={"batch_size": batch, "sequence_length": length})
-    errors = [relative_error(found["last_hidden_state"], other) for other in (plain, optimised)]
-    print(f"mpc: {errors}; ONNX Runtime's two runs: {relative_error(optimised, plain)}")
-    assert min(errors) <= max(1e-2, relative_error(optimised, plain))
+    plan = mpc.compile(path, target=target, set={"batch_size": 2, "sequence_length": length})
+    ours, theirs = [], []
+    for row in range(0, 24, 2):
+        inputs = {key: value[row : row + 2] for key, value in tokens.items()}
+        plain = run_onnxruntime(path, inputs)["last_hidden_state"]
+        ours.append(relative_error(mpc.run(plan, inputs)["last_hidden_state"], plain))
+        theirs.append(relative_error(optimised.run(None, inputs)[0], plain))
+    print(f"mpc: {np.round(ours, 4)}; ONNX Runtime's optimised run: {np.round(theirs, 4)}")
+    assert max(ours) <= max(1e-2, *theirs)
+    assert min(ours) <= 1e-5

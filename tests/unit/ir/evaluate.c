@@ -73,7 +73,7 @@ static void quantizing_rounds_to_even_and_saturates(void **state)
     assert_gives(QUANTIZE("[0.25, 0.75, -1.25, 3.9, -inf, nan]", "i4[6]"),
                  "i4[6] value=[0, 2, -2, 7, -8, -8]");
     assert_gives(QUANTIZE("[8.5, 9.5, 0.00048828125, 0.00146484375, 240, -inf]", "e4m3[6]"),
-                 "f32[6] value=[16, 20, 0, 0.00390625, 448, -448]");
+                 "e4m3[6] value=[16, 20, 0, 0.00390625, 448, -448]");
     assert_gives("q = constant u4[2] value=[0, 15]\ns = constant f32[] value=0.5\nz = constant u4[] value=8\n"
                  "y = dequantize(q, s, z)",
                  "f32[2] value=[-4, 3.5]");
