@@ -8,8 +8,16 @@
 #include "passes/precision/ranges.h"
 #include "passes/state_table.h"
 
+/* What --quantize asks for. */
+struct weight_format {
+    bool narrows;
+    enum dtype dtype;
+    int64_t group; /* the most weights that share a scale; 0 for a whole channel */
+};
+
 struct pass_context {
     enum precision precision;
+    struct weight_format weights;
     bool eager;
     uint32_t architecture;
     /* For the precision pass: what calibration found, by node id. With NULL it examines the weights alone. */

@@ -3,6 +3,7 @@ passes_sources = files(
   'decoding/cache_attention.c',
   'decoding/matvec.c',
   'decoding/narrow_weight.c',
+  'decoding/quantize.c',
   'fusion/depthwise.c',
   'fusion/epilogue.c',
   'fusion/fusion.c',

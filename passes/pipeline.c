@@ -69,6 +69,7 @@ static const struct pass passes[] = {
          "fuse a batch norm and ReLU into the convolution after them"),
     PASS("fp8", OPTIONAL, narrow_to_fp8, "give E4M3 factors to contractions, with `--precision fp8`"),
     PASS("wide-results", COMPILED_ONLY, widen_results, "let a last matmul write its FP32 output itself"),
+    PASS("quantize", COMPILED_ONLY, quantize_weights, "store weights in 8 or 4 bits, with `--quantize`"),
     PASS("matvec", COMPILED_ONLY, choose_matvecs,
          "give a decoder's matmuls, and those with narrow weights, to matrix-vector kernels"),
     PASS("shadow", COMPILED_ONLY, keep_weight_copies, "let the optimizer write the 16-bit copies of weights"),

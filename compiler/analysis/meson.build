@@ -5,6 +5,7 @@ analysis_sources = files(
   'calibration/offsets.c',
   'calibration/outcome.c',
   'calibration/probe.c',
+  'calibration/quantized.c',
   'calibration/samples.c',
   'calibration/search.c',
   'calibration/suspects.c',

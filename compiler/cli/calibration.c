@@ -1,6 +1,7 @@
 #include "compiler/cli/calibration.h"
 
 #include "compiler/analysis/report/print.h"
+#include "compiler/cli/values.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -102,7 +103,7 @@ void note_calibration(const struct session *session)
 
 void print_checked(const struct calibration *calibration, bool training, FILE *stream)
 {
-    if (!calibration)
+    if (!calibration || calibration->quantized.format.narrows)
         return;
     fprintf(stream, "  checked    %s %.2g on %s%zu %s batch%s",
             training ? "largest error of a layer" : "error", calibration->error,
@@ -112,6 +113,21 @@ void print_checked(const struct calibration *calibration, bool training, FILE *s
     if (n_widened)
         fprintf(stream, ", after widening %zu layer%s", n_widened, n_widened == 1 ? "" : "s");
     fputc('\n', stream);
+}
+
+void print_quantized(const struct quantized_error *quantized, FILE *stream)
+{
+    if (!quantized->format.narrows)
+        return;
+    fprintf(stream, "  quantized  %s weights, ", quantize_name(quantized->format.dtype));
+    if (quantized->format.group)
+        fprintf(stream, "in groups of up to %" PRId64 "; ", quantized->format.group);
+    else
+        fputs("by channel; ", stream);
+    if (isnan(quantized->error))
+        fputs("error not measured, since the model refuses the sample or is too large for a CPU\n", stream);
+    else
+        fprintf(stream, "error %.2g against FP32 on %s inputs\n", quantized->error, quantized->given ? "given" : "seeded");
 }
 
 void print_widened_layers(const struct calibration *calibration)

@@ -17,6 +17,7 @@ void note_calibration(const struct session *session);
 
 /* These accept NULL, for a model that was not calibrated. */
 void print_checked(const struct calibration *calibration, bool training, FILE *stream);
+void print_quantized(const struct quantized_error *quantized, FILE *stream);
 void print_widened_layers(const struct calibration *calibration);
 json_t *calibration_json(const struct calibration *calibration);
 

@@ -59,6 +59,7 @@ static void print_summary(const struct session *session, double seconds, FILE *s
     print_kernels(session, stream);
     print_precision(session->compilation, stream);
     print_checked(session_calibration(session), plan->training, stream);
+    print_quantized(&session->compilation->calibration->quantized, stream);
     fprintf(stream, "  memory     %s %s, arena %s, inputs and outputs %s\n",
             plan->training ? "weights and optimizer" : "weights",
             figure_bytes((double)(plan->constants.size + plan_state_bytes(plan))).text,

@@ -74,6 +74,29 @@ bool parse_precision(const struct flag_value *value, void *field)
            refuse(value, "auto, fp32, tf32, fp16, bf16 or fp8");
 }
 
+static const struct {
+    const char *name;
+    struct weight_format format;
+} weight_formats[] = {{"fp8", {true, DTYPE_E4M3}}, {"int8", {true, DTYPE_I8}}, {"int4", {true, DTYPE_U4, 32}}};
+
+bool parse_quantize(const struct flag_value *value, void *field)
+{
+    for (size_t i = 0; i < COUNT_OF(weight_formats); i++)
+        if (!strcmp(value->text, weight_formats[i].name)) {
+            *(struct weight_format *)field = weight_formats[i].format;
+            return true;
+        }
+    return refuse(value, "fp8, int8 or int4");
+}
+
+const char *quantize_name(enum dtype dtype)
+{
+    size_t i = 0;
+    while (weight_formats[i].format.dtype != dtype)
+        i++;
+    return weight_formats[i].name;
+}
+
 bool parse_tune(const struct flag_value *value, void *field)
 {
     static const char *const names[] = {[TUNE_OFF] = "off", [TUNE_FAST] = "fast", [TUNE_FULL] = "full"};

@@ -3,6 +3,7 @@
 #define COMPILER_LOWER_COMPILATION_H
 
 #include "compiler/select/select.h"
+#include "passes/context.h"
 #include "passes/precision/guard.h"
 #include "passes/precision/ranges.h"
 #include "passes/state_table.h"
@@ -19,6 +20,7 @@ struct compile_options {
     bool eager;
     bool deterministic; /* equal inputs and state give equal bits */
     enum refit refit;
+    struct weight_format weights;
     const char *model_name;
     uint64_t seed;            /* of the samples that are not given */
     uint64_t disabled_passes; /* bit i is pass_info(i) */

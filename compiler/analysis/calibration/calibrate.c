@@ -5,6 +5,7 @@
 #include "compiler/analysis/calibration/first_step.h"
 #include "compiler/analysis/calibration/offsets.h"
 #include "compiler/analysis/calibration/outcome.h"
+#include "compiler/analysis/calibration/quantized.h"
 #include "compiler/analysis/calibration/search.h"
 #include "ir/gpu.h"
 #include "passes/precision/fp8.h"
@@ -298,6 +299,13 @@ static bool run_check(struct check *check)
     return trains || !automatic || check_or_recall(check);
 }
 
+static bool run_check_for_narrow_weights(struct check *check)
+{
+    return allows_narrow_weights(check->graph, check->options, check->diag) && run_check(check) &&
+           measure_narrow_weights(check->graph, check->options, check->request->samples,
+                                  has_sample(check) ? given_work : seeded_work, cpu_limit, check->result, check->diag);
+}
+
 struct calibration *calibrate(struct graph *graph, const struct compile_options *options,
                               const struct calibration_request *request, struct compilation **compiled,
                               struct diag *diag)
@@ -317,9 +325,10 @@ struct calibration *calibrate(struct graph *graph, const struct compile_options 
     if (graph->mode == GRAPH_INFERENCE)
         expose_deciding_values(graph);
     check.trials.options.dumped_passes = 0;
-    bool checked = run_check(&check);
+    check.trials.options.weights.narrows = false; /* no wider arithmetic would make up for them */
+    bool checked = options->weights.narrows ? run_check_for_narrow_weights(&check) : run_check(&check);
     result->given = check.samples.given;
-    bool is_final = checked && graph->outputs.count == n_outputs && !options->dumped_passes;
+    bool is_final = checked && graph->outputs.count == n_outputs && !options->dumped_passes && !options->weights.narrows;
     graph->outputs.count = n_outputs;
     *compiled = is_final ? check.trials.compilation : NULL;
     if (is_final)

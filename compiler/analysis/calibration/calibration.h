@@ -2,6 +2,7 @@
 #ifndef COMPILER_ANALYSIS_CALIBRATION_CALIBRATION_H
 #define COMPILER_ANALYSIS_CALIBRATION_CALIBRATION_H
 
+#include "passes/context.h"
 #include "passes/precision/guard.h"
 #include "passes/precision/ranges.h"
 
@@ -10,6 +11,13 @@ struct widened_layer {
     const struct layer *layer; /* with its pin and the reason */
     size_t n_followers;        /* the next entries: activations, sums and the like that are pinned with it */
     bool follows;
+};
+
+/* Of a plan with --quantize. The other errors are those that it would have without. */
+struct quantized_error {
+    struct weight_format format;
+    double error; /* NaN if it could not be measured */
+    bool given;
 };
 
 struct calibration {
@@ -21,6 +29,7 @@ struct calibration {
     bool given;   /* on the user's sample, not a seeded one */
     bool on_gpu;
     LIST(struct widened_layer) widened; /* in source order */
+    struct quantized_error quantized;
 
     struct range *ranges; /* by node id */
     double smallest_rms;  /* of an input or a contraction's result; 0 if none was seen */

@@ -131,7 +131,8 @@ struct graph *prepare_simulation(const struct graph *graph, struct excerpt excer
     struct graph *clone = graph_clone(graph);
     struct pass_context context = {
         .eager = options->eager, .disabled = options->disabled_passes, .diag = diag, .accepts = accept_all};
-    if (compile_through(clone, "legalize", options, diag)) {
+    context.weights = options->weights;
+    if (compile_through(clone, "legalize", options, diag) && pipeline_run_pass(clone, "quantize", &context)) {
         cut(clone, excerpt);
         if (pipeline_run_pass(clone, "epilogue", &context) && pipeline_run_pass(clone, "fp8", &context))
             graph_rewrite(clone, spell_out_rounding, diag);
