@@ -17,7 +17,7 @@ from ._watch import Watch
 from ._writes import Loans, Writes
 
 # The relative error that each precision promises.
-_BOUNDS = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "auto": 1e-2, "bf16": 5e-2}
+_BOUNDS = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "auto": 1e-2, "bf16": 5e-2, "fp8": 0.3}
 
 
 class DisagreementError(Exception):

@@ -96,7 +96,7 @@ def test_a_write_to_an_input_is_an_output_or_an_error(mpc):
     with pytest.raises(Error, match="its input 'x' in place"):
         translate(function, inputs)
     translation = translate(function, inputs, writes=True)
-    assert translation.written == {name: f"new_{name}" for name in ("x", "mean", "variance")}
+    assert translation.written == {name: (f"new_{name}", None) for name in ("x", "mean", "variance")}
     torch.testing.assert_close(evaluate(mpc, translation), [function(*inputs), *inputs])
 
 
@@ -110,7 +110,6 @@ class Remembering(nn.Module):
         super().__init__()
         self.step, self.history, self.calls, self.seen = step, None, 0, []
         self.total = torch.zeros(2)
-        self.register_buffer("count", torch.zeros(()))
 
     def forward(self, x):
         return self.step(self, x)
@@ -142,11 +141,6 @@ def growing_list(self, x):
     return sum(self.seen)
 
 
-def buffer(self, x):
-    self.count = self.count + 1
-    return x * self.count
-
-
 @pytest.mark.parametrize(
     ("step", "name"),
     [
@@ -155,14 +149,13 @@ def buffer(self, x):
         (counter, "calls"),
         (tensor_attribute, "total"),
         (growing_list, "seen"),
-        (buffer, "count"),
     ],
 )
 def test_what_a_module_remembers_is_refused_by_name(step, name):
     model = nn.Sequential(Remembering(step))
-    with pytest.raises(Error, match=f"'0.{name}'.*pass that state in"):
+    with pytest.raises(Error, match=f"'0.{name}'.*keep that state in a buffer"):
         translate(model, torch.ones(2))
-    assert (model[0].history, model[0].calls, model[0].seen, model[0].count.item()) == (None, 0, [], 0)
+    assert (model[0].history, model[0].calls, model[0].seen) == (None, 0, [])
 
 
 def test_a_cache_and_an_attribute_that_is_only_written_are_no_memory(mpc):

@@ -13,6 +13,10 @@ _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _CONTAINERS = (list, dict, collections.deque)
 
 
+class RemembersError(Error):
+    """A call depends on what the one before has assigned."""
+
+
 def _tables(model: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Where the modules keep their attributes."""
     for path, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
@@ -59,7 +63,7 @@ class Snapshot:
             (table, name, before[name], table[name].clone())
             for _, table, before, name in self._changes()
             if id(before.get(name)) in self._buffers
-            and getattr(table[name], "shape", None) == before[name].shape
+            and all(getattr(table[name], x, None) == getattr(before[name], x) for x in ("shape", "dtype"))
         ]
         results = [each.clone() for each in results] if assigned else results
         for table, name, old, new in assigned:
@@ -119,9 +123,8 @@ def refuse_memory(assigned: Sequence[str], once: Any, twice: Any, n_inputs: int)
     needed, names = _needed(twice), twice.graph_signature.user_inputs[:n_inputs]
     reads_first_call = any(node.op == "placeholder" and node.name in names for node in needed)
     if reads_first_call or _operations(needed) != _operations(_needed(once)):
-        raise Error(
-            f"the model assigns {', '.join(map(repr, assigned[:5]))} in one call and gives another "
-            "result in the "
-            "next, which a plan cannot: pass that state in and return it, or use torch.compile(model, "
-            'backend="mpc")'
+        raise RemembersError(
+            f"the model assigns {', '.join(map(repr, assigned[:5]))} in one call and gives another result in "
+            "the next, which a plan cannot: keep that state in a buffer of a fixed shape, or use "
+            'torch.compile(model, backend="mpc")'
         )

@@ -23,6 +23,7 @@ from . import _attributes, _counters, _substitutes, _untraced
 from ._padded_encoder import packing_encoders
 from ._recurrences import WholeRecurrences
 from ._rules import RULES
+from ._windows import WindowsAsNarrow
 
 # Exporting changes PyTorch's global settings for a while.
 _lock = threading.RLock()
@@ -268,6 +269,7 @@ class _Flat(torch.nn.Module):
                     hiding,
                     _DataAsDetach(),
                     WholeRecurrences(),
+                    WindowsAsNarrow(self),
                     packing_encoders(),
                     _untraced.refusing(self.module),
                 ):
@@ -278,7 +280,7 @@ class _Flat(torch.nn.Module):
             self.found.names = _name_outputs(result)
             results = [leaf for leaf in leaves if leaf is not None]
             _refuse_custom_gradients(results)
-            return snapshot.write_buffers(results) if torch.is_grad_enabled() else results
+            return snapshot.write_buffers(results) if self.found.writes_buffers else results
         finally:
             self.found.numbers = snapshot.numbers()
             self.found.assigned = snapshot.restore()
@@ -291,6 +293,7 @@ class _Findings:
     names: list[str | None]
     spec: Any
     assigned: list[str]
+    writes_buffers: bool  # whether an assignment to a buffer is traced as a write
     numbers: dict[str, float]
     counted: list[str]  # the counts that the last call changed
     drew: bool  # whether the last call used Python's or NumPy's random numbers
@@ -347,6 +350,23 @@ def _refuse_state(
         export(2)
 
 
+def _export_whole(flat: _Flat, export: Callable[[int], Any], n_inputs: int, training: bool) -> Any:
+    """At inference, a buffer that is assigned becomes state only if the next call depends on it."""
+
+    def attempt(writes_buffers: bool) -> Any:
+        flat.found.writes_buffers = writes_buffers
+        program = export(1)
+        _refuse_state(flat, program, export, n_inputs, training)
+        return program
+
+    try:
+        return attempt(training)
+    except _attributes.RemembersError:
+        if training:
+            raise
+    return attempt(True)
+
+
 def capture(
     model: Any, inputs: Any, training: bool, call: Callable[..., Any] | None, sizes: Sizes
 ) -> Capture:
@@ -372,8 +392,7 @@ def capture(
     may_rewrite = not training and _has_own_switch(flat)
     try:
         with _lock, _quietly(), _in_mode(flat, training), _substitutes.substituted():
-            program = export(1)
-            _refuse_state(flat, program, export, len(named), training)
+            program = _export_whole(flat, export, len(named), training)
             copies = _copy_tensors(program) if may_rewrite else {}
     except Error:
         raise

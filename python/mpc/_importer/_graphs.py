@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from . import _complex, _counts, _schemas
+from . import _complex, _counts, _schemas, _windows
 from ._constants import Constants
 from ._memory import Cell
 from ._rules import Unsupported, aten
@@ -149,6 +149,8 @@ class Walker:
         counting = _counts.Counting(self._translator, target, traced, result, self._places)
         if counting.applies((arguments, keywords)):
             return counting.translate(arguments, keywords)
+        if target.overloadpacket is aten.narrow and isinstance(arguments[2], Cell):
+            return _windows.narrow(self._translator, arguments, result)
         if any(
             type(_example(each)) in _SYMBOLS and free_unbacked_symbols(_example(each))
             for each in node.all_input_nodes

@@ -56,11 +56,14 @@ def label(path: str) -> str:
 
 @dataclass(eq=False)
 class Weight:
-    """A tensor that the model holds. A constant is no part of its state_dict, and may have no name."""
+    """A tensor that the model holds. A constant is no part of its state_dict, and may have no name.
+
+    A state is one that changes at inference.
+    """
 
     name: str
     tensor: Any
-    kind: Literal["weight", "buffer", "constant"]
+    kind: Literal["weight", "buffer", "constant", "state"]
     other_names: tuple[str, ...] = ()
 
 

@@ -90,8 +90,16 @@ class _Joiner:
         return Text([*lines, "", *statements], self.tensors, params, family)
 
 
+def _share_states(cases: Sequence[Case]) -> None:
+    """What one case writes is no constant in another."""
+    states = {weight.name for case in cases for trace in case.traces for weight in trace.body.states}
+    for case in cases:
+        case.traces = [trace.with_variables(states) for trace in case.traces]
+
+
 def write(family: Family) -> Text:
     """The cases cover the ranges, so the most general one needs no condition."""
+    _share_states(family.cases)
     joiner = _Joiner(family)
     groups: list[list[Case]] = []  # the first of each serves the others
     for case in sorted(family.cases, key=lambda each: len(each.pins())):
@@ -113,19 +121,21 @@ def write_open(explorer: Explorer) -> Text:
     ((batch, rows),) = explorer.example.items()
     case = explorer.first()
     joiner = _Joiner(Family(explorer.sizes, explorer.example, {}, [case]))
-    conditions = [each for each in case.conditions if each != (batch >= 2)]
-    reason = '"the model was exported for other batch sizes: export it again with this one"'
-    lines = [
-        *(f"assert({joiner.spell(each)}, {reason})" for each in conditions),
-        *joiner.statements(case, {}),
-    ]
+    lines, single = [], None
     try:
         single = explorer.case_at({batch: 1})
-        if not (hold(conditions, {batch: 1}) and joiner.serves(case, single)):
-            lines = _choice([(joiner.spell(sympy.Eq(batch, 1)), joiner.statements(single, {}))], lines)
+        _share_states([case, single])
     except Error as error:
         if rows == 1:
             raise
         reason = string(f"with a batch of 1, {str(error).splitlines()[0][:200]}")
-        lines.insert(0, f"assert({joiner.spell(batch > 1)}, {reason})")
+        lines.append(f"assert({joiner.spell(batch > 1)}, {reason})")
+    conditions = [each for each in case.conditions if each != (batch >= 2)]
+    reason = '"the model was exported for other batch sizes: export it again with this one"'
+    lines += [
+        *(f"assert({joiner.spell(each)}, {reason})" for each in conditions),
+        *joiner.statements(case, {}),
+    ]
+    if single and not (hold(conditions, {batch: 1}) and joiner.serves(case, single)):
+        lines = _choice([(joiner.spell(sympy.Eq(batch, 1)), joiner.statements(single, {}))], lines)
     return joiner.text(lines)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,16 @@ from ._rules import Unsupported
 from ._syntax import DTYPES, PREDEFINED, Expression, Value, Weight, net, stored
 from ._translator import Translator
 from ._writer import Body
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a model is traced. See `translate`."""
+
+    training: bool
+    frozen: Collection[str] | None
+    writes: bool
+    has_states: bool  # whether its tensors may change at inference
 
 
 class Write(NamedTuple):
@@ -55,25 +66,19 @@ def _refuse(places: Mapping[str, Sequence[str]]) -> Unsupported:
 class Trace:
     """One captured program, translated.
 
-    A buffer outside the state_dict is taken for a constant, unless it is among the `variables`. Those that
-    then turn out to be written are listed as `mistaken`.
+    A buffer outside the state_dict is taken for a constant, and at inference none is taken for a state, unless
+    it is among the `variables`. Those that then turn out to be written are listed as `mistaken`.
     """
 
     def __init__(
-        self,
-        captured: Capture,
-        training: bool,
-        frozen: Collection[str] | None,
-        writes: bool,
-        variables: Collection[str] = (),
-        simplifies: bool = True,
+        self, captured: Capture, mode: Mode, variables: Collection[str] = (), simplifies: bool = True
     ) -> None:
-        self._settings = training, frozen, writes, variables
+        self.mode, self.variables = mode, set(variables)
         self.captured, program = captured, captured.program
         placeholders = program.graph.find_nodes(op="placeholder")
         examples = [node.meta.get("val") for node in placeholders]
-        mode = torch._guards.detect_fake_mode(examples)
-        self.shape_env = mode and mode.shape_env
+        fake_mode = torch._guards.detect_fake_mode(examples)
+        self.shape_env = fake_mode and fake_mode.shape_env
         self.inputs: dict[str, Any] = {}  # fake tensors
         self.examples: dict[str, Any] = {}
         self.shapes: list[Any] = []  # of the inputs, also of those without elements
@@ -85,7 +90,8 @@ class Trace:
         self._examples = iter(captured.inputs)
         specs = program.graph_signature.input_specs
         arguments = [self._argument(spec, like) for spec, like in zip(specs, examples, strict=True)]
-        translator = Translator(training, self.shape_env)
+        self._find_states()
+        translator = Translator(mode.training, self.shape_env)
         translator.weights = {x.value.weight.name: x.value for x in self._weights.values() if x.value.weight}
         constants = Constants()
         for leaf in self._leaves.values():
@@ -103,16 +109,32 @@ class Trace:
         changed = {leaf: cell.read() for cell, leaf in self._leaves.items() if cell.read().source is not leaf}
         if places := refusals([*self.body.roots(), *changed.values()]):
             raise _refuse(places)
-        self.mistaken = [leaf.name for leaf in changed if leaf in constants]
+        weights = {leaf: leaf.weight for leaf in changed if leaf.weight and leaf.weight.kind != "state"}
+        self.mistaken = [
+            weight.name for leaf, weight in weights.items() if mode.has_states or leaf in constants
+        ]
         for leaf, new in changed.items():
-            self._add_write(leaf, new, training, writes)
-        if training:
-            self._freeze(frozen)
+            self._add_write(leaf, new)
+        if mode.training:
+            self._freeze(mode.frozen)
 
     @functools.cached_property
     def literal(self) -> "Trace":
         """Without the simplifications that known values allow, which depend on the sizes."""
-        return Trace(self.captured, *self._settings, simplifies=False)
+        return Trace(self.captured, self.mode, self.variables, simplifies=False)
+
+    def with_variables(self, names: Collection[str]) -> "Trace":
+        return (
+            self
+            if self.variables.issuperset(names)
+            else Trace(self.captured, self.mode, {*self.variables, *names})
+        )
+
+    def _find_states(self) -> None:
+        for leaf in self._leaves.values():
+            if self.mode.has_states and leaf.weight and leaf.weight.name in self.variables:
+                leaf.weight.kind = "state"
+                self.body.states.append(leaf.weight)
 
     def _leaf(self, expression: Expression, like: Any) -> Cell:
         cell = Cell(Value(expression, like))
@@ -175,18 +197,18 @@ class Trace:
         self.body.outputs[name], self.outputs[name] = value.source, value.meta
         return name
 
-    def _input_write(self, leaf: Expression, new: Value, training: bool) -> Write:
+    def _input_write(self, leaf: Expression, new: Value) -> Write:
         """At inference, a write at some indices gives only those and their values."""
-        if training or not new.source.patch or new.source.patch[0].source is not leaf:
+        if self.mode.training or not new.source.patch or new.source.patch[0].source is not leaf:
             return Write(self._add_output(f"new_{leaf.name}", new))
         _, indices, values = new.source.patch
         names = [None if x is None else self._add_output(f"{leaf.name}_index", x) for x in indices]
         return Write(self._add_output(f"new_{leaf.name}", values), names)
 
-    def _add_write(self, leaf: Expression, new: Value, training: bool, writes: bool) -> None:
+    def _add_write(self, leaf: Expression, new: Value) -> None:
         weight = leaf.weight
-        if weight is None and writes:
-            self.written[leaf.name] = self._input_write(leaf, new, training)
+        if weight is None and self.mode.writes:
+            self.written[leaf.name] = self._input_write(leaf, new)
         elif weight is None:
             raise Error(
                 f"the model changes its input {leaf.name!r} in place, which a plan cannot: change a clone"
@@ -195,11 +217,11 @@ class Trace:
             raise Error(
                 "the model changes a tensor in place that it keeps between calls: register it as a buffer"
             )
-        elif not training:
+        elif self.mode.has_states:
+            self.body.updates.append((leaf, new.source))
+        elif not self.mode.training:
             raise Error(
-                f"the model changes {weight.name!r} in place, which an inference plan cannot: pass that "
-                "state "
-                "in and return it"
+                f"the model changes {weight.name!r} in eval mode, which the evaluation of a training plan cannot"
             )
         elif new.weight is not weight and not any(weight in each.declares[-1:] for each in self.body.effects):
             if weight.kind == "weight":

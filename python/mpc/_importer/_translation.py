@@ -20,7 +20,7 @@ from ._defined import with_includes
 from ._dynamic_shapes import Axis, read_axes
 from ._symbols import symbol
 from ._text import Text, write, write_open
-from ._trace import Trace, Write
+from ._trace import Mode, Trace, Write
 
 # In a file of weights, the mark of one that was written here.
 METADATA = {"format": "pt", "written_by": "mpc.export"}
@@ -101,22 +101,19 @@ class _Job:
 
     model: Any
     inputs: Any
-    modes: Sequence[bool]  # whether it trains
+    modes: Sequence[Mode]
     call: Callable[..., Any] | None
-    frozen: Collection[str] | None
-    writes: bool
 
     def traces(self, sizes: Sizes) -> list[Trace]:
-        return [self._trace(training, sizes) for training in self.modes]
+        return [self._trace(mode, sizes) for mode in self.modes]
 
-    def _trace(self, training: bool, sizes: Sizes) -> Trace:
+    def _trace(self, mode: Mode, sizes: Sizes) -> Trace:
         if isinstance(self.model, torch.export.ExportedProgram):
-            captured = adopt(self.model, self.inputs, training, self.call)
+            captured = adopt(self.model, self.inputs, mode.training, self.call)
         else:
-            captured = capture(self.model, self.inputs, training, self.call, sizes)
-        arguments = captured, training, self.frozen, self.writes
-        trace = Trace(*arguments)
-        return Trace(*arguments, trace.mistaken) if trace.mistaken else trace
+            captured = capture(self.model, self.inputs, mode.training, self.call, sizes)
+        trace = Trace(captured, mode)
+        return trace.with_variables(trace.mistaken)
 
 
 def _for_any_batch(job: _Job) -> Text | None:
@@ -182,7 +179,8 @@ def translate(
     `dynamic_shapes`, as for torch.export, takes the place of that. `axes` are params as far as one trace
     holds, and the caller must ask the result's `family` whether it takes some shapes.
     """
-    job = _Job(model, inputs, [True, False] if training and evaluation else [training], call, frozen, writes)
+    modes = [True, False] if training and evaluation else [training]
+    job = _Job(model, inputs, [Mode(each, frozen, writes, not (training or writes)) for each in modes], call)
     with without_autocast(), _without_collections():
         text = _written(job, batch, dynamic_shapes, axes)
     trace = text.family.cases[0].traces[0]

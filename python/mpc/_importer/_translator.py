@@ -197,7 +197,7 @@ class Translator:
         for tensor in tensors_in(result):
             if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
                 raise Unsupported(f"mpc has no {tensor.layout if tensor.dtype in DTYPES else tensor.dtype}")
-            if free_unbacked_symbols(tensor):
+            if free_unbacked_symbols(list(tensor.shape)):
                 raise Unsupported("the shape of its result depends on the data")
         if _schemas.written(operator) and (functional := _schemas.functional_form(operator)):
             return self._write(operator, functional, arguments, keywords)

@@ -31,6 +31,7 @@ class Body:
     updates: list[tuple[Expression, Expression]] = field(default_factory=list)  # a weight and its next value
     effects: list[Expression] = field(default_factory=list)  # evaluated even if they are not used
     frozen: list[str] = field(default_factory=list)
+    states: list[Weight] = field(default_factory=list)  # at inference; declared even if they are not used
 
     def roots(self) -> list[Expression]:
         return [*self.outputs.values(), *self.effects, *itertools.chain(*self.updates)]
@@ -127,7 +128,7 @@ class Writer:
             inner = [f"{self._texts[each.expression.serial].text} = {each.text.text}" for each in statements]
             lines += [f"{label(scope)}: {{", *indented(inner), "}"] if scope else inner
         if updates := [f"update({self._of(old).text}, {self._of(new).text})" for old, new in body.updates]:
-            lines += ["if is_training() {", *indented(updates), "}"]
+            lines += updates if body.states else ["if is_training() {", *indented(updates), "}"]
         lines += [f"output {identifier(name)} = {self._of(each).text}" for name, each in body.outputs.items()]
         return self._numbered(lines)
 
@@ -157,7 +158,9 @@ class Writer:
         self.tensors = {weight.name: weight.tensor for weight in self._body.weights}
         variables: dict[Weight, _Text] = {}
         constants: dict[str, _Text] = {}
-        for weight in dict.fromkeys([*(each.weight for each in read if each.weight), *unused]):
+        for weight in dict.fromkeys(
+            [*(each.weight for each in read if each.weight), *unused, *self._body.states]
+        ):
             tensor, name = weight.tensor, weight.name or f"constant.{_fingerprint(weight.tensor)}"
             if name in constants:
                 variables[weight] = constants[name]
@@ -166,18 +169,27 @@ class Writer:
                 "_".join(weight.name.split(".")[-2:]) or "constant"
             )
             self._declarations[weight] += 1
-            if weight.kind == "constant" and (literal := self._literal(tensor.detach().cpu())):
+            if literal := self._without_checkpoint(weight):
                 yield from _wrapped(f"{variable.text} = {literal}")
                 continue
             self.tensors[name] = tensor
             options = "" if tensor.dtype == torch.float32 else f", dtype = {DTYPES[tensor.dtype]}"
             options += "" if weight in self._body.weights else ", persistent = false"
-            kind = "buffer" if weight.kind == "constant" else weight.kind
+            options += ", writable = true" * (weight.kind == "state")
+            kind = "weight" if weight.kind == "weight" else "buffer"
             for each in (name, *weight.other_names):
                 if each != name:
                     yield f"tie({string(each)}, {string(name)})"
                 yield f"{variable.text} = {kind}({string(each)}, {list(tensor.shape)}{options})"
         self._texts |= {each.serial: variables[each.weight] for each in read if each.weight}
+
+    def _without_checkpoint(self, weight: Weight) -> str | None:
+        tensor = weight.tensor.detach()
+        if weight.kind == "constant":
+            return self._literal(tensor.cpu())
+        if weight.kind == "state" and weight not in self._body.weights and not tensor.any():
+            return f"state({string(weight.name)}, {list(tensor.shape)}, dtype = {DTYPES[tensor.dtype]})"
+        return None
 
     def _literal(self, tensor: Any) -> str | None:
         """With its constants in the text, a model takes any state_dict of its module for its weights."""
