@@ -395,20 +395,20 @@ static float gathered_a[16][32], gathered_b[256][32];
 #define INT8 0
 #endif
 
-/* `each` is the elements in a register: 1 in TF32, 2 in 16 bits and 4 in 8. Integers are taken as signed. */
-DEVICE float fragment_element(const unsigned *fragment, int i, int each)
+/* `each` is the elements in a register: 1 in TF32, 2 in 16 bits and 4 in 8. */
+DEVICE float fragment_element(const unsigned *fragment, int i, int each, int is_unsigned)
 {
     const unsigned char byte = each == 4 ? (unsigned char)(fragment[i / 4] >> 8 * (i % 4)) : 0;
     if (each == 4)
-        return INT8 ? (signed char)byte : from_e4m3(byte);
+        return is_unsigned ? byte : INT8 ? (signed char)byte : from_e4m3(byte);
     return each == 1 ? float_from_bits(fragment[i] & ~0x1FFFu) : unpack(fragment[i / 2], i % 2);
 }
 
-static void gather_a_fragment(const unsigned a[4], int each)
+static void gather_a_fragment(const unsigned a[4], int each, int is_unsigned)
 {
     for (int i = 0; i < 4 * each; i++)
         gathered_a[LANE / 4 + 8 * (i / each % 2)][each * (LANE % 4 + 4 * (i / each / 2)) + i % each] =
-            fragment_element(a, i, each);
+            fragment_element(a, i, each, is_unsigned);
 }
 
 static void multiply_gathered(float *d, int n, int depth, int accumulates)
@@ -425,21 +425,20 @@ static void multiply_gathered(float *d, int n, int depth, int accumulates)
     sync_warp();
 }
 
-OUTLINED void mma_sync(float d[4], const unsigned a[4], const unsigned b[2], int each, int b_unsigned)
+OUTLINED void mma_sync(float d[4], const unsigned a[4], const unsigned b[2], int each, int a_unsigned,
+                       int b_unsigned)
 {
-    gather_a_fragment(a, each);
-    for (int i = 0; i < 2 * each; i++) {
-        float element = fragment_element(b, i, each);
+    gather_a_fragment(a, each, a_unsigned);
+    for (int i = 0; i < 2 * each; i++)
         gathered_b[LANE / 4][each * (LANE % 4 + 4 * (i / each)) + i % each] =
-            b_unsigned && element < 0 ? element + 256 : element;
-    }
+            fragment_element(b, i, each, b_unsigned);
     multiply_gathered(d, 8, 8 * each, 1);
 }
 
-#define mma_16_bits(d, a, b) mma_sync(d, a, b, 2, 0)
-#define mma_tf32(d, a, b) mma_sync(d, a, b, 1, 0)
-#define mma_e4m3(d, a, b) mma_sync(d, a, b, 4, 0)
-#define mma_int8(d, a, b, b_unsigned) mma_sync(d, a, b, 4, b_unsigned)
+#define mma_16_bits(d, a, b) mma_sync(d, a, b, 2, 0, 0)
+#define mma_tf32(d, a, b) mma_sync(d, a, b, 1, 0, 0)
+#define mma_e4m3(d, a, b) mma_sync(d, a, b, 4, 0, 0)
+#define mma_int8(d, a, b, ...) mma_sync(d, a, b, 4, __VA_ARGS__)
 
 /* wgmma.cuh */
 
@@ -475,7 +474,7 @@ static void execute_wgmma(const wgmma_instruction *wgmma)
 {
     enum { DEPTH = E4M3 ? 32 : 16 };
     if (wgmma->a_in_registers)
-        gather_a_fragment(wgmma->fragment, DEPTH / 8);
+        gather_a_fragment(wgmma->fragment, DEPTH / 8, 0);
     for (int i = LANE; !wgmma->a_in_registers && i < 16 * DEPTH; i += 32)
         gathered_a[i / DEPTH][i % DEPTH] =
             operand_element(wgmma->a, wgmma->a_transposed, THREAD / 32 % 4 * 16 + i / DEPTH, i % DEPTH);

@@ -27,6 +27,9 @@ static const struct tensor_case multistage_cases[] = {
     {WITH_TF32, {3, 8, 12, 7, 1}, .direction = CONV_FILTER},
     {WITH_FP32, {2, 4, 12, 7, 4, 1, 1}, .direction = CONV_FILTER},
     {WITH_FP32, {2, 8, 12, 8, 5, 2, 2}, .direction = CONV_DATA},
+    {WITH_INT8 | WITH_UNSIGNED, {2, 16, 24, 7, 3, 1, 2, 1, 2}},
+    {WITH_INT8, .matmul = {2, 21, 40, 400, false, true}},
+    {WITH_FP8 | WITH_BIAS | WITH_RESIDUAL | WITH_RELU, {2, 48, 24, 7, 3, 2, 1, .x_gap = 16}},
 };
 
 #endif

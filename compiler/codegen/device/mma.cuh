@@ -4,6 +4,9 @@
  * d[1], and of row r + 8 in d[2] and d[3]. The PTX manual draws the fragments of a and b. */
 #include "compiler/codegen/device/types.cuh"
 
+/* Of two accumulators. With INT8 they hold the bits of ints. */
+#define ADD_SUMS(a, b) (INT8 ? float_from_bits(bits_from_float(a) + bits_from_float(b)) : (a) + (b))
+
 #ifdef __CUDA_ARCH__
 #define MMA(shape, type)                                                                                     \
     asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                                      \
@@ -29,22 +32,24 @@ DEVICE void mma_e4m3(float d[4], const unsigned a[4], const unsigned b[2])
     MMA("m16n8k32", "e4m3");
 }
 
-#define MMA_INTEGERS(b_type)                                                                                 \
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8." b_type ".s32 "                                           \
+#define MMA_INTEGERS(types)                                                                                  \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." types ".s32 "                                               \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
         : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                                         \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-/* K is 32, and d holds the bits of ints. */
-DEVICE void mma_int8(float d[4], const unsigned a[4], const unsigned b[2], int b_unsigned)
+/* K is 32, and d holds the bits of ints. At most one factor is unsigned. */
+DEVICE void mma_int8(float d[4], const unsigned a[4], const unsigned b[2], int a_unsigned, int b_unsigned)
 {
     unsigned sums[4];
     FOR_UNROLLED (i, 4)
         sums[i] = bits_from_float(d[i]);
-    if (b_unsigned)
-        MMA_INTEGERS("u8");
+    if (a_unsigned)
+        MMA_INTEGERS("u8.s8");
+    else if (b_unsigned)
+        MMA_INTEGERS("s8.u8");
     else
-        MMA_INTEGERS("s8");
+        MMA_INTEGERS("s8.s8");
     FOR_UNROLLED (i, 4)
         d[i] = float_from_bits(sums[i]);
 }

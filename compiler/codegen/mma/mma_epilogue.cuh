@@ -167,7 +167,7 @@ DEVICE void reduce_warps(float values[PIECES][PIECE_COLUMNS], warp_tile accumula
                 move(4 * PIECE_COLUMNS, other,
                      partial + (warp * TILE_ROWS + piece_row(at, piece)) * PARTIAL_PITCH + piece_column(at));
                 FOR_UNROLLED (i, PIECE_COLUMNS)
-                    values[piece][i] = warp ? add_sums(values[piece][i], other[i]) : other[i];
+                    values[piece][i] = warp ? ADD_SUMS(values[piece][i], other[i]) : other[i];
             }
 }
 
@@ -196,7 +196,7 @@ DEVICE void reduce_blocks(float values[PIECES][PIECE_COLUMNS], place at)
                 move(4 * PIECE_COLUMNS, other,
                      inbox + sender * TILE_SIZE + (piece * THREADS + at.thread) * PIECE_COLUMNS);
                 FOR_UNROLLED (i, PIECE_COLUMNS)
-                    values[piece][i] = add_sums(values[piece][i], other[i]);
+                    values[piece][i] = ADD_SUMS(values[piece][i], other[i]);
             }
 }
 

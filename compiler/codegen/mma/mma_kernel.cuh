@@ -98,11 +98,6 @@ DEVICE int at_most(int value, int limit)
     return value < limit ? value : limit;
 }
 
-DEVICE float add_sums(float a, float b)
-{
-    return INT8 ? float_from_bits(bits_from_float(a) + bits_from_float(b)) : a + b;
-}
-
 /* 4 or 8 bytes, or a multiple of 16. */
 DEVICE void move(int bytes, void *to, const void *from)
 {
@@ -164,7 +159,7 @@ DEVICE void multiply_step(warp_tile accumulators, warp_tile second_chain, x_step
             else if (E4M3)
                 mma_e4m3(d, weights, x[g] + 2 * half);
             else if (INT8)
-                mma_int8(d, weights, x[g] + 2 * half, X_UNSIGNED);
+                mma_int8(d, weights, x[g] + 2 * half, 0, X_UNSIGNED);
             else
                 mma_16_bits(d, weights, x[g] + 2 * half);
         }
@@ -198,7 +193,7 @@ DEVICE void join_and_rescale(warp_tile accumulators, warp_tile second_chain, flo
         const int g = i / 4 % X_GROUPS, pair = i / 4 / X_GROUPS;
         float *sum = &accumulators[g][pair][i % 4];
         if (TWO_CHAINS)
-            *sum = add_sums(*sum, second_chain[g][pair][i % 4]);
+            *sum = ADD_SUMS(*sum, second_chain[g][pair][i % 4]);
         if (HAS_RESCALE)
             *sum *= rescale;
     }

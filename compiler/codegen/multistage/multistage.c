@@ -1,6 +1,7 @@
 /* Searches the tilings, and writes the definitions that multistage_kernel.cuh is compiled with. */
 #include "compiler/codegen/multistage/multistage.h"
 
+#include "compiler/codegen/pairs.h"
 #include "compiler/codegen/strides.h"
 #include "compiler/codegen/template.h"
 #include "runtime/include/mpc.h"
@@ -13,7 +14,7 @@ static void define_windows(struct text *text, const struct multistage_problem *p
 {
     static const struct contraction_tensor pixel = {{1, 1, 1, 1}};
     const struct conv_description plain = {.x = pixel, .w = pixel, .y = pixel, .groups = 1};
-    const struct conv_description *conv = problem->has_windows ? problem->conv : &plain;
+    const struct conv_description *conv = problem->has_windows ? &problem->conv : &plain;
     bool of_data = conv->direction == CONV_DATA;
     const struct contraction_tensor *image = of_data ? &conv->y : &conv->x,
                                     *grid = of_data ? &conv->x : &conv->y;
@@ -47,7 +48,7 @@ static void define_windows(struct text *text, const struct multistage_problem *p
 
 static bool is_filter_gradient(const struct multistage_problem *problem)
 {
-    return problem->conv && problem->conv->direction == CONV_FILTER;
+    return problem->conv.direction == CONV_FILTER;
 }
 
 static void define_problem(struct text *text, const struct multistage_problem *problem)
@@ -57,6 +58,7 @@ static void define_problem(struct text *text, const struct multistage_problem *p
         {"const element", "second", true},
         {"const result", "bias", problem->epilogue.has_bias},
         {"const result", "residual", problem->epilogue.has_residual},
+        {"const float", "rescale", problem->factors.has_rescale},
         {"result", "y", true},
     };
     const struct definition definitions[] = {
@@ -68,7 +70,7 @@ static void define_problem(struct text *text, const struct multistage_problem *p
         {"ROWS", problem->rows},
         {"COLUMNS", problem->columns},
         {"K", problem->k},
-        {"GROUPED", problem->conv != NULL},
+        {"GROUPED", problem->conv.groups > 0},
         {"A_BATCH", problem->a.batch_stride},
         {"A_ROW", problem->a.row_stride},
         {"A_K", problem->a.k_stride},
@@ -82,6 +84,7 @@ static void define_problem(struct text *text, const struct multistage_problem *p
         {"SWAPPED", is_filter_gradient(problem)},
     };
     define_all(text, definitions, COUNT_OF(definitions));
+    define_factors(text, &problem->factors);
     define_windows(text, problem);
     define_epilogue(text, &problem->epilogue);
     define_operands(text, operands, COUNT_OF(operands));
@@ -176,4 +179,4 @@ static void offer(const struct plan_step *step, const struct target *target, con
 }
 
 const struct kernel_family multistage_family = {
-    .name = "multistage", .offer = offer, .offer_fused = offer_fused};
+    .name = "multistage", .takes_8_bits = true, .offer = offer, .offer_fused = offer_fused};

@@ -18,7 +18,8 @@ struct multistage_problem {
     struct contraction_math math;
     struct contraction_epilogue epilogue;
     const struct generated_epilogue *generated; /* what follows that; may be NULL */
-    const struct conv_description *conv;        /* NULL for a matmul */
+    struct contraction_factors factors;         /* of 8 bits, which the sizes and strides count in pairs */
+    struct conv_description conv;               /* zero for a matmul */
     bool has_windows;                           /* else both operands are plain matrices */
     bool f32_result;
     int64_t batch, rows, columns, k;
@@ -26,7 +27,7 @@ struct multistage_problem {
     struct multistage_operand a, b, y;
 };
 
-/* False for a step that the kernel cannot run. The problem points into the step. */
+/* False for a step that the kernel cannot run. */
 bool multistage_problem_of(const struct plan_step *step, struct multistage_problem *problem);
 
 struct multistage_tiling {

@@ -32,6 +32,7 @@ typedef struct {
 /* What is loaded once for a vector's columns, and what for each row. */
 typedef struct {
     ALIGNED unsigned bias[VECTOR_WORDS];
+    float rescale;
     epilogue_column generated;
 } column_operands;
 
@@ -70,6 +71,7 @@ DEVICE unsigned partial_offset(unsigned split, unsigned matrix, unsigned row, un
 
 DEVICE void load_for_column(column_operands *loaded, const destination *to, unsigned matrix, unsigned column)
 {
+    loaded->rescale = HAS_RESCALE ? *to->given.rescale : 1;
     if (HAS_BIAS)
         move_vector(sizeof(result), loaded->bias, to->given.bias + whole_column(matrix, column));
     epilogue_load_column(&loaded->generated, &to->generated, whole_column(matrix, column) / VECTOR);
@@ -97,6 +99,8 @@ DEVICE void finish_vector(const destination *to, float values[VECTOR], const col
                           const row_operands *for_row, unsigned matrix, int row, unsigned column)
 {
     FOR_UNROLLED (i, VECTOR) {
+        if (HAS_RESCALE)
+            values[i] *= for_column->rescale;
         if (HAS_BIAS)
             values[i] += stored_value(for_column->bias, i);
         if (HAS_RESIDUAL)

@@ -14,6 +14,7 @@
  *
  * Given by multistage.c. Strides count elements.
  *     BF16, F32_OPERANDS, STRICT, F32_RESULT    the types; STRICT is FP32 without tensor cores
+ *     E4M3, INT8, X_UNSIGNED, HAS_RESCALE       factors of 8 bits, which all else counts in pairs (pairs.h)
  *     BATCH, ROWS, COLUMNS, K                   K is the longest of a data gradient's phases
  *     GROUPED                      the batch is a convolution's groups, which lie side by side in y
  *     A_BATCH, A_ROW, A_K, B_BATCH, B_ROW, B_K, Y_BATCH, Y_ROW    strides
@@ -54,6 +55,7 @@ enum { A, B };
 typedef struct {
     const element *first, *second;
     const result *bias, *residual;
+    const float *rescale;
     result *y;
 } operands;
 
@@ -161,7 +163,7 @@ KERNEL(FINISH_THREADS) finish(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, const floa
         ALIGNED float sums[VECTOR];
         move_vector(4, sums, workspace + partial_offset(split, matrix, line % ROWS, column));
         FOR_UNROLLED (i, VECTOR)
-            totals[i] += sums[i];
+            totals[i] = ADD_SUMS(totals[i], sums[i]);
     }
     finish_vector(&to, totals, &for_column, &for_row, matrix, line % ROWS, column);
 }

@@ -1,7 +1,8 @@
 #include "compiler/codegen/multistage/multistage.h"
 
+#include "compiler/codegen/pairs.h"
 #include "compiler/codegen/strides.h"
-#include "runtime/include/mpc.h"
+#include "runtime/plan/step_kind.h"
 
 static struct multistage_operand matrix(int64_t batch_stride, int64_t row_stride, int64_t k_stride,
                                         bool k_major)
@@ -81,7 +82,7 @@ static bool describe_conv(const struct conv_description *conv, struct multistage
             w_group = y_group * w_row;
     *problem = (struct multistage_problem){.math = conv->math,
                                            .epilogue = conv->epilogue,
-                                           .conv = conv,
+                                           .conv = *conv,
                                            .has_windows = needs_windows(conv),
                                            .batch = groups,
                                            .phases = {1, 1}};
@@ -117,8 +118,8 @@ static bool has_whole_copies(const struct multistage_problem *problem,
 
 static bool is_aligned(const struct multistage_problem *problem)
 {
-    const struct conv_description *conv = problem->conv;
-    int64_t channels = !conv                          ? 0
+    const struct conv_description *conv = &problem->conv;
+    int64_t channels = !conv->groups                  ? 0
                        : conv->direction == CONV_DATA ? conv->w.dims[0] / conv->groups
                                                       : conv->w.dims[1];
     return problem->math.alignment % 16 == 0 && has_whole_copies(problem, &problem->a, problem->rows) &&
@@ -129,12 +130,15 @@ static bool is_aligned(const struct multistage_problem *problem)
 
 bool multistage_problem_of(const struct plan_step *step, struct multistage_problem *problem)
 {
-    if ((step->kind != STEP_MATMUL && step->kind != STEP_CONV) || !has_small_offsets(step))
+    struct plan_step paired;
+    if ((step->kind != STEP_MATMUL && step->kind != STEP_CONV) || !has_small_offsets(step) ||
+        !step_in_pairs(step, &paired))
         return false;
     if (step->kind == STEP_MATMUL)
-        describe_matmul(&step->matmul, problem);
-    else if (!describe_conv(&step->conv, problem))
+        describe_matmul(&paired.matmul, problem);
+    else if (!describe_conv(&paired.conv, problem))
         return false;
-    problem->f32_result |= problem->math.dtype == MPC_F32;
-    return is_aligned(problem);
+    problem->factors = step_factors(step);
+    problem->f32_result |= mpc_dtype_size((mpc_dtype)step_math(step)->dtype) == 4;
+    return is_aligned(problem) && (!step_has_8_bits(step) || (problem->a.k_major && problem->b.k_major));
 }

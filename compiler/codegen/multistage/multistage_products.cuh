@@ -96,10 +96,15 @@ DEVICE void multiply(warp_tile accumulators, fragments *held)
     }
     FOR_UNROLLED (j, WARP_COLUMNS / 8)
         FOR_UNROLLED (i, WARP_ROWS / 16) {
+            const unsigned *b = held->b[j / 2] + j % 2 * 2;
             if (F32_OPERANDS)
-                mma_tf32(accumulators[i][j], held->a[i], held->b[j / 2] + j % 2 * 2);
+                mma_tf32(accumulators[i][j], held->a[i], b);
+            else if (E4M3)
+                mma_e4m3(accumulators[i][j], held->a[i], b);
+            else if (INT8)
+                mma_int8(accumulators[i][j], held->a[i], b, X_UNSIGNED, 0);
             else
-                mma_16_bits(accumulators[i][j], held->a[i], held->b[j / 2] + j % 2 * 2);
+                mma_16_bits(accumulators[i][j], held->a[i], b);
         }
 }
 #endif

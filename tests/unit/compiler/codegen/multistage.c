@@ -13,9 +13,9 @@ static const struct multistage_tiling tilings[] = {
     {256, 128, 4, 2, 64, 4, 2}, {128, 32, 4, 1, 64, 4, 1},
 };
 
-static bool check_tiling(size_t index, struct multistage_tiling tiling)
+static bool check_tiling(struct tensor_case given, size_t index, struct multistage_tiling tiling)
 {
-    struct plan_step step = tensor_case_step(multistage_cases[index]);
+    struct plan_step step = tensor_case_step(given);
     struct multistage_problem problem;
     if (!multistage_problem_of(&step, &problem))
         fail_msg("case %zu is declined", index);
@@ -23,22 +23,59 @@ static bool check_tiling(size_t index, struct multistage_tiling tiling)
         return false;
     struct arena arena = {0};
     struct tensor_kernel kernel = multistage_kernel(&problem, &tiling, &arena);
-    check_kernel(multistage_cases[index], index, &kernel, &arena);
+    check_kernel(given, index, &kernel, &arena);
     arena_release(&arena);
     return true;
 }
 
-/* The tilings take turns, unless MPC_TEST_ALL is set. */
+/* The tilings take turns. */
+static void check_case(struct tensor_case given, size_t index, size_t wanted)
+{
+    size_t n_checked = 0;
+    for (size_t j = 0; j < COUNT_OF(tilings) && n_checked < wanted; j++)
+        n_checked += check_tiling(given, index, tilings[(index + j) % COUNT_OF(tilings)]);
+    assert_true(n_checked > 0);
+}
+
 static void kernels_match_the_host_device(void **state)
 {
     (void)state;
-    size_t wanted = getenv("MPC_TEST_ALL") ? COUNT_OF(tilings) : 1;
-    for (size_t i = 0; i < COUNT_OF(multistage_cases); i++) {
-        size_t n_checked = 0;
-        for (size_t j = 0; j < COUNT_OF(tilings) && n_checked < wanted; j++)
-            n_checked += check_tiling(i, tilings[(i + j) % COUNT_OF(tilings)]);
-        assert_true(n_checked > 0);
-    }
+    for (size_t i = 0; i < COUNT_OF(multistage_cases); i++)
+        check_case(multistage_cases[i], i, getenv("MPC_TEST_ALL") ? COUNT_OF(tilings) : 1);
+}
+
+static int64_t draw(unsigned short seed[3], int64_t least, int64_t most)
+{
+    return least + nrand48(seed) % (most - least + 1);
+}
+
+static struct tensor_case random_convolution(size_t index)
+{
+    static const unsigned types[] = {0, WITH_BF16, WITH_TF32, WITH_FP32};
+    unsigned short seed[3] = {1, 2, (unsigned short)index};
+    struct tensor_case given = {types[index % 4], .direction = (enum conv_direction)(index % 3)};
+    struct conv_shape *shape = &given.conv;
+    shape->batch = draw(seed, 1, 3);
+    shape->groups = draw(seed, 1, 2);
+    shape->inputs = 8 * draw(seed, 1, 8) * shape->groups;
+    shape->outputs = 8 * draw(seed, 1, 8) * shape->groups;
+    shape->window = draw(seed, 1, 4);
+    shape->stride = draw(seed, 1, 3);
+    shape->dilation = shape->stride > 1 && given.direction == CONV_DATA ? 1 : draw(seed, 1, 2);
+    shape->pad = draw(seed, 0, shape->window);
+    shape->size = (shape->window - 1) * shape->dilation + draw(seed, 1, 6);
+    shape->extra_after = draw(seed, 0, 1);
+    shape->extra_width = draw(seed, 0, 3);
+    shape->x_gap = 8 * draw(seed, 0, 1);
+    shape->y_gap = 8 * draw(seed, 0, 1);
+    return given;
+}
+
+static void random_convolutions_match_the_host_device(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < (getenv("MPC_TEST_ALL") ? 132 : 3); i++)
+        check_case(random_convolution(i), i, 1);
 }
 
 static void offered_kernels_fit_their_gpu_and_compile(void **state)
@@ -84,6 +121,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(kernels_match_the_host_device),
+        cmocka_unit_test(random_convolutions_match_the_host_device),
         cmocka_unit_test(offered_kernels_fit_their_gpu_and_compile),
         cmocka_unit_test(other_steps_are_declined),
     };
