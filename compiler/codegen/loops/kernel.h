@@ -20,7 +20,7 @@ enum operand_role {
     OPERAND_COUNTERS  /* words that are zero before and after the launch */
 };
 
-struct kernel_operand {
+struct kernel_operand { /* NOLINT(clang-analyzer-optin.performance.Padding): few exist at a time */
     enum operand_role role;
     const struct node *node;
     bool written;

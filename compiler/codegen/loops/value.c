@@ -226,7 +226,7 @@ static struct value compute(struct emitter *emitter, const struct node *node, co
         return node_value(emitter, node->inputs[0], &inner);
     }
     if (node_class(node) == CLASS_ELEMENTWISE) {
-        struct value operands[3];
+        struct value operands[3] = {0};
         for (int i = 0; i < node->n_inputs; i++) {
             struct position inner = broadcast_position(writer, node->inputs[i], position);
             operands[i] = node_value(emitter, node->inputs[i], &inner);

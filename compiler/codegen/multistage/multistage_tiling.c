@@ -9,6 +9,7 @@ enum {
     REGISTER_FILE = 65536,
     MOST_REGISTERS = 255,
     SPARE_REGISTERS = 48,         /* for addresses and indices */
+    SCALAR_LOAD_REGISTERS = 24,
     RESERVED_SHARED_BYTES = 1024, /* by the driver, for each block */
     MOST_RESIDENT = 4,
     MOST_WORKSPACE_BYTES = 32 << 20
@@ -30,6 +31,8 @@ static int count_registers(const struct multistage_problem *problem, const struc
 {
     int rows = tiling->rows / tiling->warps_m, columns = tiling->columns / tiling->warps_n;
     int fragments = contraction_is_strict(&problem->math) ? rows + 2 * columns : (rows + columns) / 2;
+    if (element_bytes(problem) == 4) /* the addresses of floats that are loaded one by one */
+        fragments += SCALAR_LOAD_REGISTERS * (!problem->a.k_major + !problem->b.k_major);
     int words = problem->f32_result ? 8 : 4, for_row = problem->epilogue.has_residual ? words : 0,
         for_column = words;
     if (problem->generated) {
