@@ -7,6 +7,7 @@
 #include "compiler/lower/describe.h"
 #include "compiler/lower/lowering.h"
 #include "compiler/select/selection.h"
+#include "ir/extents/regroup.h"
 #include "ir/text/dump.h"
 #include "passes/pipeline.h"
 #include "passes/precision/assumptions.h"
@@ -180,6 +181,7 @@ static bool compile_into(struct compilation *compilation, struct graph *graph,
         return false;
     if (graph->recipes && options->refit != REFIT_NEVER)
         assume_fp16_ranges(graph, options->input_ranges);
+    graph_pack_ports(graph);
     if (!pipeline_run(graph, "guard", NULL, &passes))
         return false;
     struct fusion fusion;

@@ -80,9 +80,12 @@ static struct span add_tensors(struct writer *writer, const struct plan_tensor *
                                        .low = tensor->low,
                                        .high = tensor->high};
         record.name = add_string(writer, tensor->name);
-        record.flags = tensor->has_rows ? TENSOR_FLAG_ROWS : 0;
-        for (int axis = 0; axis < MIN(tensor->rank, PLAN_MAX_RANK); axis++)
+        record.flags =
+            (tensor->has_rows ? TENSOR_FLAG_ROWS : 0) | (tensor->holds_sizes ? TENSOR_FLAG_SIZES : 0);
+        for (int axis = 0; axis < MIN(tensor->rank, PLAN_MAX_RANK); axis++) {
             record.dims[axis] = tensor->dims[axis];
+            record.words[axis] = tensor->words[axis];
+        }
         add_record(writer, SECTION_TENSORS, &record);
     }
     return span;
@@ -152,6 +155,11 @@ static void add_program(struct writer *writer, enum section_kind kind, const str
         .follows = program->follows,
     };
     record.entry = add_string(writer, program->entry);
+    const struct bucket *bucket = &program->bucket;
+    record.ranges =
+        add_bytes(writer, (struct plan_bytes){bucket->ranges, bucket->n_ranges * sizeof *bucket->ranges});
+    record.formulas = add_bytes(
+        writer, (struct plan_bytes){bucket->formulas, bucket->n_formulas * sizeof *bucket->formulas});
     record.inputs = add_tensors(writer, program->inputs, program->n_inputs);
     record.outputs = add_tensors(writer, program->outputs, program->n_outputs);
     add_record(writer, kind, &record);

@@ -1,5 +1,7 @@
 #include "frontend/compose.h"
 
+#include "ir/extents/shapes.h"
+
 #include <inttypes.h>
 
 int64_t span_of(const struct type *type, int begin, int end)
@@ -43,6 +45,12 @@ struct node *compose_along(struct graph *graph, struct node *x, int axis, int ra
 struct node *compose_reshape_like(struct graph *graph, struct node *x, const struct type *shape)
 {
     return build_reshape(graph, x, shape->rank, shape->dims);
+}
+
+struct node *compose_reshape_as(struct graph *graph, struct node *x, const struct node *other)
+{
+    struct sizes sizes = sizes_of(graph, other);
+    return build_sized_reshape(graph, x, &sizes);
 }
 
 struct node *compose_squeeze(struct graph *graph, struct node *x, int64_t axes)
@@ -103,7 +111,7 @@ struct node *compose_arg_extreme(struct graph *graph, enum op op, struct node *x
     struct node *hit = build_binary(graph, OP_EQUAL, x, build_reduce(graph, op, x, 1 << axis));
     if (dtype_is_float(x->type.dtype))
         hit = build_binary(graph, OP_OR, hit, build_unary(graph, OP_IS_NAN, x));
-    struct node *places = build_where(graph, hit, compose_positions(graph, size, axis, x->type.rank),
+    struct node *places = build_where(graph, hit, build_positions_in(graph, x, axis),
                                       build_integer(graph, DTYPE_I64, last ? 0 : size - 1));
     return build_reduce(graph, last ? OP_REDUCE_MAX : OP_REDUCE_MIN, places, 1 << axis);
 }

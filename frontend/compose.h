@@ -16,6 +16,8 @@ struct node *compose_positions(struct graph *graph, int64_t count, int axis, int
 /* The elements of x in a row, along one axis of `rank`. */
 struct node *compose_along(struct graph *graph, struct node *x, int axis, int rank);
 struct node *compose_reshape_like(struct graph *graph, struct node *x, const struct type *shape);
+/* The same, for a shape that may have extents. */
+struct node *compose_reshape_as(struct graph *graph, struct node *x, const struct node *other);
 /* Drops axes of size 1, or puts them in; the bits count the axes of the larger rank. */
 struct node *compose_squeeze(struct graph *graph, struct node *x, int64_t axes);
 struct node *compose_unsqueeze(struct graph *graph, struct node *x, int64_t axes);

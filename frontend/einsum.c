@@ -2,6 +2,7 @@
 #include "frontend/einsum.h"
 
 #include "frontend/compose.h"
+#include "ir/extents/shapes.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -17,7 +18,7 @@ struct term {
 
 struct equation {
     struct graph *graph;
-    int64_t sizes[N_LABELS];
+    const struct extent *sizes[N_LABELS];
     int uses[N_LABELS]; /* in the operands not yet taken in, and in the result */
     int n_elided;
 };
@@ -55,10 +56,11 @@ static bool parse_operand(struct equation *equation, const char **text, struct t
     equation->n_elided = MAX(equation->n_elided, n_elided);
     for (int axis = 0; axis < rank; axis++) {
         int label = (unsigned char)term->labels[axis];
-        int64_t size = term->tensor->type.dims[axis];
-        if (!equation->uses[label]++ || equation->sizes[label] == 1)
+        const struct extent *size = extent_of(equation->graph, term->tensor, axis),
+                            *one = extent_number(equation->graph, 1);
+        if (!equation->uses[label]++ || equation->sizes[label] == one)
             equation->sizes[label] = size;
-        if (size != 1 && size != equation->sizes[label])
+        if (size != one && !extent_always(equation->graph, size, IS_EQUAL, equation->sizes[label]))
             return false;
     }
     return true;
@@ -95,10 +97,8 @@ static void drop_axes(struct graph *graph, struct term *term, int64_t axes)
 
 static void take_diagonal(struct graph *graph, struct term *term, int first, int second)
 {
-    int64_t size = term->tensor->type.dims[first];
-    int rank = term->tensor->type.rank;
-    struct node *on = build_binary(graph, OP_EQUAL, compose_positions(graph, size, first, rank),
-                                   compose_positions(graph, size, second, rank));
+    struct node *on = build_binary(graph, OP_EQUAL, build_positions_in(graph, term->tensor, first),
+                                   build_positions_in(graph, term->tensor, second));
     struct node *kept =
         build_where(graph, on, term->tensor, build_scalar(graph, term->tensor->type.dtype, 0));
     term->tensor = build_reduce(graph, OP_REDUCE_SUM, kept, 1 << second);
@@ -143,11 +143,11 @@ static struct node *arranged(struct graph *graph, const struct term *term, const
     return build_transpose(graph, term->tensor, axes);
 }
 
-static struct type shape_of(const struct equation *equation, const char *labels)
+static struct sizes shape_of(const struct equation *equation, const char *labels)
 {
-    struct type shape = {0};
+    struct sizes shape = {0};
     for (; *labels; labels++)
-        shape.dims[shape.rank++] = equation->sizes[(int)*labels];
+        shape.at[shape.rank++] = equation->sizes[(int)*labels];
     return shape;
 }
 
@@ -156,13 +156,13 @@ static struct node *as_matrices(const struct equation *equation, const struct te
 {
     char order[3 * MAX_RANK + 1];
     snprintf(order, sizeof order, "%s%s%s", batch, rows, columns);
-    struct type shape = shape_of(equation, batch), down = shape_of(equation, rows),
-                across = shape_of(equation, columns);
+    struct sizes shape = shape_of(equation, batch), down = shape_of(equation, rows),
+                 across = shape_of(equation, columns);
     if (shape.rank > MAX_RANK - 2)
-        shape = (struct type){.rank = 1, .dims = {type_count(&shape)}};
-    shape.dims[shape.rank++] = type_count(&down);
-    shape.dims[shape.rank++] = type_count(&across);
-    return compose_reshape_like(equation->graph, arranged(equation->graph, term, order), &shape);
+        shape = (struct sizes){1, {sizes_product(equation->graph, &shape, -1)}};
+    shape.at[shape.rank++] = sizes_product(equation->graph, &down, -1);
+    shape.at[shape.rank++] = sizes_product(equation->graph, &across, -1);
+    return build_sized_reshape(equation->graph, arranged(equation->graph, term, order), &shape);
 }
 
 static struct term contract(const struct equation *equation, struct term a, struct term b)
@@ -185,8 +185,8 @@ static struct term contract(const struct equation *equation, struct term a, stru
     struct node *right = as_matrices(equation, &b, batch, inner, columns);
     struct node *matrices = *inner ? compose_matmul(equation->graph, left, right)
                                    : build_binary(equation->graph, OP_MUL, left, right);
-    struct type shape = shape_of(equation, product.labels);
-    product.tensor = compose_reshape_like(equation->graph, matrices, &shape);
+    struct sizes shape = shape_of(equation, product.labels);
+    product.tensor = build_sized_reshape(equation->graph, matrices, &shape);
     return product;
 }
 
@@ -206,8 +206,8 @@ static struct node *evaluate_terms(struct graph *graph, const char *written, str
             terms[0] = contract(&equation, terms[0], terms[i]);
     }
     sum_private(&equation, &terms[0], "");
-    struct type shape = shape_of(&equation, result);
-    return compose_reshape_like(graph, arranged(graph, &terms[0], result), &shape);
+    struct sizes shape = shape_of(&equation, result);
+    return build_sized_reshape(graph, arranged(graph, &terms[0], result), &shape);
 }
 
 struct node *compose_einsum(struct graph *graph, const char *equation, struct node *const *operands,

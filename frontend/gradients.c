@@ -4,6 +4,7 @@
 
 #include "frontend/gradient_gates.h"
 #include "ir/build.h"
+#include "ir/extents/shapes.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -57,7 +58,9 @@ static struct node *build_term(struct graph *graph, const struct graph_output *o
 {
     struct node *value = output->node;
     graph->layer = value->layer;
-    struct node *gradient = build_input(graph, gradient_name(graph, output->name), &value->type);
+    struct sizes sizes = sizes_of(graph, value);
+    struct node *gradient =
+        build_sized_input(graph, gradient_name(graph, output->name), value->type.dtype, &sizes);
     if (!gradient)
         return NULL;
     gradient->role = INPUT_GRADIENT;

@@ -5,6 +5,7 @@
 #include "frontend/onnx/onnx.h"
 #include "frontend/source.h"
 #include "ir/counts.h"
+#include "ir/extents/finish.h"
 #include "ir/recipe.h"
 #include "ir/text/dump.h"
 
@@ -33,6 +34,30 @@ bool setting_to_element(const struct setting *setting, const struct tensor *elem
     wide.data = &integer;
     tensor_copy(element, &wide);
     return (long double)tensor_integer_at(element, 0) == exact;
+}
+
+static bool read_size(const char **text, const char *prefix, int64_t *size)
+{
+    const char *digits = *text + strlen(prefix);
+    if (strncmp(*text, prefix, strlen(prefix)) != 0 || *digits < '0' || *digits > '9')
+        return false;
+    char *end;
+    *size = strtoll(digits, &end, 10);
+    *text = end;
+    return *size <= MAX_ELEMENTS;
+}
+
+bool setting_to_range(const struct setting *setting, struct size_range *range)
+{
+    const char *text = setting->value;
+    struct size_range read = {.step = 1};
+    if (!read_size(&text, "", &read.least) || !read_size(&text, "..", &read.most) ||
+        (*text && !read_size(&text, ":", &read.step)) || *text || read.most < read.least || !read.step)
+        return false;
+    read.most -= (read.most - read.least) % read.step;
+    snprintf(read.name, sizeof read.name, "%s", setting->name);
+    *range = read;
+    return true;
 }
 
 static bool has_extension(const char *path, const char *extension)
@@ -199,6 +224,10 @@ struct graph *model_load(const char *path, const struct model_options *options, 
         return NULL;
     }
     struct graph *graph = (is_onnx ? read_onnx : read_text)(path, options, diag);
+    if (graph && !graph_mask_padding(graph, diag)) {
+        graph_destroy(graph);
+        return NULL;
+    }
     if (graph && diag->stream && !options->outline && !graph->has_random_weights)
         weights_warn_of_non_finite(graph, diag);
     return graph;

@@ -11,6 +11,11 @@ struct setting {
 /* Fills a tensor of one element. False unless the text is true, false or a number that its type can hold. */
 bool setting_to_element(const struct setting *setting, const struct tensor *element);
 
+/* False unless the text is a range of sizes, as in `1..512` or `32..512:32`. */
+bool setting_to_range(const struct setting *setting, struct size_range *range);
+
+struct range_cut;
+
 /* An ONNX file as it was decoded, which is slow for one that holds its weights. It starts zeroed, and belongs
  * to the graph of the load that fills it. */
 struct decoded_file {
@@ -22,6 +27,8 @@ struct decoded_file {
 struct model_options {
     const struct setting *settings; /* one that the model does not have is an error */
     size_t n_settings;
+    struct range_cut *cut;      /* may be NULL; see ir/extents/extent.h */
+    size_t buckets;             /* how many programs the ranges are cut into; 0 leaves that to mpc */
     const char *weights_path;   /* NULL: a warning, and seeded initialisers */
     const char *operators_path; /* a .net file whose blocks define ONNX operators, or NULL */
     uint64_t seed;              /* also the first value of the state `seed`, which dropout draws from */

@@ -1,13 +1,13 @@
 #include "frontend/recurrent.h"
 
-#include "ir/build.h"
+#include "ir/extents/shapes.h"
 
 /* [T, B]. The look-up checks the lengths at run time. */
-static struct node *steps_within(struct graph *graph, struct node *lengths, int64_t steps)
+static struct node *steps_within(struct graph *graph, struct node *lengths, const struct extent *steps)
 {
-    struct node *allowed = build_iota(graph, &(struct type){DTYPE_I32, 1, {steps + 1}}, 0);
-    return build_binary(graph, OP_LESS, build_iota(graph, &(struct type){DTYPE_I32, 2, {steps, 1}}, 0),
-                        build_gather(graph, allowed, lengths, 0));
+    struct node *allowed = build_positions(graph, extent_with(graph, FORMULA_ADD, steps, 1), 0, 1);
+    return build_binary(graph, OP_LESS, build_cast(graph, build_positions(graph, steps, 0, 2), DTYPE_I32),
+                        build_gather(graph, build_cast(graph, allowed, DTYPE_I32), lengths, 0));
 }
 
 /* A row keeps its states past its length, so each direction's last step has them. */
@@ -16,10 +16,13 @@ static struct node *last_states(struct graph *graph, struct node *states)
     struct recurrence shape = recurrence_of(states);
     struct node *directions[2];
     for (int d = 0; d < shape.directions; d++) {
-        int64_t step = recurrence_is_reversed(states, d) ? 0 : shape.steps - 1;
-        directions[d] =
-            build_reshape(graph, build_slice(graph, build_slice(graph, states, 3, d, 1, 1), 1, step, 1, 1), 4,
-                          (int64_t[]){shape.states, 1, shape.rows, shape.units});
+        const struct extent *step = recurrence_is_reversed(states, d)
+                                        ? extent_number(graph, 0)
+                                        : extent_with(graph, FORMULA_ADD, extent_of(graph, states, 1), -1);
+        directions[d] = build_reshape(graph,
+                                      build_sized_slice(graph, build_slice(graph, states, 3, d, 1, 1), 1,
+                                                        step, extent_number(graph, 1), 1),
+                                      4, (int64_t[]){shape.states, 1, shape.rows, shape.units});
     }
     return build_concat(graph, directions, (int)shape.directions, 1);
 }
@@ -34,7 +37,8 @@ struct recurrent_results build_recurrent_layer(struct graph *graph, const struct
         return (struct recurrent_results){
             graph_fail(graph, "a recurrent layer needs at least one step and one unit")};
     int64_t gates = layer->matrix->type.dims[1] / units;
-    struct node *is_within = layer->lengths ? steps_within(graph, layer->lengths, steps) : NULL;
+    struct node *is_within =
+        layer->lengths ? steps_within(graph, layer->lengths, extent_of(graph, layer->x, 0)) : NULL;
     struct node *states =
         build_recurrent(graph, &layer->attributes,
                         build_reshape(graph, layer->x, 5, (int64_t[]){steps, rows, directions, gates, units}),

@@ -1,5 +1,6 @@
 #include "ir/build.h"
 
+#include "ir/extents/shapes.h"
 #include "ir/infer.h"
 #include "ir/tensor/convert.h"
 
@@ -363,6 +364,8 @@ struct node *build_mean(struct graph *graph, struct node *x, int64_t axes)
     for (int axis = 0; axis < x->type.rank; axis++)
         if (axes >> axis & 1 && x->counts && x->counts[axis])
             sum = build_binary(graph, OP_DIV, sum, x->counts[axis]);
+        else if (axes >> axis & 1 && axis_varies(x, axis))
+            sum = build_binary(graph, OP_DIV, sum, build_extent(graph, x->extents[axis], DTYPE_I32));
         else if (axes >> axis & 1)
             count *= x->type.dims[axis];
     return build_with_scalar(graph, OP_DIV, sum, (double)count);
@@ -383,13 +386,22 @@ static struct type batch_of(const struct type *matrices)
     return batch;
 }
 
+/* `other` has the extents of the axes along which x is broadcast. */
 static struct node *as_batch(struct graph *graph, struct node *x, const struct type *matrices,
-                             struct type batch)
+                             struct type batch, const struct node *other)
 {
     batch.dims[batch.rank] = matrices->dims[matrices->rank - 2];
     batch.dims[batch.rank + 1] = matrices->dims[matrices->rank - 1];
     x = build_reshape(graph, x, matrices->rank, matrices->dims);
-    return build_broadcast(graph, x, batch.rank + 2, batch.dims);
+    if (!x || !other->extents)
+        return build_broadcast(graph, x, batch.rank + 2, batch.dims);
+    struct sizes sizes = {batch.rank + 2};
+    for (int back = 1; back <= sizes.rank; back++) {
+        bool is_own = back <= x->type.rank && (back <= 2 || x->type.dims[x->type.rank - back] != 1);
+        const struct node *source = is_own || back > other->type.rank ? x : other;
+        sizes.at[sizes.rank - back] = extent_of(graph, source, source->type.rank - back);
+    }
+    return build_sized_broadcast(graph, x, &sizes);
 }
 
 struct node *build_matmul(struct graph *graph, struct node *a, struct node *b)
@@ -413,10 +425,12 @@ struct node *build_matmul(struct graph *graph, struct node *a, struct node *b)
     if (b->type.rank > 1)
         result.dims[result.rank++] = n;
     enum dtype dtype = operand_dtype(OP_MATMUL, dtype_promote(left.dtype, right.dtype));
-    a = as_batch(graph, as_kind(graph, a, dtype), &left, batch);
+    a = as_batch(graph, as_kind(graph, a, dtype), &left, batch, b);
     b = as_kind(graph, b, dtype);
+    if (!a)
+        return NULL;
     b = type_count(&right_batch) == 1 ? build_reshape(graph, b, 2, (int64_t[]){k, n})
-                                      : as_batch(graph, b, &right, batch);
+                                      : as_batch(graph, b, &right, batch, a);
     struct node *matmul = graph_add(graph, OP_MATMUL, (struct node *[]){a, b}, 2, NULL, NULL);
     return build_reshape(graph, matmul, result.rank, result.dims);
 }

@@ -1,4 +1,5 @@
 #include "ir/count_rules.h"
+#include "ir/extents/shapes.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -41,6 +42,8 @@ void copy_counts(const struct node *x, struct node **counts)
 
 struct node *build_count(struct graph *graph, const struct node *x, int64_t axis)
 {
+    if (axis_varies(x, axis))
+        return build_extent(graph, x->extents[axis], DTYPE_I64);
     return node_count(x, axis) ? node_count(x, axis) : integer(graph, x->type.dims[axis]);
 }
 

@@ -1,6 +1,7 @@
 #include "ir/graph.h"
 
 #include "ir/counts.h"
+#include "ir/extents/shapes.h"
 #include "ir/infer.h"
 
 #include <stdlib.h>
@@ -63,6 +64,7 @@ struct graph *graph_clone(const struct graph *graph)
 {
     struct graph *clone = graph_create();
     clone->mode = graph->mode;
+    clone->bucket = graph->bucket;
     clone->has_random_weights = graph->has_random_weights;
     clone->recipes = graph->recipes ? graph_clone(graph->recipes) : NULL;
     FOR_NODES (original, graph) {
@@ -98,20 +100,28 @@ struct node *graph_fail(struct graph *graph, const char *format, ...)
     return NULL;
 }
 
+struct node *graph_append(struct graph *graph, const struct node *model)
+{
+    if (graph->nodes.count >= MAX_NODES)
+        return graph_fail(graph, "the model has more than %d nodes, which is the limit", MAX_NODES);
+    struct node *node = append(graph, model);
+    node->layer = graph->layer;
+    node->source_id = -1;
+    for (int axis = 0; axis < MAX_RANK; axis++)
+        node->order[axis] = (int8_t)axis;
+    if (node->op == OP_INPUT)
+        LIST_PUSH(graph->inputs, node);
+    return node;
+}
+
 struct node *graph_add(struct graph *graph, enum op op, struct node *const *inputs, int n_inputs,
                        const union attributes *attributes, const struct type *given)
 {
     for (int i = 0; i < n_inputs; i++)
         if (!inputs[i])
             return NULL;
-    if (graph->nodes.count >= MAX_NODES)
-        return graph_fail(graph, "the model has more than %d nodes, which is the limit", MAX_NODES);
-    struct node model = {.op = op,
-                         .inputs = (struct node **)inputs,
-                         .n_inputs = n_inputs,
-                         .layer = graph->layer,
-                         .order = {0, 1, 2, 3, 4, 5, 6, 7},
-                         .source_id = -1};
+    struct node model = {
+        .op = op, .inputs = (struct node **)inputs, .n_inputs = n_inputs, .layer = graph->layer};
     if (attributes)
         model.attributes = *attributes;
     if (given)
@@ -123,13 +133,13 @@ struct node *graph_add(struct graph *graph, enum op op, struct node *const *inpu
     for (int axis = type.rank; axis < MAX_RANK; axis++)
         type.dims[axis] = 0;
     model.type = type;
+    for (int i = 0; i < n_inputs && !graph->is_masking; i++)
+        if (inputs[i]->extents)
+            return add_with_extents(graph, &model);
     for (int i = 0; i < n_inputs && !graph->is_counting; i++)
         if (inputs[i]->counts)
             return add_with_counts(graph, &model);
-    struct node *node = append(graph, &model);
-    if (op == OP_INPUT)
-        LIST_PUSH(graph->inputs, node);
-    return node;
+    return graph_append(graph, &model);
 }
 
 void graph_add_output(struct graph *graph, const char *name, struct node *node)

@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "ir/op.h"
+#include "runtime/plan/bucket.h"
 
 enum { MAX_NODES = 1000000 };
 
@@ -44,6 +45,8 @@ enum input_role {
     INPUT_GRADIENT   /* of an output; only the backward pass has it */
 };
 
+struct extent;
+
 struct node {
     enum op op;
     int id; /* its position in graph->nodes */
@@ -58,6 +61,7 @@ struct node {
     enum input_role role; /* INPUT_DATA for any node but an input */
 
     struct node **counts; /* by axis, while a frontend builds the graph; usually NULL. See counts.h. */
+    const struct extent *const *extents; /* likewise, for axes with a range of sizes. See extents/shapes.h. */
 
     /* Decisions of the passes. */
     enum precision math;               /* how a contraction multiplies; PRECISION_AUTO until it is decided */
@@ -106,6 +110,17 @@ enum graph_mode {
 
 const char *graph_mode_name(enum graph_mode mode); /* "inference", ... */
 
+/* By axis: 0 where it is fixed, or else 1 + the formula that gives its size. */
+struct port_words {
+    uint32_t words[MAX_RANK];
+};
+
+struct graph_bucket {
+    struct bucket bucket;
+    const struct port_words *inputs, *outputs;
+    size_t n_outputs; /* of the model; a check may add others */
+};
+
 struct graph {
     enum graph_mode mode;
     struct arena arena; /* owns nodes, names, layers, source files and constant data */
@@ -117,11 +132,14 @@ struct graph {
     /* While a frontend builds a branch that is chosen at run time: the bool[] that says whether it is taken.
      */
     struct node *taken;
-    bool is_counting;               /* counts.c is adding nodes */
-    struct graph *recipes;          /* NULL unless weights are replaceable; see recipe.h */
-    bool has_random_weights;        /* the model declares weights, and no checkpoint gave them */
-    char error[512];                /* why the first builder call failed; empty otherwise */
-    struct location error_location; /* of the layer that was being built then */
+    bool is_counting;                  /* counts.c is adding nodes */
+    bool is_masking;                   /* extents/finish.c has begun */
+    struct extent_table *extents;      /* NULL until a frontend makes an extent */
+    const struct graph_bucket *bucket; /* NULL for fixed shapes. Otherwise the last input is SIZES_INPUT. */
+    struct graph *recipes;             /* NULL unless weights are replaceable; see recipe.h */
+    bool has_random_weights;           /* the model declares weights, and no checkpoint gave them */
+    char error[512];                   /* why the first builder call failed; empty otherwise */
+    struct location error_location;    /* of the layer that was being built then */
 };
 
 #define FOR_NODES(each, graph)                                                                               \
@@ -141,6 +159,8 @@ struct graph *graph_clone(const struct graph *graph);
  * operand gives NULL too, so a chain of calls needs one check. ir/build.h has the convenient forms. */
 struct node *graph_add(struct graph *graph, enum op op, struct node *const *inputs, int n_inputs,
                        const union attributes *attributes, const struct type *given);
+/* Appends a node of the current layer, with the model's operation, operands, attributes, type and extents. */
+struct node *graph_append(struct graph *graph, const struct node *model);
 /* Records a builder's error unless there is one already. Returns NULL. */
 struct node *graph_fail(struct graph *graph, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void graph_add_output(struct graph *graph, const char *name, struct node *node);
@@ -153,6 +173,12 @@ void graph_count_users(struct graph *graph);
 /* Drops the nodes that no output needs, except inputs and listed or updated states, and renumbers. Returns
  * whether there were any. */
 bool graph_remove_dead(struct graph *graph);
+
+/* NULL without a bucket. */
+static inline struct node *graph_sizes_input(const struct graph *graph)
+{
+    return graph->bucket ? graph->inputs.items[graph->inputs.count - 1] : NULL;
+}
 
 /* Whether it holds a backward pass. */
 static inline bool graph_has_gradients(const struct graph *graph)

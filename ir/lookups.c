@@ -1,5 +1,7 @@
 #include "ir/lookups.h"
 
+#include "ir/extents/shapes.h"
+
 struct node *build_scatter_reduce(struct graph *graph, struct node *updates, struct node *indices,
                                   int64_t rows, enum scatter_reduction reduction)
 {
@@ -13,13 +15,16 @@ struct node *build_scattered_elements(struct graph *graph, struct node *table, s
 {
     if (!table || !(indices = build_cast(graph, indices, DTYPE_I64)))
         return NULL;
-    int64_t outer = table->type.dims[0], rows = table->type.dims[1], inner = table->type.dims[2];
-    struct node *inside =
-        build_with_scalar(graph, OP_MINIMUM, build_unary(graph, OP_RELU, indices), (double)rows - 1);
-    struct node *places = build_iota(graph, &(struct type){DTYPE_I64, 3, {outer, 1, 1}}, 0);
-    places = build_binary(graph, OP_ADD, build_with_scalar(graph, OP_MUL, places, (double)rows), inside);
-    places = build_binary(graph, OP_ADD, build_with_scalar(graph, OP_MUL, places, (double)inner),
-                          build_iota(graph, &(struct type){DTYPE_I64, 3, {1, 1, inner}}, 2));
+    struct node *last =
+        build_extent(graph, extent_with(graph, FORMULA_ADD, extent_of(graph, table, 1), -1), DTYPE_I64);
+    struct node *inside = build_binary(graph, OP_MINIMUM, build_unary(graph, OP_RELU, indices), last);
+    struct node *places = build_positions_in(graph, table, 0);
+    for (int axis = 1; axis < 3; axis++) {
+        places = build_binary(graph, OP_MUL, places,
+                              build_extent(graph, extent_of(graph, table, axis), DTYPE_I64));
+        places =
+            build_binary(graph, OP_ADD, places, axis == 1 ? inside : build_positions_in(graph, table, 2));
+    }
     struct node *elements = build_gather(graph, build_reshape(graph, table, 1, (int64_t[]){-1}), places, 0);
     return build_where(graph, build_binary(graph, OP_EQUAL, inside, indices), elements,
                        build_scalar(graph, table->type.dtype, 0));

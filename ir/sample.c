@@ -109,7 +109,9 @@ static bool is_read_as_number(const struct graph *graph, const struct node *inpu
     char *kinds = allocate(graph->nodes.count, 1);
     bool found = false;
     FOR_NODES (node, graph) {
-        char kind = (char)(node == input ? NUMBER : node->op == OP_INPUT ? OTHER : CONSTANT);
+        char kind = (char)(node == input                                              ? NUMBER
+                           : node->op == OP_INPUT && node != graph_sizes_input(graph) ? OTHER
+                                                                                      : CONSTANT);
         bool consumes = node->op == OP_SIN || node->op == OP_COS || node_class(node) == CLASS_CONTRACTION;
         for (int i = 0; i < node->n_inputs; i++) {
             kind = (char)MAX(kind, kinds[node->inputs[i]->id]);
@@ -216,6 +218,8 @@ bool sample_input(const struct graph *graph, const struct node *input, uint64_t 
 
 int64_t sample_rounds(const struct graph *graph, const struct node *input)
 {
+    if (input == graph_sizes_input(graph))
+        return 1;
     struct bounds bounds = input_bounds(graph, input);
     return bounds.known ? divide_up(bounds.most - bounds.least + 1, MAX(type_count(&input->type), 1)) : 1;
 }
@@ -223,5 +227,14 @@ int64_t sample_rounds(const struct graph *graph, const struct node *input)
 bool sample_input_round(const struct graph *graph, const struct node *input, uint64_t seed, int64_t round,
                         struct tensor *sample, struct diag *diag)
 {
-    return sample_within(&input->type, input->name, seed, input_bounds(graph, input), round, sample, diag);
+    if (input != graph_sizes_input(graph))
+        return sample_within(&input->type, input->name, seed, input_bounds(graph, input), round, sample,
+                             diag);
+    const struct bucket *bucket = &graph->bucket->bucket;
+    int64_t sizes[MOST_RANGES];
+    if (!tensor_allocate(sample, &input->type, diag))
+        return false;
+    bucket_largest_sizes(bucket, sizes);
+    bucket_evaluate(bucket, sizes, bucket->n_formulas, sample->data);
+    return true;
 }

@@ -1,7 +1,7 @@
 # What `meson install` adds to mpc, libmpcrt and mpc.h.
 import('pkgconfig').generate(name: 'mpcrt', description: 'Runs plans that mpc compiled, on NVIDIA GPUs',
   libraries: ['-L' + '${prefix}' / get_option('libdir'), '-lmpcrt'], subdirs: 'mpcrt',
-  libraries_private: ['-L' + cuda_libraries[0], '-L' + cuda_libraries[1], '-lcudart_static', '-Wl,-Bdynamic', '-ldl', '-lrt', '-lpthread'],
+  libraries_private: ['-L' + cuda_libraries[0], '-L' + cuda_libraries[1], '-lcudart_static', '-Wl,-Bdynamic', '-ldl', '-lm', '-lrt', '-lpthread'],
   variables: ['mpc=' + '${prefix}' / get_option('bindir') / 'mpc'])
 
 custom_target('static', input: runtime_static, output: 'libmpcrt.a',

@@ -42,12 +42,13 @@ runtime_sources = runtime_api + files(
   'plan/query.c',
   'plan/reader.c',
   'plan/shapes.c',
+  'plan/sizes.c',
   'plan/state.c',
   'plan/step_kind.c',
   'plan/targets.c',
   'plan/verify.c',
 )
-runtime_needs = [cuda, threads, libdl, xxhash.partial_dependency(compile_args: true, includes: true)]
+runtime_needs = [cuda, threads, libdl, libm, xxhash.partial_dependency(compile_args: true, includes: true)]
 runtime_static = static_library('runtime', runtime_sources, include_directories: root, dependencies: runtime_needs,
   pic: true, gnu_symbol_visibility: 'hidden', c_args: '-ffunction-sections')
 runtime = declare_dependency(include_directories: root, dependencies: runtime_needs, link_with: runtime_static)

@@ -3,6 +3,7 @@
 #include "compiler/analysis/report/locate.h"
 #include "compiler/analysis/report/print.h"
 #include "compiler/cli/commands.h"
+#include "compiler/cli/sizes.h"
 #include "runtime/plan/query.h"
 
 enum { HELD_BYTES = 256 << 20 };
@@ -181,9 +182,14 @@ bool command_check(struct session *session)
     printf("%s, %s in %s on %s, against %s\n", session->plan->model,
            session->plan->eager ? "eager" : "compiled", session->plan->precision, session_device(session),
            from_files ? "the expected files" : "the float64 reference");
+    struct ports whole = session->outputs;
+    if (session_has_ranges(session)) /* whose further runs have all of the padding */
+        session->outputs.values =
+            arena_copy(&session->arena, whole.values, whole.count * sizeof *whole.values);
     session_cut_rows(session, &expected);
     session_cut_rows(session, &session->outputs);
     const char *failed = compare_outputs(session, &expected);
+    session->outputs = whole;
     if (!failed && !from_files && session->outputs.count && !check_other_inputs(session, &failed))
         return false;
     if (!failed)

@@ -3,6 +3,7 @@
  * smaller floats. The reference is slow, so their number follows from a budget of work. */
 #include "base/random.h"
 #include "compiler/cli/check.h"
+#include "compiler/cli/sizes.h"
 #include "ir/reference/evaluate.h"
 #include "ir/sample.h"
 #include "passes/rewrite.h"
@@ -94,7 +95,8 @@ static bool vary_input(struct checker *checker, const struct variation *variatio
         take_rows(input, file, run);
     } else if (variation->kind == SCALED && can_be_scaled(input)) {
         derive_floats(input, sample, variation->scale, 0);
-    } else if (variation->kind != OTHER_SEEDS) {
+    } else if (variation->kind != OTHER_SEEDS ||
+               session->graph->inputs.items[index] == graph_sizes_input(session->graph)) {
         tensor_copy(input, sample);
     } else if (file->data && dtype_is_float(input->type.dtype)) {
         derive_floats(input, sample, 1, random_bits(seed, (uint64_t)run) | 1);
@@ -195,6 +197,7 @@ static bool try_run(struct checker *checker, const struct variation *variation, 
     for (size_t i = 0; i < session->inputs.count; i++)
         if (!vary_input(checker, variation, run, i))
             return false;
+    session_pad_inputs(session);
     if (!evaluate_graph(session->graph, session->inputs.values, checker->expected, NULL, NULL,
                         session->diag)) {
         if (variation->kind == OTHER_ROWS) /* the user's own */
@@ -203,6 +206,7 @@ static bool try_run(struct checker *checker, const struct variation *variation, 
         outcome->excuse = outcome->n_runs ? NULL : "the reference refuses them";
         return true;
     }
+    session_clear_padding(session, checker->expected);
     bool ran = run_plan(session);
     outcome->n_runs++;
     outcome->excuse = NULL;
@@ -268,7 +272,8 @@ static int list_variations(const struct checker *checker, struct variation *vari
                           sample_rounds(session->graph, session->graph->inputs.items[i]));
     }
     int count = 0;
-    if (n_batches > 1 && !session_is_one_of_several(session)) /* whose files fit only one of the shapes */
+    if (n_batches > 1 && !session_is_one_of_several(session) &&
+        !session_has_ranges(session)) /* whose files fit only one of the shapes */
         variations[count++] = (struct variation){OTHER_ROWS, "the sample's other rows", n_batches - 1};
     if (n_seeds)
         variations[count++] = (struct variation){OTHER_SEEDS, "other seeds", n_seeds};

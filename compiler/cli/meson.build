@@ -18,6 +18,7 @@ cli_sources = files(
   'run.c',
   'session.c',
   'shapes.c',
+  'sizes.c',
   'targets.c',
   'train/batches.c',
   'train/checkpoint.c',

@@ -72,7 +72,7 @@ struct options {
     setting_list settings, inputs, expected;
     enum precision precision;
     struct optional_tune tune;
-    struct optional_count seed, kernel;
+    struct optional_count seed, kernel, buckets;
     struct optional_real tolerance;
     struct pass_set disabled, dumped, chosen;
     bool eager, reference, no_eager, json, brief, help, version;

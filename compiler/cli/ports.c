@@ -162,12 +162,13 @@ static bool finish_transfer(const struct transfer *transfer, enum port_reading r
 
 static struct tensor *find_port(const struct ports *ports, const char *name, struct diag *diag)
 {
-    for (size_t i = 0; i < ports->count; i++)
+    size_t count = ports->count - (ports->count && !strcmp(ports->names[ports->count - 1], SIZES_INPUT));
+    for (size_t i = 0; i < count; i++)
         if (!strcmp(ports->names[i], name))
             return &ports->values[i];
     struct suggestion suggestion = {.word = name};
     struct text known = {0};
-    for (size_t i = 0; i < ports->count; i++) {
+    for (size_t i = 0; i < count; i++) {
         suggestion_offer(&suggestion, ports->names[i]);
         text_format(&known, "%s'%s' %s", i ? ", " : "", ports->names[i],
                     type_name(&ports->values[i].type).text);

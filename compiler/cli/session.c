@@ -4,9 +4,11 @@
 #include "base/timeline.h"
 #include "compiler/analysis/report/print.h"
 #include "compiler/cli/calibration.h"
+#include "compiler/cli/sizes.h"
 #include "compiler/driver.h"
 #include "frontend/files/npy.h"
 #include "ir/reference/evaluate.h"
+#include "runtime/plan/sizes.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +17,7 @@ struct model_options session_model_options(const struct options *options)
 {
     return (struct model_options){.settings = options->settings.items,
                                   .n_settings = options->settings.count,
+                                  .buckets = MIN(options->buckets.value, MAX_SHAPES),
                                   .weights_path = options->weights,
                                   .seed = options->seed.value,
                                   .fresh = options->fresh.items,
@@ -115,6 +118,18 @@ static bool read_inputs(struct session *session, enum port_reading reading)
     return true;
 }
 
+/* A range may start at 0, and then an input is all padding. False if there is no such input. */
+static bool take_empty(struct session *session, const char *name)
+{
+    for (size_t i = 0; i < session->inputs.count; i++)
+        if (!strcmp(session->inputs.names[i], name)) {
+            session->inputs.values[i].data =
+                arena_allocate(&session->arena, 1, type_bytes(&session->inputs.values[i].type));
+            return true;
+        }
+    return false;
+}
+
 /* An evaluation lacks the inputs that only the loss takes. */
 static bool tile_inputs(struct session *session)
 {
@@ -123,12 +138,15 @@ static bool tile_inputs(struct session *session)
         bool is_taken = !session->options->evaluate;
         for (size_t k = 0; k < session->inputs.count; k++)
             is_taken |= !strcmp(session->inputs.names[k], files->items[i].name);
+        is_taken &= !session_has_ranges(session) || type_count(&session->shapes->inputs[i].type) ||
+                    !take_empty(session, files->items[i].name);
         const struct setting *setting = settling(session, files->items[i].name);
         if (setting ? !check_settled(session, files->items[i], setting)
                     : is_taken && !ports_tile(&session->inputs, files->items[i], &session->shapes->inputs[i],
                                               &session->arena, session->diag))
             return false;
     }
+    session_pad_inputs(session);
     return true;
 }
 
@@ -142,8 +160,11 @@ bool session_open(struct session *session)
         return false;
     timeline_mark("read");
     session->open_seconds += seconds_now() - start;
-    if (session_is_one_of_several(session) && options->command != COMMAND_TRAIN)
+    session_set_sizes(session);
+    if ((session_is_one_of_several(session) || session_has_ranges(session)) &&
+        options->command != COMMAND_TRAIN)
         return tile_inputs(session);
+    session_cut_inputs(session);
     if (options->command == COMMAND_TRAIN) /* which reads its inputs a batch at a time */
         return session_is_training(session) ||
                diag_error(session->diag, "%s: is not a training step; compile its model with --train",
@@ -294,7 +315,8 @@ bool session_start(struct session *session)
 {
     uint32_t program = (uint32_t)(session_program(session) - session->plan->programs);
     session->executor = executor_create(session->plan, program, session->target.host, session->diag);
-    return session->executor != NULL;
+    return session->executor && (!session_has_ranges(session) ||
+                                 executor_set_sizes(session->executor, session->fit.sizes, session->diag));
 }
 
 bool session_set_inputs(struct session *session)
@@ -305,7 +327,8 @@ bool session_set_inputs(struct session *session)
               ? ports_seed(inputs, session->graph, seed, &session->arena, session->diag)
               : ports_seed_for_plan(inputs, session_program(session), seed, &session->arena, session->diag)))
         return false;
-    for (uint32_t i = 0; i < inputs->count; i++)
+    session_pad_inputs(session);
+    for (uint32_t i = (uint32_t)inputs->count; i-- > 0;) /* the sizes first */
         if (!executor_set_input(session->executor, i, &inputs->values[i], session->diag))
             return false;
     return true;
@@ -361,10 +384,10 @@ bool session_reference(struct session *session, struct ports *outputs)
 
 void session_cut_rows(const struct session *session, struct ports *outputs)
 {
-    for (size_t i = 0; session->fit.rows && i < outputs->count; i++) {
+    for (size_t i = 0; (session->fit.rows || session_has_ranges(session)) && i < outputs->count; i++) {
         const struct plan_program *program = &session->shapes->plan->programs[session->fit.program];
-        outputs->values[i].type.dims[0] =
-            plan_cut_rows(program, &program->outputs[i], session->fit.rows).dims[0];
+        memcpy(outputs->values[i].type.dims, session_live_type(session, &program->outputs[i]).dims,
+               sizeof outputs->values[i].type.dims);
     }
 }
 
@@ -375,8 +398,10 @@ void session_print_json(struct session *session, json_t *object)
         return;
     }
     json_t *shapes = json_object();
-    for (size_t i = 0; i < session->inputs.count; i++) {
-        const struct type *type = &session->inputs.values[i].type;
+    const struct plan_program *program = &session->shapes->plan->programs[session->fit.program];
+    for (size_t i = 0; i < plan_count_inputs(program); i++) {
+        struct type live = session_live_type(session, &program->inputs[i]);
+        const struct type *type = session_has_ranges(session) ? &live : &session->inputs.values[i].type;
         json_t *dims = json_array();
         for (int axis = 0; axis < type->rank; axis++)
             json_array_append_new(dims, json_integer(type->dims[axis]));

@@ -10,6 +10,7 @@
 #include "runtime/plan/entries.h"
 #include "runtime/plan/query.h"
 #include "runtime/plan/reader.h"
+#include "runtime/plan/sizes.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -66,8 +67,8 @@ static bool read_outline(struct shapes *shapes)
     struct model_options model = session_model_options(options);
     if (!outline_model(options->path, &model, &shapes->outline, shapes->diag))
         return false;
-    if (shapes->outline.shapes && options->gradients.count)
-        return diag_error(shapes->diag, "--gradients takes one shape");
+    if (shapes->outline.plan.n_programs > 1 && options->gradients.count)
+        return diag_error(shapes->diag, "--gradients takes one shape, or one bucket");
     shapes->plan = shapes->outline.shapes ? &shapes->outline.plan : NULL;
     shapes->count = shapes->plan ? shapes->plan->n_programs : 1;
     shapes->joint.outline = &shapes->outline;
@@ -93,7 +94,7 @@ static struct plan_shape *given_shapes(struct shapes *shapes)
     const struct plan_program *program = shapes->plan->programs;
     struct plan_shape *given = arena_allocate(&shapes->arena, program->n_inputs, sizeof *given);
     for (size_t i = 0; i < options->inputs.count; i++)
-        for (uint32_t k = 0; k < program->n_inputs; k++)
+        for (uint32_t k = 0; k < plan_count_inputs(program); k++)
             if (!strcmp(program->inputs[k].name, options->inputs.items[i].name)) {
                 given[k] = (struct plan_shape){true, shapes->inputs[i].type.rank};
                 memcpy(given[k].dims, shapes->inputs[i].type.dims, sizeof given[k].dims);
@@ -101,14 +102,20 @@ static struct plan_shape *given_shapes(struct shapes *shapes)
     return given;
 }
 
-static void print_heading(const struct shapes *shapes, uint32_t index, bool is_first)
+static void print_heading(const struct shapes *shapes, const struct plan_fit *fit, bool is_first)
 {
-    const struct plan_program *program = &shapes->plan->programs[index];
-    printf("%sshape %u of %u:", is_first ? "" : "\n", index + 1, shapes->count);
-    for (uint32_t i = 0; i < program->n_inputs; i++) {
-        struct type type = plan_tensor_type(&program->inputs[i]);
-        printf("%s %s %s", i ? "," : "", program->inputs[i].name, type_name(&type).text);
+    const struct plan_program *program = &shapes->plan->programs[fit->program];
+    int32_t words[MOST_FORMULAS];
+    bucket_evaluate(&program->bucket, fit->sizes, program->bucket.n_formulas, words);
+    printf("%sshape %u of %u:", is_first ? "" : "\n", fit->program + 1, shapes->count);
+    for (uint32_t i = 0; i < plan_count_inputs(program); i++) {
+        struct plan_tensor live = plan_live_tensor(&program->inputs[i], words);
+        struct type type = plan_tensor_type(&live);
+        printf("%s %s %s", i ? "," : "", live.name, type_name(&type).text);
     }
+    for (uint32_t i = 0; i < program->bucket.n_ranges; i++)
+        printf("%s %s=%" PRId64 "..%" PRId64, i ? "" : ", in the bucket", program->bucket.ranges[i].name,
+               program->bucket.ranges[i].least, program->bucket.ranges[i].most);
     putchar('\n');
 }
 
@@ -143,6 +150,15 @@ static void print_results(json_t *results)
     print_json(first);
 }
 
+/* A bucket's largest sizes have no padding, so a check of those would not test its masks. */
+static void move_inside(const struct bucket *bucket, int64_t *sizes)
+{
+    for (uint32_t i = 0; i < bucket->n_ranges; i++) {
+        const struct size_range *range = &bucket->ranges[i];
+        sizes[i] = range->least + (range->most - range->least) / range->step * 2 / 3 * range->step;
+    }
+}
+
 static bool run_fitting(struct shapes *shapes)
 {
     const struct options *options = shapes->options;
@@ -158,8 +174,10 @@ static bool run_fitting(struct shapes *shapes)
     shapes->results = json_array();
     bool done = true;
     for (uint32_t i = 0; done && i < n_fits; i++) {
+        if (options->command == COMMAND_CHECK && !options->inputs.count)
+            move_inside(&shapes->plan->programs[fits[i].program].bucket, fits[i].sizes);
         if (headed)
-            print_heading(shapes, fits[i].program, i == 0);
+            print_heading(shapes, &fits[i], i == 0);
         done = run_session(shapes, fits[i]);
     }
     if (done && json_array_size(shapes->results))
@@ -173,7 +191,7 @@ static bool compile_each(struct shapes *shapes)
 {
     bool done = true;
     for (uint32_t i = 0; done && i < shapes->count; i++)
-        done = run_session(shapes, (struct plan_fit){driver_shape_order(&shapes->outline, i)});
+        done = run_session(shapes, plan_whole_fit(shapes->plan, driver_shape_order(&shapes->outline, i)));
     return done;
 }
 
@@ -200,12 +218,55 @@ static bool train_largest(struct shapes *shapes)
     return run_session(shapes, (struct plan_fit){best ? (uint32_t)(best - programs) : 0});
 }
 
+/* A MODEL is trained at one shape, so it is compiled for just that. */
+static void fix_sizes(struct shapes *shapes, const struct plan_fit *fit)
+{
+    const struct bucket *bucket = &shapes->plan->programs[fit->program].bucket;
+    struct setting *settings = shapes->outline.shapes[fit->program].settings;
+    struct size_range range;
+    for (size_t i = 0; i < shapes->options->settings.count; i++)
+        for (uint32_t k = 0; k < bucket->n_ranges; k++)
+            if (setting_to_range(&settings[i], &range) && !strcmp(range.name, bucket->ranges[k].name))
+                settings[i].value = arena_format(&shapes->arena, "%" PRId64, fit->sizes[k]);
+    shapes->outline.plan.programs[fit->program].bucket = (struct bucket){0};
+}
+
+/* With ranges, the files show all of the sizes but the batch, which is the largest. */
+static bool train_within_ranges(struct shapes *shapes)
+{
+    struct plan_shape *given = given_shapes(shapes);
+    const struct plan_program *programs = shapes->plan->programs, *best = NULL;
+    struct plan_fit fit = {0}, chosen = {0};
+    for (; fit.program < shapes->count; fit.program++) {
+        const struct plan_program *program = &programs[fit.program];
+        for (uint32_t i = 0; i < program->n_inputs; i++)
+            given[i].dims[0] = program->inputs[i].dims[0];
+        if (plan_find_sizes(program, given, fit.sizes) &&
+            (!best || plan_input_bytes(program) > plan_input_bytes(best))) {
+            best = program;
+            chosen = fit;
+        }
+    }
+    struct failure failure;
+    if (!best && !plan_refuse_shapes(shapes->plan, given_shapes(shapes), 0, &failure))
+        return diag_error(shapes->diag, "%s: %s", shapes->options->path, failure.message);
+    if (shapes->outline.shapes)
+        fix_sizes(shapes, &chosen);
+    return run_session(shapes, chosen);
+}
+
+static bool has_ranges(const struct shapes *shapes)
+{
+    return shapes->plan && shapes->plan->programs->bucket.n_ranges;
+}
+
 static bool run_several(struct shapes *shapes)
 {
     enum command_id command = shapes->options->command;
-    return read_inputs(shapes) && (command == COMMAND_COMPILE ? compile_each(shapes)
-                                   : command == COMMAND_TRAIN ? train_largest(shapes)
-                                                              : run_fitting(shapes));
+    return read_inputs(shapes) &&
+           (command == COMMAND_COMPILE ? compile_each(shapes)
+            : command == COMMAND_TRAIN ? (has_ranges(shapes) ? train_within_ranges : train_largest)(shapes)
+                                       : run_fitting(shapes));
 }
 
 bool shapes_run_command(const struct options *options, struct target_set *targets, struct diag *diag)
@@ -216,7 +277,8 @@ bool shapes_run_command(const struct options *options, struct target_set *target
                             .targets = targets,
                             .n_opened = targets && targets->plans.count};
     bool done = (options->is_model ? read_outline(&shapes) : read_plan(&shapes)) &&
-                (shapes.count == 1 ? run_session(&shapes, (struct plan_fit){0}) : run_several(&shapes));
+                (shapes.count == 1 && !has_ranges(&shapes) ? run_session(&shapes, (struct plan_fit){0})
+                                                           : run_several(&shapes));
     joint_compilation_release(&shapes.joint);
     outline_release(&shapes.outline);
     text_release(&shapes.files);

@@ -4,6 +4,7 @@
 #include "compiler/autotune/gpu_lock.h"
 #include "compiler/execute/host/functions.h"
 #include "runtime/plan/query.h"
+#include "runtime/plan/sizes.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +17,7 @@ struct executor {
     struct device_context *context;
     bool uses_graph;
     struct failure failure;
+    int32_t words[MOST_FORMULAS]; /* the value of SIZES_INPUT */
 };
 
 /* Passes on the result of a call to the device. */
@@ -54,7 +56,8 @@ struct executor *executor_create(const struct plan *plan, uint32_t program, bool
     executor->plan = plan;
     executor->program = &plan->programs[program];
     executor->device = on_host ? &host_device : &cuda_device;
-    if (open_device(executor, diag))
+    if (open_device(executor, diag) &&
+        executor_set_sizes(executor, plan_whole_fit(plan, program).sizes, diag))
         return executor;
     executor_destroy(executor);
     return NULL;
@@ -126,18 +129,65 @@ static bool transfer(struct executor *executor, struct port port, const struct t
     return copied;
 }
 
+/* The live entries of a tensor that may also have its padding. */
+static struct tensor live_part(const struct plan_tensor *whole, const struct plan_tensor *live,
+                               const struct tensor *value)
+{
+    struct tensor part = *value;
+    struct type capacity = plan_tensor_type(whole);
+    if (type_same_shape(&value->type, &capacity))
+        memcpy(part.type.dims, live->dims, (size_t)live->rank * sizeof *live->dims);
+    return part;
+}
+
+/* The guard may scan the whole of an input, so the rest repeats the live entries. */
+static bool repeat_input(struct executor *executor, const struct plan_tensor *whole, uint64_t size,
+                         struct diag *diag)
+{
+    const void *first = executor->device->address(executor->context, SPACE_IO, whole->offset);
+    bool copied = true;
+    for (uint64_t done = size, end = plan_tensor_size(whole); copied && whole->low > 0 && done && done < end;
+         done *= 2)
+        copied = executor->device->write(executor->context, SPACE_IO, whole->offset + done, first,
+                                         MIN(done, end - done), &executor->failure);
+    return device_result(executor, copied, diag);
+}
+
 bool executor_set_input(struct executor *executor, uint32_t index, const struct tensor *value,
                         struct diag *diag)
 {
-    return transfer(executor, (struct port){"input", &executor->program->inputs[index], NULL, true}, value,
-                    diag);
+    const struct plan_tensor *whole = &executor->program->inputs[index];
+    struct plan_tensor live = plan_live_tensor(whole, executor->words);
+    struct tensor part = live_part(whole, &live, value);
+    if (!transfer(executor, (struct port){"input", &live, NULL, true}, &part, diag))
+        return false;
+    if (whole->holds_sizes) {
+        struct type type = plan_tensor_type(whole);
+        struct tensor words = tensor_wrap(&type, executor->words);
+        tensor_copy(&words, value);
+    }
+    return repeat_input(executor, whole, plan_tensor_size(&live), diag);
+}
+
+bool executor_set_sizes(struct executor *executor, const int64_t *sizes, struct diag *diag)
+{
+    const struct plan_program *program = executor->program;
+    int32_t words[MOST_FORMULAS] = {0};
+    struct tensor value = tensor_wrap(&(struct type){DTYPE_I32, 1, {program->bucket.n_formulas}}, words);
+    bucket_evaluate(&program->bucket, sizes, program->bucket.n_formulas, words);
+    return plan_count_inputs(program) == program->n_inputs ||
+           executor_set_input(executor, program->n_inputs - 1, &value, diag);
 }
 
 bool executor_get_output(struct executor *executor, uint32_t index, const struct tensor *value,
                          struct diag *diag)
 {
-    return transfer(executor, (struct port){"output", &executor->program->outputs[index], NULL, false}, value,
-                    diag);
+    const struct plan_tensor *whole = &executor->program->outputs[index];
+    struct plan_tensor live = plan_live_tensor(whole, executor->words);
+    struct tensor part = live_part(whole, &live, value);
+    if (type_count(&part.type) < type_count(&value->type))
+        tensor_fill(value, 0);
+    return transfer(executor, (struct port){"output", &live, NULL, false}, &part, diag);
 }
 
 bool executor_set_state(struct executor *executor, const struct plan_state *state, const struct tensor *value,

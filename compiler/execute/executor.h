@@ -13,11 +13,16 @@ void executor_destroy(struct executor *executor);
 
 struct type plan_tensor_type(const struct plan_tensor *tensor);
 
-/* The tensor has the declared shape, and is converted from or to the declared element type. */
+/* The tensor has the declared shape, and is converted from or to the declared element type. With a bucket,
+ * only its live entries are copied, and an output's others become zeros; it may also have just those. The
+ * sizes are the largest until they are set. */
 bool executor_set_input(struct executor *executor, uint32_t index, const struct tensor *value,
                         struct diag *diag);
 bool executor_get_output(struct executor *executor, uint32_t index, const struct tensor *value,
                          struct diag *diag);
+
+/* Sets SIZES_INPUT, if there is one, from a size for each range. */
+bool executor_set_sizes(struct executor *executor, const int64_t *sizes, struct diag *diag);
 
 /* `state` is one of the plan's, and the tensor is as for an input or output. */
 bool executor_set_state(struct executor *executor, const struct plan_state *state, const struct tensor *value,

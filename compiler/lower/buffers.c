@@ -2,6 +2,7 @@
 #include "base/bulk.h"
 #include "compiler/lower/lowering.h"
 
+#include "compiler/lower/bucket.h"
 #include "ir/quantize.h"
 #include "ir/recipe.h"
 
@@ -117,6 +118,7 @@ void place_inputs_and_outputs(struct lowering *lowering)
     for (uint32_t i = 0; i < program->n_outputs; i++)
         program->outputs[i] =
             place_tensor(lowering, graph->outputs.items[i].name, graph->outputs.items[i].node);
+    program_take_bucket(program, graph, arena);
 }
 
 struct plan_operand operand_of(const struct lowering *lowering, const struct access *access)

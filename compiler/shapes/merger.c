@@ -26,6 +26,8 @@ static struct plan_program copy_program(struct arena *arena, const struct plan_p
 {
     struct plan_program program = *original;
     program.entry = copy_string(arena, original->entry);
+    program.bucket.ranges = COPY_ARRAY(arena, original->bucket.ranges, program.bucket.n_ranges);
+    program.bucket.formulas = COPY_ARRAY(arena, original->bucket.formulas, program.bucket.n_formulas);
     program.inputs = copy_tensors(arena, original->inputs, program.n_inputs);
     program.outputs = copy_tensors(arena, original->outputs, program.n_outputs);
     program.checks = (const char **)COPY_ARRAY(arena, original->checks, program.n_checks);

@@ -1,16 +1,26 @@
 #include "compiler/shapes/outline.h"
 
-#include "compiler/shapes/smaller_batches.h"
+#include "compiler/lower/bucket.h"
+#include "compiler/shapes/buckets.h"
+#include "runtime/plan/sizes.h"
 
+#include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
-/* Only whole numbers make a list. Any other comma belongs to the value, as in `depths=[2,2]`. */
+/* Whether the text is ranges, or a list of ranges and whole numbers. */
+static bool mentions_range(const char *text)
+{
+    return !text[strspn(text, "0123456789, .:")] && strstr(text, "..") && strspn(text, "0123456789");
+}
+
+/* Only whole numbers and ranges make a list. Any other comma belongs to the value, as in `depths=[2,2]`. */
 static size_t count_values(const char *text)
 {
     size_t count = 1;
     for (const char *comma = text; (comma = strchr(comma, ',')); comma++)
         count++;
-    return text[strspn(text, "0123456789, ")] ? 1 : count;
+    return text[strspn(text, "0123456789, ")] && !mentions_range(text) ? 1 : count;
 }
 
 static const char *value_at(const char *text, size_t index, struct arena *arena)
@@ -19,6 +29,39 @@ static const char *value_at(const char *text, size_t index, struct arena *arena)
         text = strchr(text, ',') + 1;
     text += strspn(text, " ");
     return arena_copy(arena, text, strcspn(text, ","));
+}
+
+/* A number among ranges is a range too, so that all of the programs have one. */
+static const char *range_at(const char *text, size_t index, struct arena *arena)
+{
+    const char *value = value_at(text, index, arena);
+    return mentions_range(text) && !strchr(value, '.') ? arena_format(arena, "%s..%s", value, value) : value;
+}
+
+static bool check_ranges(const struct setting *setting, struct arena *arena, struct diag *diag)
+{
+    struct size_range range = {.most = -1};
+    for (size_t i = 0; mentions_range(setting->value) && i < count_values(setting->value); i++) {
+        int64_t last = range.most;
+        if (!setting_to_range(&(struct setting){setting->name, range_at(setting->value, i, arena)}, &range))
+            return diag_error(diag, "--set %s=%s: a range is LEAST..MOST or LEAST..MOST:STEP, as in 1..512",
+                              setting->name, setting->value);
+        if (range.least <= last)
+            return diag_error(diag, "--set %s=%s: each range must start after the one before it has ended",
+                              setting->name, setting->value);
+    }
+    return true;
+}
+
+static const char *name_of(const struct model_options *lists, const struct setting *settings,
+                           struct arena *arena)
+{
+    const char *name = "";
+    for (size_t i = 0; i < lists->n_settings; i++)
+        if (count_values(lists->settings[i].value) > 1 || mentions_range(lists->settings[i].value))
+            name =
+                arena_format(arena, "%s%s%s=%s", name, *name ? " " : "", settings[i].name, settings[i].value);
+    return name;
 }
 
 /* The last list changes fastest. */
@@ -34,12 +77,11 @@ static bool expand(struct outliner *outliner, size_t index, struct shape *shape,
         size_t n_values = count_values(setting->value);
         if (n_values == 1)
             continue;
-        setting->value = value_at(setting->value, index % n_values, arena);
+        setting->value = range_at(setting->value, index % n_values, arena);
         if (!*setting->value)
             return diag_error(diag, "--set %s=%s: the list has an empty entry", setting->name,
                               lists[i].value);
-        shape->name = arena_format(arena, "%s=%s%s%s", setting->name, setting->value, *shape->name ? " " : "",
-                                   shape->name);
+
         index /= n_values;
     }
     return true;
@@ -69,6 +111,7 @@ static struct plan_program outline_program(const struct graph *graph, struct are
         const struct graph_output *output = &graph->outputs.items[i];
         program.outputs[i] = outline_tensor(output->name, output->dtype, &output->node->type, arena);
     }
+    program_take_bucket(&program, graph, arena);
     return program;
 }
 
@@ -83,7 +126,10 @@ static bool same_ports(const struct plan_program *a, const struct plan_program *
 static bool same_input_shapes(const struct plan_program *a, const struct plan_program *b)
 {
     bool same = true;
-    for (uint32_t i = 0; same && i < a->n_inputs; i++)
+    for (uint32_t i = 0; i < MIN(a->bucket.n_ranges, b->bucket.n_ranges); i++) /* which overlap, or not */
+        same &= a->bucket.ranges[i].least <= b->bucket.ranges[i].most &&
+                b->bucket.ranges[i].least <= a->bucket.ranges[i].most;
+    for (uint32_t i = 0; same && i < plan_count_inputs(a); i++)
         same = a->inputs[i].rank == b->inputs[i].rank &&
                !memcmp(a->inputs[i].dims, b->inputs[i].dims, sizeof a->inputs[i].dims);
     return same;
@@ -104,12 +150,15 @@ static bool check_against_earlier(const struct outliner *outliner, uint32_t inde
     return true;
 }
 
-static bool outline_shape(struct outliner *outliner, uint32_t index, struct diag *diag)
+static bool add_program(struct outliner *outliner, struct shape added, struct diag *diag)
 {
     struct outline *outline = outliner->outline;
+    if (outliner->entry.n_programs == MAX_SHAPES)
+        return diag_error(diag, "--set: the ranges give more than %d shapes, which is the limit", MAX_SHAPES);
+    uint32_t index = outliner->entry.n_programs++;
     struct shape *shape = &outliner->shapes[index];
-    if (!expand(outliner, index, shape, diag))
-        return false;
+    *shape = added;
+    shape->name = name_of(outliner->model, shape->settings, &outline->arena);
     struct diag quiet = {0};
     struct graph *graph = outliner_load(outliner, shape->settings, &quiet);
     if (!graph) {
@@ -120,11 +169,29 @@ static bool outline_shape(struct outliner *outliner, uint32_t index, struct diag
         return diag_take_error(diag, &quiet);
     }
     outliner->entry.programs[index] = outline_program(graph, &outline->arena);
-    if (outliner->first)
-        graph_destroy(graph);
-    else
-        outliner->first = graph;
+    outliner_release_graph(outliner, graph);
     return check_against_earlier(outliner, index, diag);
+}
+
+/* The `count` combinations of the lists share the buckets. */
+static bool outline_shape(struct outliner *outliner, size_t combination, size_t count, struct diag *diag)
+{
+    const struct model_options *model = outliner->model;
+    struct shape shape;
+    if (!expand(outliner, combination, &shape, diag))
+        return false;
+    if (!settings_have_ranges(shape.settings, model->n_settings))
+        return add_program(outliner, shape, diag);
+    bucket_list buckets = {0};
+    choose_buckets(outliner, shape.settings, (model->buckets ? model->buckets : USUAL_BUCKETS) / count,
+                   &buckets);
+    bool added = true;
+    for (size_t i = 0; added && i < buckets.count; i++) {
+        shape.settings = buckets.items[i];
+        added = add_program(outliner, shape, diag);
+    }
+    free((void *)buckets.items);
+    return added;
 }
 
 /* Padding would change a training step's loss and statistics, so a step takes only the shapes that are
@@ -133,16 +200,15 @@ static bool outline_entry(const char *path, const struct model_options *model, s
                           uint32_t count, struct diag *diag)
 {
     uint32_t first = outline->plan.n_programs;
-    outline->plan.n_programs += count;
-    struct outliner outliner = {path,
-                                model,
-                                outline,
-                                {.programs = outline->plan.programs + first, .n_programs = count},
-                                outline->shapes + first};
+
+    struct outliner outliner = {
+        path, model, outline, {.programs = outline->plan.programs + first}, outline->shapes + first};
     bool outlined = true;
     for (uint32_t i = 0; i < count && outlined; i++)
-        outlined = outline_shape(&outliner, i, diag);
-    if (outlined && count > 1 && (!model->train || model->evaluate))
+        outlined = outline_shape(&outliner, i, count, diag);
+    outline->plan.n_programs += outliner.entry.n_programs;
+    if (outlined && count > 1 && !outliner.entry.programs->bucket.n_ranges &&
+        (!model->train || model->evaluate))
         find_smaller_batches(&outliner);
     graph_destroy(outliner.first);
     return outlined;
@@ -152,11 +218,16 @@ bool outline_model(const char *path, const struct model_options *model, struct o
                    struct diag *diag)
 {
     size_t count = 1;
-    for (size_t i = 0; i < model->n_settings && count <= MAX_SHAPES; i++)
+    bool has_ranges = false;
+    for (size_t i = 0; i < model->n_settings && count <= MAX_SHAPES; i++) {
         count *= count_values(model->settings[i].value);
+        has_ranges |= mentions_range(model->settings[i].value);
+        if (count <= MAX_SHAPES && !check_ranges(&model->settings[i], &outline->arena, diag))
+            return false;
+    }
     if (count > MAX_SHAPES)
         return diag_error(diag, "--set: the lists give more than %d shapes, which is the limit", MAX_SHAPES);
-    size_t n_programs = model->evaluate ? 2 * count : count;
+    size_t n_programs = (model->evaluate ? 2 : 1) * (has_ranges ? MAX_SHAPES : count);
     if (n_programs == 1)
         return true;
     outline->plan.programs = arena_allocate(&outline->arena, n_programs, sizeof *outline->plan.programs);

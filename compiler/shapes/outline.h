@@ -1,6 +1,7 @@
 /* The outline of a plan with several programs. A model's settings may hold lists, as in `batch=1,8,32`, and
- * each combination of them is a shape. A training plan may have the entry `evaluate`, at the same shapes. The
- * model is read for each program, without its weights, to learn its inputs and outputs. */
+ * each combination of them is a shape. So is each bucket that its ranges are cut into. A training plan may
+ * have the entry `evaluate`, at the same shapes. The model is read for each program, without its weights, to
+ * learn its inputs and outputs. */
 #ifndef COMPILER_SHAPES_OUTLINE_H
 #define COMPILER_SHAPES_OUTLINE_H
 
@@ -17,7 +18,7 @@ struct shape {
 };
 
 struct outline {
-    struct shape *shapes; /* one for each program; NULL for a plan of one program */
+    struct shape *shapes; /* one for each program; NULL for a plan of one program without ranges */
     struct plan plan;     /* its programs have only an entry, inputs, outputs and rows */
     struct arena arena;
 };

@@ -20,7 +20,19 @@ struct graph *outliner_load(struct outliner *outliner, const struct setting *set
     model.weights_path = NULL;
     model.outline = true;
     model.decoded = &outliner->decoded;
-    return model_load(outliner->path, &model, diag);
+    model.cut = outliner->cut;
+    struct graph *graph = model_load(outliner->path, &model, diag);
+    if (!graph && !outliner->first) /* what was decoded has gone with the graph */
+        outliner->decoded = (struct decoded_file){0};
+    return graph;
+}
+
+void outliner_release_graph(struct outliner *outliner, struct graph *graph)
+{
+    if (outliner->first)
+        graph_destroy(graph);
+    else
+        outliner->first = graph;
 }
 
 /* The claim that one setting of one shape is a batch size. A model may do anything with that number, such as

@@ -6,6 +6,8 @@
 
 #define KIND(name) (1U << VALUE_##name)
 
+#define INTEGERS (KIND(INTEGER) | KIND(SIZE))
+
 struct parameter_type {
     const char *name, *description;
     unsigned kinds, item_kinds;
@@ -13,9 +15,9 @@ struct parameter_type {
 
 static const struct parameter_type parameter_types[] = {
     {"tensor", "a tensor", KIND(TENSOR)},
-    {"int", "an integer", KIND(INTEGER)},
-    {"ints", "an integer or a list of integers", KIND(INTEGER) | KIND(LIST), KIND(INTEGER)},
-    {"number", "a number", KIND(INTEGER) | KIND(REAL)},
+    {"int", "an integer", INTEGERS},
+    {"ints", "an integer or a list of integers", INTEGERS | KIND(LIST), INTEGERS},
+    {"number", "a number", INTEGERS | KIND(REAL) | KIND(REAL_SIZE)},
     {"bool", "true or false", KIND(BOOL)},
     {"string", "a string", KIND(STRING)},
     {"list", "a list", KIND(LIST), ~0U},

@@ -38,8 +38,8 @@ static struct value builtin_int(struct interpreter *in, const struct value *argu
 
 static struct value builtin_type(struct interpreter *in, const struct value *arguments)
 {
-    static const char *const names[] = {"",       "none", "bool",   "int",  "float",
-                                        "string", "list", "tensor", "block"};
+    static const char *const names[] = {"",     "none",   "bool",  "int", "float", "string",
+                                        "list", "tensor", "block", "int", "float"};
     (void)in;
     return value_string(names[arguments[0].kind]);
 }
@@ -77,8 +77,8 @@ const struct builtin value_builtins[] = {
 
 builtin_function *builtin_find(const char *name)
 {
-    const struct builtin *tables[] = {value_builtins,     leaf_builtins,      graph_builtins,
-                                      selection_builtins, recurrent_builtins, state_builtins};
+    const struct builtin *tables[] = {value_builtins,     leaf_builtins, graph_builtins, selection_builtins,
+                                      recurrent_builtins, size_builtins, state_builtins};
     for (size_t i = 0; i < COUNT_OF(tables); i++)
         for (const struct builtin *builtin = tables[i]; builtin->name; builtin++)
             if (!strcmp(name, builtin->name))

@@ -1,6 +1,6 @@
 /* Matching a call's arguments to a block's parameters, and running the block. */
 #include "base/suggest.h"
-#include "frontend/language/interpreter.h"
+#include "frontend/language/sizes.h"
 
 #include <string.h>
 
@@ -165,8 +165,9 @@ static struct value run_call(struct interpreter *in, struct call *call)
     in->context.first_binding = in->bindings.count;
     struct value result = ABSENT;
     if (bind_parameters(in, call))
-        result =
-            block->syntax->body ? run_body(in, block->syntax->body) : block->builtin(in, call->arguments);
+        result = block->syntax->body           ? run_body(in, block->syntax->body)
+                 : graph_has_ranges(in->graph) ? run_sized_builtin(in, block, call->arguments)
+                                               : block->builtin(in, call->arguments);
     unbind(in, in->context.first_binding);
     return result;
 }

@@ -1,7 +1,6 @@
 /* A model's interface: params, inputs and outputs. */
 #include "base/suggest.h"
-#include "frontend/language/interpreter.h"
-#include "ir/build.h"
+#include "frontend/language/sizes.h"
 
 #include <string.h>
 
@@ -28,7 +27,17 @@ static struct value apply_setting(struct interpreter *in, const struct setting *
         [VALUE_REAL] = "a number", [VALUE_LIST] = "a list, such as [1, 2]", [VALUE_BLOCK] = "a block"};
     if (usual.kind == VALUE_STRING)
         return value_string(setting->value);
-    struct value value = read_setting(in, setting->value);
+    struct size_range range;
+    usual.kind = usual.kind == VALUE_SIZE        ? VALUE_INTEGER
+                 : usual.kind == VALUE_REAL_SIZE ? VALUE_REAL
+                                                 : usual.kind;
+    struct value value =
+        setting_to_range(setting, &range)
+            ? value_of_extent(in, extent_of_range(in->graph, &range, in->options->cut), false)
+            : read_setting(in, setting->value);
+    if (value_is_size(value) &&
+        (usual.kind == VALUE_REAL || (usual.kind == VALUE_INTEGER && value.kind == VALUE_SIZE)))
+        return value_of_extent(in, value.extent, usual.kind == VALUE_REAL);
     if (usual.kind == VALUE_REAL && value.kind == VALUE_INTEGER)
         return value_real(value_number(value));
     if (value.kind == usual.kind || (value.kind && usual.kind == VALUE_NONE))
@@ -102,14 +111,16 @@ bool declare_input(struct interpreter *in, const struct syntax *input)
     struct value dtype = evaluate(in, input->value);
     struct value shape = dtype.kind ? evaluate_list(in, input->items) : ABSENT;
     struct type type;
+    struct sizes sizes;
     locate(in, input->value);
-    if (!shape.kind || !value_to_type(in, dtype, shape, &type))
+    if (!shape.kind || !value_to_sizes(in, shape, &sizes) ||
+        !value_to_type(in, dtype, holds_size(shape) ? capacities_of(in, &sizes) : shape, &type))
         return false;
     if (!type_count(&type))
         return reject(in, "the input '%s' is empty: %s", name, type_name(&type).text);
     locate(in, input);
     begin_layer(in, "input");
-    struct node *node = build_input(in->graph, arena_format(&in->graph->arena, "%s", name), &type);
+    struct node *node = build_sized_input(in->graph, name, type.dtype, &sizes);
     struct value value = built(in, node);
     assign(in, input->name, value);
     return value.kind;

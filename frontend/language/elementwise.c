@@ -1,6 +1,5 @@
 /* The elementwise ops as builtins. On plain numbers they are computed at once: sqrt(2) is a number. */
-#include "frontend/language/builtins.h"
-#include "ir/build.h"
+#include "frontend/language/sizes.h"
 
 #include <math.h>
 
@@ -14,6 +13,8 @@ static double (*const real_functions[OP_COUNT])(double) = {
 
 static struct value apply_to_number(struct interpreter *in, enum op op, struct value x)
 {
+    if (value_is_size(x) && real_functions[op])
+        return apply_to_size(in, op, x);
     if (!value_is_number(x) || !real_functions[op])
         return fail(in, "expected a tensor or a number, not %s", value_describe(in, x));
     bool rounds = op == OP_FLOOR || op == OP_CEIL || op == OP_ROUND;

@@ -1,4 +1,4 @@
-#include "frontend/language/interpreter.h"
+#include "frontend/language/sizes.h"
 
 #include <string.h>
 
@@ -58,7 +58,7 @@ static struct value read_attribute(struct interpreter *in, struct value target, 
         return fail(in, "%s has no attribute '%s'", value_describe(in, target), name);
     const struct type *type = &target.node->type;
     if (!strcmp(name, "shape"))
-        return list_of_integers(in, type->dims, type->rank);
+        return shape_value(in, target.node);
     if (!strcmp(name, "ndim"))
         return value_integer(type->rank);
     if (!strcmp(name, "dtype"))

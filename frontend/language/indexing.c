@@ -1,8 +1,9 @@
 /* x[...] on lists and tensors, by Python's rules. */
-#include "frontend/language/interpreter.h"
+#include "frontend/language/sizes.h"
 #include "ir/counts.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 enum { MAX_SUBSCRIPTS = 2 * MAX_RANK + 1 };
 
@@ -79,15 +80,15 @@ struct selection {
     struct value target;
     struct node *node;
     int axis, target_axis;
-    int64_t dims[MAX_SUBSCRIPTS + 2 * MAX_RANK];
+    const struct extent *dims[MAX_SUBSCRIPTS + 2 * MAX_RANK];
     int rank;
     bool gathered;
 };
 
-static void keep_axes(struct selection *selection, int count)
+static void keep_axes(struct interpreter *in, struct selection *selection, int count)
 {
     for (int i = 0; i < count; i++)
-        selection->dims[selection->rank++] = selection->node->type.dims[selection->axis++];
+        selection->dims[selection->rank++] = extent_of(in->graph, selection->node, selection->axis++);
 }
 
 struct node *gathered(struct interpreter *in, struct node *table, struct node *indices, int64_t axis)
@@ -105,7 +106,7 @@ static bool select_by_tensor(struct interpreter *in, struct selection *selection
     selection->gathered = true;
     selection->node = gathered(in, selection->node, indices, selection->axis);
     if (selection->node)
-        keep_axes(selection, indices->type.rank);
+        keep_axes(in, selection, indices->type.rank);
     return built(in, selection->node).kind;
 }
 
@@ -129,7 +130,41 @@ static bool slice_counted(struct interpreter *in, struct selection *selection, s
                       build_integer(in->graph, DTYPE_I64, stop.kind == VALUE_NONE ? size : stop.integer),
                       step, divide_up(most, MIN(step, size)));
     if (selection->node)
-        keep_axes(selection, 1);
+        keep_axes(in, selection, 1);
+    return built(in, selection->node).kind;
+}
+
+static bool slice_sized(struct interpreter *in, struct selection *selection, struct value bounds)
+{
+    const struct extent *ends[3] = {0};
+    for (int i = 0; i < 3; i++) {
+        struct value bound = list_item(bounds, i);
+        if (bound.kind == VALUE_INTEGER || (bound.kind == VALUE_SIZE && i < 2))
+            ends[i] = extent_of_value(in, bound);
+        else if (bound.kind != VALUE_NONE)
+            return reject(in, "a slice takes integers and a fixed step, not %s", value_describe(in, bound));
+    }
+    selection->node = build_python_slice(in->graph, selection->node, selection->axis, ends[0], ends[1],
+                                         ends[2] ? list_item(bounds, 2).integer : 1);
+    if (selection->node)
+        keep_axes(in, selection, 1);
+    return built(in, selection->node).kind;
+}
+
+static bool pick_sized(struct interpreter *in, struct selection *selection, struct value index)
+{
+    if (index.kind != VALUE_INTEGER && index.kind != VALUE_SIZE)
+        return reject(in, "%s cannot be indexed by %s", value_describe(in, selection->target),
+                      value_describe(in, index));
+    struct value from_end = apply_binary(in, OPERATOR_LESS, index, value_integer(0));
+    if (!from_end.kind)
+        return false;
+    const struct extent *place = extent_of_value(in, index);
+    if (from_end.integer)
+        place = extent_apply(in->graph, FORMULA_ADD, place,
+                             extent_of(in->graph, selection->node, selection->axis));
+    selection->node = build_sized_slice(in->graph, selection->node, selection->axis++, place,
+                                        extent_number(in->graph, 1), 1);
     return built(in, selection->node).kind;
 }
 
@@ -139,6 +174,8 @@ static bool select_axis(struct interpreter *in, struct selection *selection,
     if (subscript->value.kind == VALUE_TENSOR)
         return select_by_tensor(in, selection, subscript->value.node);
     bool is_slice = subscript->syntax->kind == SYNTAX_SLICE;
+    if (axis_varies(selection->node, selection->axis) || holds_size(subscript->value))
+        return (is_slice ? slice_sized : pick_sized)(in, selection, subscript->value);
     int64_t size = selection->node->type.dims[selection->axis];
     struct span span = {0, 1, 1};
     if (is_slice ? !resolve_slice(in, subscript->value, size, &span)
@@ -159,7 +196,7 @@ static bool select_axis(struct interpreter *in, struct selection *selection,
     selection->node =
         build_slice(in->graph, selection->node, selection->axis++, span.start, span.count, span.step);
     if (is_slice)
-        selection->dims[selection->rank++] = span.count;
+        selection->dims[selection->rank++] = extent_number(in->graph, (double)span.count);
     return built(in, selection->node).kind;
 }
 
@@ -179,17 +216,19 @@ static struct value index_tensor(struct interpreter *in, struct value x, const s
             if (seen_ellipsis)
                 return fail(in, "only one subscript can be '...'");
             seen_ellipsis = true;
-            keep_axes(&selection, n_unnamed);
+            keep_axes(in, &selection, n_unnamed);
         } else if (!takes_axis(&subscripts[i])) {
-            selection.dims[selection.rank++] = 1;
+            selection.dims[selection.rank++] = extent_number(in->graph, 1);
         } else if (!select_axis(in, &selection, &subscripts[i])) {
             return ABSENT;
         }
     }
-    keep_axes(&selection, seen_ellipsis ? 0 : n_unnamed);
+    keep_axes(in, &selection, seen_ellipsis ? 0 : n_unnamed);
     if (selection.rank > MAX_RANK)
         return fail(in, "the result has more than %d dimensions, which is the limit on rank", MAX_RANK);
-    return built(in, build_reshape(in->graph, selection.node, selection.rank, selection.dims));
+    struct sizes sizes = {selection.rank};
+    memcpy((void *)sizes.at, (const void *)selection.dims, sizeof sizes.at);
+    return built(in, build_sized_reshape(in->graph, selection.node, &sizes));
 }
 
 struct value apply_index(struct interpreter *in, struct value target, const struct syntax *index)

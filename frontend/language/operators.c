@@ -1,6 +1,5 @@
 /* Operators on values that are known at compile time. Numbers follow Python, but integers have 64 bits. */
-#include "frontend/language/interpreter.h"
-#include "ir/build.h"
+#include "frontend/language/sizes.h"
 
 #include <math.h>
 #include <string.h>
@@ -89,6 +88,9 @@ static struct value apply_to_numbers(struct interpreter *in, enum operator_kind 
 static struct value contains(struct interpreter *in, struct value list, struct value item)
 {
     struct value found = value_bool(false);
+    for (int i = 0; value_is_size(item) && i < list.count; i++) /* before any item that could cut a range */
+        found.integer |= value_is_size(list_item(list, i)) &&
+                         extent_always(in->graph, list_item(list, i).extent, IS_EQUAL, item.extent);
     for (int i = 0; found.kind && !found.integer && i < list.count; i++)
         found = value_equal(in, list_item(list, i), item);
     return found;
@@ -104,7 +106,8 @@ static struct value repeat(struct interpreter *in, struct value list, int64_t ti
 
 static bool is_tensor_operand(struct value value)
 {
-    return value.kind == VALUE_TENSOR || value.kind == VALUE_BOOL || value_is_number(value);
+    return value.kind == VALUE_TENSOR || value.kind == VALUE_BOOL || value_is_number(value) ||
+           value_is_size(value);
 }
 
 struct value apply_binary(struct interpreter *in, enum operator_kind operation, struct value a,
@@ -121,6 +124,9 @@ struct value apply_binary(struct interpreter *in, enum operator_kind operation, 
         struct value same = value_equal(in, a, b);
         return same.kind ? value_bool(same.integer == (operation == OPERATOR_EQUAL)) : ABSENT;
     }
+    if ((value_is_size(a) && (value_is_size(b) || value_is_number(b))) ||
+        (value_is_number(a) && value_is_size(b)))
+        return apply_to_sizes(in, operation, a, b);
     if (value_is_number(a) && value_is_number(b))
         return apply_to_numbers(in, operation, a, b);
     if (a.kind == VALUE_BOOL && b.kind == VALUE_BOOL && operation >= OPERATOR_AND)
@@ -141,6 +147,8 @@ struct value apply_unary(struct interpreter *in, enum operator_kind operation, s
         begin_layer(in, negate ? "neg" : "not");
         return built(in, build_unary(in->graph, negate ? OP_NEG : OP_NOT, x.node));
     }
+    if (negate && value_is_size(x))
+        return apply_to_sizes(in, OPERATOR_MULTIPLY, x, value_integer(-1));
     if (negate && x.kind == VALUE_REAL)
         return value_real(-x.real);
     if (negate && x.kind == VALUE_INTEGER)

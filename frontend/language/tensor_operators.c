@@ -1,6 +1,5 @@
 /* Operators with a tensor on either side. Types are promoted as PyTorch does. */
-#include "frontend/language/interpreter.h"
-#include "ir/build.h"
+#include "frontend/language/sizes.h"
 
 static const struct {
     const char *kind;
@@ -34,17 +33,35 @@ static bool holds_integer(enum dtype dtype, int64_t value)
     }
 }
 
+static struct node *size_beside(struct graph *graph, struct value size, enum dtype dtype)
+{
+    if (size.kind == VALUE_REAL_SIZE && !dtype_is_float(dtype))
+        dtype = DTYPE_F32;
+    if (!dtype_is_float(dtype) && !(holds_integer(dtype, (int64_t)size.extent->least) &&
+                                    holds_integer(dtype, (int64_t)size.extent->most)))
+        dtype = DTYPE_I64;
+    if (!dtype_is_half(dtype))
+        return build_extent(graph, size.extent, dtype);
+    struct node *wide = build_extent(graph, size.extent, DTYPE_F32),
+                *copy = graph_add(graph, OP_COPY, &wide, 1, NULL, NULL);
+    if (copy) /* unlike a cast, this need not round */
+        copy->type.dtype = dtype;
+    return copy;
+}
+
 struct node *operand_beside(struct interpreter *in, struct value value, struct value other)
 {
     if (value.kind == VALUE_TENSOR)
         return value.node;
-    if (value.kind != VALUE_BOOL && !value_is_number(value)) {
+    if (value.kind != VALUE_BOOL && !value_is_number(value) && !value_is_size(value)) {
         fail(in, "expected a tensor or a number, not %s", value_describe(in, value));
         return NULL;
     }
-    enum dtype dtype = other.kind == VALUE_TENSOR ? other.node->type.dtype
-                       : other.kind == VALUE_REAL ? DTYPE_F32
-                                                  : DTYPE_BOOL;
+    enum dtype dtype = other.kind == VALUE_TENSOR                                  ? other.node->type.dtype
+                       : other.kind == VALUE_REAL || other.kind == VALUE_REAL_SIZE ? DTYPE_F32
+                                                                                   : DTYPE_BOOL;
+    if (value_is_size(value))
+        return size_beside(in->graph, value, dtype);
     if (dtype_is_float(dtype) || value.kind == VALUE_REAL)
         return build_scalar(in->graph, dtype_is_float(dtype) ? dtype : DTYPE_F32, value_number(value));
     if (value.kind == VALUE_INTEGER && !holds_integer(dtype, value.integer))

@@ -1,4 +1,4 @@
-#include "frontend/language/interpreter.h"
+#include "frontend/language/sizes.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -12,7 +12,8 @@ static struct list_store *copy_store(struct interpreter *in, struct value list)
         return NULL;
     struct list_store *store =
         arena_allocate(&in->pool.arena, 1, sizeof *store + (size_t)capacity * sizeof(struct value));
-    *store = (struct list_store){list.count, capacity, list.list ? list.list->depth : 0};
+    *store = (struct list_store){list.count, capacity, list.list ? list.list->depth : 0,
+                                 holds_size(list) ? list.list->first_size : 0};
     if (list.list)
         memcpy(store->items, list.list->items, (size_t)list.count * sizeof(struct value));
     return store;
@@ -34,6 +35,8 @@ struct value list_append(struct interpreter *in, struct value list, struct value
     list.list->depth = MAX(list.list->depth, depth);
     list.list->items[list.count] = item;
     list.list->used = ++list.count;
+    if (!list.list->first_size && holds_size(item))
+        list.list->first_size = list.count;
     return list;
 }
 
@@ -63,7 +66,8 @@ static bool collect_integers(struct interpreter *in, struct value value, const c
     }
     if (value.kind != VALUE_INTEGER)
         return reject(in, "%s must hold integers, not %s%s", what, value_describe(in, value),
-                      value.kind == VALUE_REAL ? "; '//' divides integers" : "");
+                      value.kind == VALUE_REAL || value.kind == VALUE_REAL_SIZE ? "; '//' divides integers"
+                                                                                : "");
     if (*count == MAX_RANK)
         return reject(in, "%s has more than %d entries, which is the limit on rank", what, MAX_RANK);
     integers[(*count)++] = value.integer;
@@ -108,6 +112,18 @@ static void print_real(struct text *out, double real)
         text_format(out, ".0");
 }
 
+static void print_type(struct text *out, const struct node *x)
+{
+    text_format(out, "%s[", dtype_name(x->type.dtype));
+    for (int axis = 0; axis < x->type.rank; axis++)
+        if (axis_varies(x, axis))
+            text_format(out, "%s%.0f..%.0f", axis ? ", " : "", x->extents[axis]->least,
+                        x->extents[axis]->most);
+        else
+            text_format(out, "%s%" PRId64, axis ? ", " : "", x->type.dims[axis]);
+    text_format(out, "]");
+}
+
 static void print_list(struct text *out, struct value list, size_t limit)
 {
     text_format(out, "[");
@@ -132,7 +148,9 @@ static void print_value(struct text *out, struct value value, bool quoted, size_
     case VALUE_REAL: print_real(out, value.real); break;
     case VALUE_STRING: text_format(out, quoted ? "\"%.*s\"" : "%.*s", (int)limit + 1, value.string); break;
     case VALUE_LIST: print_list(out, value, limit); break;
-    case VALUE_TENSOR: text_format(out, "%s", type_name(&value.node->type).text); break;
+    case VALUE_TENSOR: print_type(out, value.node); break;
+    case VALUE_SIZE:
+    case VALUE_REAL_SIZE: text_format(out, "%.15g..%.15g", value.extent->least, value.extent->most); break;
     case VALUE_BLOCK: text_format(out, "%s", value.block->syntax->name->text); break;
     }
 }
@@ -163,6 +181,10 @@ struct value value_equal(struct interpreter *in, struct value a, struct value b)
 {
     if (!spend_steps(in, 1))
         return ABSENT;
+    if (value_is_size(a) || value_is_size(b))
+        return (value_is_size(a) || value_is_number(a)) && (value_is_size(b) || value_is_number(b))
+                   ? apply_to_sizes(in, OPERATOR_EQUAL, a, b)
+                   : value_bool(false);
     if (a.kind != b.kind)
         return value_bool(value_is_number(a) && value_is_number(b) && value_number(a) == value_number(b));
     switch (a.kind) {
@@ -180,7 +202,8 @@ struct value value_equal(struct interpreter *in, struct value a, struct value b)
 const char *value_describe(struct interpreter *in, struct value value)
 {
     static const char *const articles[] = {
-        "", "", "", "the integer ", "the float ", "the string ", "the list ", "a tensor ", "the block "};
+        "",          "",          "",           "the integer ", "the float ", "the string ",
+        "the list ", "a tensor ", "the block ", "the integer ", "the float "};
     struct text text = {0};
     text_format(&text, "%s", articles[value.kind]);
     print_value(&text, value, true, DESCRIPTION_BYTES);

@@ -15,7 +15,9 @@ enum value_kind {
     VALUE_STRING,
     VALUE_LIST,
     VALUE_TENSOR,
-    VALUE_BLOCK
+    VALUE_BLOCK,
+    VALUE_SIZE, /* an integer or a float that follows from a range; see sizes.h */
+    VALUE_REAL_SIZE
 };
 
 struct value {
@@ -28,12 +30,14 @@ struct value {
         struct list_store *list;
         struct node *node;
         const struct block *block;
+        const struct extent *extent;
     };
 };
 
 /* Lists are prefixes of a store. The longest one grows in place, so appending in a loop takes linear time. */
 struct list_store {
     int used, capacity, depth;
+    int first_size; /* counting from 1, the first item that holds a size; 0 for none */
     struct value items[];
 };
 
@@ -76,6 +80,11 @@ static inline struct value value_string(const char *string)
 static inline bool value_is_number(struct value value)
 {
     return value.kind == VALUE_INTEGER || value.kind == VALUE_REAL;
+}
+
+static inline bool value_is_size(struct value value)
+{
+    return value.kind == VALUE_SIZE || value.kind == VALUE_REAL_SIZE;
 }
 
 /* Of a number or a bool. */

@@ -3,6 +3,8 @@
 #include "frontend/onnx/call.h"
 #include "frontend/onnx/inner_operator.h"
 
+#include "frontend/language/sizes.h"
+#include "frontend/onnx/ranges.h"
 #include "images.net.h"
 #include "loss_operators.net.h"
 #include "microsoft.net.h"
@@ -77,6 +79,17 @@ static struct value from_values(struct interpreter *in, const struct syntax *par
     return is_typed(parameter, "bool") ? value_bool(value_number(single) != 0) : single;
 }
 
+static struct value from_extents(struct interpreter *in, const struct syntax *parameter,
+                                 struct extent_list list, bool is_real)
+{
+    struct value values = EMPTY_LIST;
+    for (int64_t i = 0; i < list.count; i++)
+        values = list_append(in, values, value_of_extent(in, list.at[i], is_real));
+    return values.count == 1 && (is_typed(parameter, "int") || is_typed(parameter, "number"))
+               ? list_item(values, 0)
+               : values;
+}
+
 static struct value from_input(struct interpreter *in, struct call *call, const struct syntax *parameter,
                                int index)
 {
@@ -88,6 +101,9 @@ static struct value from_input(struct interpreter *in, struct call *call, const 
         return input->items ? list : NONE;
     if (parameter->is_rest || !takes_numbers(parameter))
         return built(in, input->tensor);
+    if (input_varies(call, index))
+        return from_extents(in, parameter, input_extents(call, index),
+                            dtype_is_float(input->tensor->type.dtype));
     struct tensor values;
     return input_values(call, index, &values) ? from_values(in, parameter, values) : ABSENT;
 }
@@ -260,7 +276,7 @@ static struct onnx_operator row_for(const struct block *block)
         }
         const char *name = parameter->name->text;
         unsigned bit = INPUT(row.max_inputs);
-        row.known |= takes_numbers(parameter) ? bit : 0;
+        row.sized = row.known |= takes_numbers(parameter) ? bit : 0;
         row.sequences |= is_typed(parameter, "tensors") || !parameter->source ? bit : 0;
         row.weights |= strstr(name, "weight") || strstr(name, "bias") ? bit : 0;
         row.max_inputs++;

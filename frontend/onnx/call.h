@@ -60,6 +60,7 @@ struct onnx_operator { /* NOLINT(clang-analyzer-optin.performance.Padding): the 
     unsigned weights;          /* the inputs where a layer has its parameters */
     const struct block *block; /* that defines it, if it is not written in C */
     bool is_users;
+    unsigned sized; /* those of `known` that may follow from ranges; see ranges.h */
 };
 
 /* Each ends with a zeroed row. */

@@ -6,6 +6,7 @@
 #include "frontend/onnx/counts.h"
 
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/onnx/ranges.h"
 #include "ir/counts.h"
 
 #include <string.h>
@@ -76,18 +77,18 @@ static struct node *with_sizes(struct importer *importer, struct node *node, boo
 }
 
 /* An input of the operator that follows from sizes. */
-struct sizes {
+struct counted_sizes {
     struct node *actual; /* a vector; NULL for any other input */
     struct tensor full, empty;
 };
 
-static bool varies(const struct sizes *sizes, int64_t index)
+static bool varies(const struct counted_sizes *sizes, int64_t index)
 {
     return sizes->actual && index >= 0 && index < type_count(&sizes->full.type) &&
            tensor_float_at(&sizes->full, index) != tensor_float_at(&sizes->empty, index);
 }
 
-static bool any_varies(const struct sizes *sizes)
+static bool any_varies(const struct counted_sizes *sizes)
 {
     for (int64_t i = 0; sizes->actual && i < type_count(&sizes->full.type); i++)
         if (varies(sizes, i))
@@ -102,7 +103,7 @@ static struct node *element(struct graph *graph, struct node *vector, int64_t in
 }
 
 /* Gives the operator the largest values, and makes the run check those that seem fixed. */
-static bool settle_input(struct call *call, int index, struct sizes *sizes, struct node **holds)
+static bool settle_input(struct call *call, int index, struct counted_sizes *sizes, struct node **holds)
 {
     struct graph *graph = call->graph;
     struct node *given = call_input(call, index);
@@ -140,7 +141,7 @@ static void *refuse(struct call *call, int index)
 }
 
 /* The entries of a shape are the last axes of the result. */
-static struct node *count_shape(struct call *call, struct node *result, const struct sizes *shape)
+static struct node *count_shape(struct call *call, struct node *result, const struct counted_sizes *shape)
 {
     int64_t rank = shape->actual ? type_count(&shape->full.type) : 0;
     for (int64_t i = 0; result && i < rank; i++) {
@@ -152,7 +153,7 @@ static struct node *count_shape(struct call *call, struct node *result, const st
 }
 
 /* [4 n] -> [4, n] would put padding between the rows. */
-static struct node *check_reshape(struct call *call, struct node *result, const struct sizes *shape)
+static struct node *check_reshape(struct call *call, struct node *result, const struct counted_sizes *shape)
 {
     struct integers dims = input_integers(call, 1);
     for (int axis = 0; result && axis < dims.count; axis++)
@@ -162,7 +163,7 @@ static struct node *check_reshape(struct call *call, struct node *result, const 
 }
 
 /* A trace may have written the count of its example into a shape. Then the run needs that count. */
-static void fix_size(struct call *call, const struct sizes *shape)
+static void fix_size(struct call *call, const struct counted_sizes *shape)
 {
     struct graph *graph = call->graph;
     struct integers dims = input_integers(call, 1);
@@ -181,7 +182,7 @@ static void fix_size(struct call *call, const struct sizes *shape)
     call->x = front ? front : call->x;
 }
 
-static struct node *count_range(struct call *call, struct node *result, const struct sizes *inputs)
+static struct node *count_range(struct call *call, struct node *result, const struct counted_sizes *inputs)
 {
     struct graph *graph = call->graph;
     if (any_varies(&inputs[0]) || any_varies(&inputs[2]))
@@ -194,7 +195,7 @@ static struct node *count_range(struct call *call, struct node *result, const st
 }
 
 /* x[start:end] with Python's rules. Each axis keeps the capacity that its bounds allow. */
-static struct node *slice_counted(struct call *call, const struct sizes *inputs)
+static struct node *slice_counted(struct call *call, const struct counted_sizes *inputs)
 {
     struct integers starts = input_integers(call, 1), ends = input_integers(call, 2);
     struct integers axes = input_integers(call, 3), steps = input_integers(call, 4);
@@ -226,7 +227,7 @@ static struct node *slice_counted(struct call *call, const struct sizes *inputs)
 }
 
 /* Only behind the entries, which is how a selection is given a fixed size. */
-static struct node *pad_counted(struct call *call, const struct sizes *pads)
+static struct node *pad_counted(struct call *call, const struct counted_sizes *pads)
 {
     struct graph *graph = call->graph;
     struct integers amounts = input_integers(call, 1), axes = input_integers(call, 3);
@@ -264,7 +265,7 @@ static struct node *pad_counted(struct call *call, const struct sizes *pads)
 }
 
 static struct node *import_with_sizes(struct call *call, const struct onnx_operator *row,
-                                      const struct sizes *inputs)
+                                      const struct counted_sizes *inputs)
 {
     int varying = 0;
     while (varying < MAX_RANK && !any_varies(&inputs[varying]))
@@ -312,11 +313,12 @@ static struct node *settled(struct call *call, struct node *x)
 
 void import_with_counts(struct call *call, const struct onnx_operator *row)
 {
-    struct sizes inputs[MAX_RANK] = {0};
+    struct counted_sizes inputs[MAX_RANK] = {0};
     struct node *holds = NULL;
     bool counts = call->x && call->x->counts;
     for (int i = 0; i < MIN(call->n_inputs, MAX_RANK); i++)
-        counts |= row->known & INPUT(i) && settle_input(call, i, &inputs[i], &holds);
+        counts |=
+            row->known & INPUT(i) && !input_varies(call, i) && settle_input(call, i, &inputs[i], &holds);
     if (call_failed(call) || !check_inputs(call, row))
         return;
     call->variant = row->variant;

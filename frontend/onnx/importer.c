@@ -1,6 +1,7 @@
 #include "frontend/onnx/importer.h"
 
 #include "frontend/onnx/counts.h"
+#include "frontend/onnx/ranges.h"
 #include "frontend/onnx/training.h"
 
 #include <string.h>
@@ -119,8 +120,9 @@ static bool check_input(struct call *call, const struct onnx_operator *row, int 
         return graph_fail(call->graph, "its input %d is missing", index);
     if (input->items && !(row->sequences & bit))
         return graph_fail(call->graph, "'%s' is a sequence, where a tensor is needed", name);
+    bool must_be_known = row->known & bit && !(row->sized & bit && input_varies(call, index));
     const struct node *source =
-        input->tensor && row->known & bit ? runtime_source(call->importer, input->tensor) : NULL;
+        input->tensor && must_be_known ? runtime_source(call->importer, input->tensor) : NULL;
     return !source ||
            graph_fail(call->graph, "'%s' must be known at compile time, but depends on the values of %s%s",
                       name, describe_source(call->importer, source), settling_advice(call->importer, source));
@@ -154,6 +156,7 @@ static bool define_outputs(struct call *call, struct scope *scope)
 {
     for (int i = 0; i < call->n_outputs && !call_failed(call); i++) {
         const char *name = call->source->outputs[i];
+        call->outputs[i].tensor = settled_by_ranges(call->importer, call->outputs[i].tensor);
         if (!call->outputs[i].tensor && !call->outputs[i].items)
             call->outputs[i].lacking = call->graph->layer;
         if (*name)

@@ -47,6 +47,7 @@ struct importer {
     struct evidence *evidence; /* of a training step: about each initialiser, by node id */
     struct operator_blocks *blocks;
     struct map capacities;            /* int64_t, by the node that import_size made */
+    struct map extents;               /* struct extent_list, by node */
     int64_t capacity;                 /* of every selection, from --set; 0 leaves the default */
     struct map functions;             /* Onnx__Function, by function_key */
     LIST(struct knowledge) knowledge; /* by node id */

@@ -1,6 +1,7 @@
 /* A model's inputs, and the --set values of their symbolic dimensions and of those with one element. */
 #include "base/suggest.h"
 #include "frontend/onnx/importer.h"
+#include "ir/extents/shapes.h"
 #include "ir/quantize.h"
 
 #include <errno.h>
@@ -11,7 +12,7 @@ struct symbols {
     struct importer *importer;
     const struct model_options *options;
     LIST(const char *) names;
-    struct map seen;
+    struct map seen, sizes; /* the second has extents, by name */
     struct text unbound, advice;
 };
 
@@ -35,12 +36,27 @@ static int64_t parse_size(const struct setting *setting, struct diag *diag)
     return 1;
 }
 
+/* A number, a range, or the name of another dimension that has one of those. */
+static const struct extent *size_from(struct symbols *symbols, const struct setting *setting)
+{
+    struct graph *graph = symbols->importer->graph;
+    const struct setting *other = find_setting(symbols->options, setting->value);
+    setting = other ? other : setting;
+    void **slot = map_slot(&symbols->sizes, setting->name, strlen(setting->name));
+    struct size_range range;
+    if (!*slot)
+        *slot = (void *)(setting_to_range(setting, &range)
+                             ? extent_of_range(graph, &range, symbols->options->cut)
+                             : extent_number(graph, (double)parse_size(setting, symbols->importer->diag)));
+    return *slot;
+}
+
 /* A dimension with neither a size nor a name goes by INPUT.AXIS. An unbound one is 1 until it is reported. */
-static int64_t dimension_size(struct symbols *symbols, const char *input, int axis,
-                              const Onnx__Dimension *dimension)
+static const struct extent *dimension_size(struct symbols *symbols, const char *input, int axis,
+                                           const Onnx__Dimension *dimension)
 {
     if (dimension->has_size && dimension->size >= 0)
-        return dimension->size;
+        return extent_number(symbols->importer->graph, (double)dimension->size);
     const char *name = *dimension->symbol && strcmp(dimension->symbol, "?") != 0
                            ? dimension->symbol
                            : arena_format(&symbols->importer->scratch, "%s.%d", input, axis);
@@ -54,7 +70,7 @@ static int64_t dimension_size(struct symbols *symbols, const char *input, int ax
         text_format(&symbols->advice, strpbrk(name, " ()*&|<>;$") ? " --set '%s=N'" : " --set %s=N", name);
     }
     *seen = symbols;
-    return setting ? parse_size(setting, symbols->importer->diag) : 1;
+    return setting ? size_from(symbols, setting) : extent_number(symbols->importer->graph, 1);
 }
 
 static bool names_dimension(const Onnx__Graph *source, const char *name)
@@ -102,13 +118,17 @@ static struct node *declare_input(struct symbols *symbols, const Onnx__Graph *so
     if (declared->shape->n_dims > MAX_RANK)
         return graph_fail(graph, "a tensor has at most %d axes, not %zu", MAX_RANK, declared->shape->n_dims);
     type.rank = (int)declared->shape->n_dims;
-    for (int axis = 0; axis < type.rank; axis++)
-        type.dims[axis] = dimension_size(symbols, port->name, axis, declared->shape->dims[axis]);
     import_layer(symbols->importer, "input", port->name);
+    struct sizes sizes = {type.rank};
+    for (int axis = 0; axis < type.rank; axis++) {
+        if (!(sizes.at[axis] = dimension_size(symbols, port->name, axis, declared->shape->dims[axis])))
+            return NULL;
+        type.dims[axis] = extent_capacity(sizes.at[axis]);
+    }
     const struct setting *setting = find_setting(symbols->options, port->name);
     struct node *input = setting && !names_dimension(source, port->name)
                              ? settle_input(symbols, setting, &type)
-                             : build_input(graph, port->name, &type);
+                             : build_sized_input(graph, port->name, type.dtype, &sizes);
     return dtype == type.dtype
                ? input
                : build_quantize(graph, input, (struct quantization){build_scalar(graph, DTYPE_F32, 1)},
@@ -165,6 +185,7 @@ bool import_inputs(struct importer *importer, struct scope *scope, const Onnx__G
     declared = declared && check_symbols(&symbols);
     free(symbols.names.items);
     map_release(&symbols.seen);
+    map_release(&symbols.sizes);
     text_release(&symbols.unbound);
     text_release(&symbols.advice);
     return declared;

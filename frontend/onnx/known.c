@@ -1,6 +1,7 @@
 /* Values that are needed while importing, such as a shape that the model computes from other shapes. They are
  * evaluated on demand, so that weights are left to the passes. */
 #include "frontend/onnx/importer.h"
+#include "ir/extents/shapes.h"
 #include "ir/reference/evaluate.h"
 
 #include <stdlib.h>
@@ -10,8 +11,13 @@ static struct knowledge *knowledge_of(struct importer *importer, const struct no
     while (importer->knowledge.count <= (size_t)node->id) {
         const struct node *next = importer->graph->nodes.items[importer->knowledge.count];
         struct knowledge knowledge = {.input = next->op == OP_INPUT || next->op == OP_STATE ? next : NULL};
-        for (int i = 0; i < next->n_inputs && !knowledge.input; i++)
-            knowledge.input = importer->knowledge.items[next->inputs[i]->id].input;
+        for (int i = 0; i < next->n_inputs &&
+                        (!knowledge.input || knowledge.input == graph_range_source(importer->graph));
+             i++)
+            if (importer->knowledge.items[next->inputs[i]->id].input)
+                knowledge.input = importer->knowledge.items[next->inputs[i]->id].input;
+        if (next->extents && !knowledge.input)
+            knowledge.input = graph_range_source(importer->graph);
         if (next->op == OP_CONSTANT)
             knowledge.value = next->attributes.constant.value;
         LIST_PUSH(importer->knowledge, knowledge);
@@ -26,6 +32,8 @@ const struct node *runtime_source(struct importer *importer, const struct node *
 
 const char *describe_source(struct importer *importer, const struct node *source)
 {
+    if (source == graph_range_source(importer->graph))
+        return "a range of sizes";
     if (source->op == OP_STATE && source->attributes.constant.role == ROLE_INTERNAL)
         return "random numbers";
     return arena_format(&importer->scratch, "%s '%s'", source->op == OP_INPUT ? "input" : "weight",
@@ -34,6 +42,8 @@ const char *describe_source(struct importer *importer, const struct node *source
 
 const char *settling_advice(struct importer *importer, const struct node *source)
 {
+    if (source == graph_range_source(importer->graph))
+        return "; list the sizes in its place";
     if (source->op != OP_INPUT || type_count(&source->type) != 1)
         return "";
     return arena_format(&importer->scratch, "; fix that input with --set %s=%s", source->name,

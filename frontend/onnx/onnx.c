@@ -147,6 +147,7 @@ struct graph *onnx_import(const char *path, const struct model_options *options,
     map_release(&scope.names);
     map_release(&importer.functions);
     map_release(&importer.capacities);
+    map_release(&importer.extents);
     map_release(&importer.reader.side_files);
     free(importer.knowledge.items);
     arena_release(&importer.scratch);

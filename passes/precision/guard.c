@@ -42,7 +42,7 @@ static void watch_inputs(const struct graph *graph, const struct input_range *ra
     int n_numbered = 0;
     for (size_t i = 0; i < graph->inputs.count; i++) {
         const struct node *input = graph->inputs.items[i];
-        if (reaches[input->id] && input->type.dtype != DTYPE_BOOL)
+        if (reaches[input->id] && input->type.dtype != DTYPE_BOOL && input != graph_sizes_input(graph))
             watches[input->id].range = ranges[i];
         if (watches[input->id].range.low > 0)
             watches[input->id].number = n_numbered++;

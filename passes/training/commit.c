@@ -91,7 +91,8 @@ static void test_indices(struct tests *tests, size_t n_nodes)
             varies[id] |= varies[node->inputs[i]->id];
         if (node->op == OP_CHECK && node->name)
             add_test(tests, node->inputs[0], node->name);
-        if (node->op != OP_GATHER || !varies[node->inputs[1]->id] || !type_count(&node->inputs[1]->type))
+        if (node->op != OP_GATHER || !varies[node->inputs[1]->id] || !type_count(&node->inputs[1]->type) ||
+            has_valid_indices(node))
             continue;
         struct node *index = build_cast(graph, node->inputs[1], DTYPE_I64);
         struct node *size =

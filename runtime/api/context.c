@@ -2,7 +2,7 @@
 #include "runtime/api/api.h"
 #include "runtime/plan/entries.h"
 #include "runtime/plan/query.h"
-#include "runtime/plan/shapes.h"
+#include "runtime/plan/sizes.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -26,6 +26,9 @@ struct call {
     struct device_copy *copies[SIDE_COUNT];
     struct plan_shape *shapes;
     const struct plan_program *program; /* the one that fits the shapes; NULL after they change */
+    int64_t sizes[MOST_RANGES];         /* of its bucket */
+    int32_t *words;                     /* the value of SIZES_INPUT */
+    bool has_sent_words;                /* in the latest run of this entry */
 };
 
 struct mpc_context {
@@ -34,12 +37,13 @@ struct mpc_context {
     struct device_context *device;
     struct call *calls, *call; /* one for each entry, and the selected one */
     uint32_t latest;           /* the program that ran last, plus one; 0 if none has, or it failed */
-    char *notes;               /* the plan's, then the device's */
+    int64_t latest_sizes[MOST_RANGES];
+    char *notes; /* the plan's, then the device's */
 };
 
 static uint32_t count_of(const struct plan_program *program, enum side side)
 {
-    return side == INPUT ? program->n_inputs : program->n_outputs;
+    return side == INPUT ? plan_count_inputs(program) : program->n_outputs;
 }
 
 static const struct plan_tensor *tensors_of(const struct plan_program *program, enum side side)
@@ -66,7 +70,8 @@ static bool prepare_call(struct call *call, const mpc_entry *entry, struct failu
             return failure_out_of_memory(failure);
     }
     call->shapes = calloc((size_t)entry->view.programs->n_inputs + 1, sizeof *call->shapes);
-    return call->shapes || failure_out_of_memory(failure);
+    call->words = calloc(entry->view.programs->bucket.n_ranges ? MOST_FORMULAS : 1, sizeof *call->words);
+    return (call->shapes && call->words) || failure_out_of_memory(failure);
 }
 
 static void release_call(struct call *call)
@@ -76,6 +81,7 @@ static void release_call(struct call *call)
         free(call->copies[side]);
     }
     free(call->shapes);
+    free(call->words);
 }
 
 static bool prepare(mpc_context *context, int device, void *arena, struct failure *failure)
@@ -271,6 +277,7 @@ static bool may_follow(const mpc_context *context, const struct plan_program *pr
 static bool find_follower(const mpc_context *context, struct plan_fit *fit, struct failure *failure)
 {
     const mpc_entry *entry = context->call->entry;
+    memcpy(fit->sizes, context->latest_sizes, sizeof fit->sizes);
     for (fit->program = 0; fit->program < entry->view.n_programs; fit->program++)
         if (may_follow(context, &entry->view.programs[fit->program]))
             return true;
@@ -294,16 +301,21 @@ static bool choose_program(mpc_context *context, struct failure *failure)
     if (!(programs->follows ? find_follower(context, &fit, failure) : find_fit(call, &fit, failure)))
         return false;
     const struct plan_program *program = call->program = &programs[fit.program];
+    memcpy(call->sizes, fit.sizes, sizeof call->sizes);
+    bucket_evaluate(&program->bucket, call->sizes, program->bucket.n_formulas, call->words);
+    call->has_sent_words = false;
     for (enum side side = INPUT; side < SIDE_COUNT; side++)
-        for (uint32_t i = 0; i < count_of(program, side); i++)
-            call->bindings[side][i].tensor = plan_cut_rows(program, &tensors_of(program, side)[i], fit.rows);
+        for (uint32_t i = 0; i < count_of(program, side); i++) {
+            struct plan_tensor rows = plan_cut_rows(program, &tensors_of(program, side)[i], fit.rows);
+            call->bindings[side][i].tensor = plan_live_tensor(&rows, call->words);
+        }
     return true;
 }
 
 static bool select_program(mpc_context *context, struct failure *failure)
 {
     const struct plan_program *chosen = context->call->program;
-    bool holds = chosen && (!chosen->follows || may_follow(context, chosen));
+    bool holds = chosen && (!chosen->follows || (may_follow(context, chosen) && !chosen->bucket.n_ranges));
     if (!holds && !choose_program(context, failure))
         return false;
     api_device->select(context->device, (uint32_t)(context->call->program - context->plan->programs));
@@ -384,6 +396,15 @@ static bool check_lending(const struct plan *plan, struct failure *failure)
     return true;
 }
 
+static bool check_fixed(const struct plan_tensor *tensor, struct failure *failure)
+{
+    for (int axis = 0; axis < tensor->rank; axis++)
+        if (tensor->words[axis])
+            return failure_set(failure, MPC_ERROR_ARGUMENT, "'%s' has a range of shapes, so it takes no loan",
+                               tensor->name);
+    return true;
+}
+
 mpc_status mpc_lend_buffer(mpc_context *context, const char *name, void *data, size_t size)
 {
     if (!context || !name)
@@ -395,12 +416,32 @@ mpc_status mpc_lend_buffer(mpc_context *context, const char *name, void *data, s
         return api_report(&failure);
     struct binding lent = {data, size, tensors_of(context->call->entry->view.programs, side)[index]};
     struct loan loan = {lent.tensor.offset, plan_tensor_size(&lent.tensor), data};
-    bool ok = (!data || check_buffer(&lent, side, &failure)) &&
+    bool ok = check_fixed(&lent.tensor, &failure) && (!data || check_buffer(&lent, side, &failure)) &&
               (!loan.size || api_device->lend(context->device, loan, &failure));
     return ok ? MPC_OK : api_report(&failure);
 }
 
-/* Padding repeats the real rows, so it passes every check that they pass. */
+/* Padding repeats the real rows, so it passes every check that they pass. A program with a bucket pads its
+ * inputs itself, but its guard may scan the whole of one. */
+static size_t padding_of(const struct plan_program *program, const struct plan_tensor *whole, size_t size)
+{
+    return size && (!program->bucket.n_ranges || whole->low > 0) ? plan_tensor_size(whole) - size : 0;
+}
+
+/* The sizes stay on the device until they change or another program runs. They are pageable, so the copy has
+ * read them when it returns. */
+static void list_sizes(mpc_context *context, struct device_copies *inputs)
+{
+    const struct call *call = context->call;
+    const struct plan_program *program = call->program;
+    bool are_there = call->has_sent_words && program - context->plan->programs + 1 == context->latest;
+    if (!program->bucket.n_ranges || program->follows || are_there)
+        return;
+    const struct plan_tensor *sizes = &program->inputs[program->n_inputs - 1];
+    inputs->items[inputs->count++] = (struct device_copy){
+        api_device->address(context->device, SPACE_IO, sizes->offset), call->words, plan_tensor_size(sizes)};
+}
+
 static bool list_copies(mpc_context *context, enum side side, struct device_copies *copies,
                         struct failure *failure)
 {
@@ -414,7 +455,8 @@ static bool list_copies(mpc_context *context, enum side side, struct device_copi
             return false;
         void *own = api_device->address(context->device, SPACE_IO, binding->tensor.offset);
         size_t size = plan_tensor_size(&binding->tensor);
-        size_t padding = plan_tensor_size(&tensors_of(context->call->program, side)[i]) - size;
+        size_t padding =
+            padding_of(context->call->program, &tensors_of(context->call->program, side)[i], size);
         if (binding->data)
             *next++ = side == INPUT ? (struct device_copy){own, binding->data, size, padding}
                                     : (struct device_copy){binding->data, own, size};
@@ -431,11 +473,14 @@ static mpc_status run(mpc_context *context, mpc_stream stream, bool wait)
     if (!select_program(context, &failure) || !list_copies(context, INPUT, &inputs, &failure) ||
         !list_copies(context, OUTPUT, &outputs, &failure))
         return api_report(&failure);
+    list_sizes(context, &inputs);
     bool ok = api_device->enqueue(context->device, stream, inputs, outputs, &failure);
     /* Waits after a failure too, since the caller may free its buffers as soon as this returns. */
     if (wait && !api_device->wait(context->device, ok ? &failure : &later))
         ok = false;
     context->latest = ok ? (uint32_t)(context->call->program - context->plan->programs) + 1 : 0;
+    context->call->has_sent_words = ok;
+    memcpy(context->latest_sizes, context->call->sizes, sizeof context->latest_sizes);
     return ok ? MPC_OK : api_report(&failure);
 }
 

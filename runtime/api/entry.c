@@ -1,6 +1,7 @@
 /* Asking about a plan's entry points. NULL reads as an entry without a name or programs. */
 #include "runtime/api/api.h"
 #include "runtime/plan/entries.h"
+#include "runtime/plan/sizes.h"
 
 #include <stdlib.h>
 
@@ -39,7 +40,7 @@ size_t mpc_entry_program_count(const mpc_entry *entry)
 
 size_t mpc_entry_input_count(const mpc_entry *entry)
 {
-    return entry ? entry->view.programs->n_inputs : 0;
+    return entry ? plan_count_inputs(entry->view.programs) : 0;
 }
 
 size_t mpc_entry_output_count(const mpc_entry *entry)

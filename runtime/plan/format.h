@@ -76,9 +76,10 @@ struct program_record {
     uint64_t arena_bytes, io_bytes, live_bytes, rows;
     struct span entry;
     uint64_t follows;
+    struct span ranges, formulas; /* arrays of bucket.h, in SECTION_DATA */
 };
 
-enum { TENSOR_FLAG_ROWS = 1 };
+enum { TENSOR_FLAG_ROWS = 1, TENSOR_FLAG_SIZES = 2 };
 
 struct tensor_record {
     struct span name;
@@ -86,6 +87,7 @@ struct tensor_record {
     int64_t dims[PLAN_MAX_RANK];
     uint64_t offset, flags;
     double low, high;
+    uint64_t words[PLAN_MAX_RANK];
 };
 
 struct state_record {

@@ -3,6 +3,7 @@
 #ifndef RUNTIME_PLAN_PLAN_H
 #define RUNTIME_PLAN_PLAN_H
 
+#include "runtime/plan/bucket.h"
 #include "runtime/plan/contraction.h"
 
 #include <stdbool.h>
@@ -49,6 +50,10 @@ struct plan_tensor {
     bool has_rows; /* its first axis is its program's rows; for an output, equally many entries for each */
     double low,
         high; /* of an input's largest magnitude, outside which a guard falls back; zeros without one */
+    /* By axis: 0, or else 1 + the formula that gives a run's dimension, and `dims` has room for the largest.
+     * A run's entries have no gaps. */
+    uint32_t words[PLAN_MAX_RANK];
+    bool holds_sizes; /* it is SIZES_INPUT */
 };
 
 /* Loop kernels that were compiled together. */
@@ -142,6 +147,7 @@ struct plan_program {
      * results, if the others are copies of them. */
     int64_t rows;
     const char *entry; /* read it with plan_entry_name. An entry's programs are consecutive. */
+    struct bucket bucket;
 };
 
 /* Parameters and buffers are the model's state_dict; the rest belongs to the optimizer. */

@@ -105,6 +105,27 @@ static void read_module(struct reader *reader, uint64_t index)
     };
 }
 
+/* An array of words, which is used where it lies. */
+static const void *read_array(struct reader *reader, struct span span, size_t item_bytes, uint32_t *count)
+{
+    struct plan_bytes bytes = read_bytes(reader, span);
+    bool is_whole = bytes.size % item_bytes == 0 && (uintptr_t)bytes.data % sizeof(uint64_t) == 0;
+    if (!is_whole)
+        damaged(reader, "an array does not hold whole records");
+    *count = is_whole ? narrow(reader, bytes.size / item_bytes) : 0;
+    return bytes.data;
+}
+
+static struct bucket read_bucket(struct reader *reader, const struct program_record *record)
+{
+    struct bucket bucket;
+    bucket.ranges = read_array(reader, record->ranges, sizeof *bucket.ranges, &bucket.n_ranges);
+    bucket.formulas = read_array(reader, record->formulas, sizeof *bucket.formulas, &bucket.n_formulas);
+    for (uint32_t i = 0; i < bucket.n_formulas; i++)
+        known(reader, bucket.formulas[i].op, FORMULA_OP_COUNT - 1, "formula");
+    return bucket;
+}
+
 static struct plan_program decode_program(struct reader *reader, enum section_kind kind, uint64_t index)
 {
     struct program_record record;
@@ -129,6 +150,7 @@ static struct plan_program decode_program(struct reader *reader, enum section_ki
         .rows = narrow(reader, record.rows),
         .entry = read_string(reader, record.entry),
         .follows = narrow(reader, record.follows),
+        .bucket = read_bucket(reader, &record),
     };
 }
 
@@ -157,7 +179,11 @@ static void read_tensor(struct reader *reader, uint64_t index)
     tensor->offset = record.offset;
     tensor->low = record.low;
     tensor->high = record.high;
-    tensor->has_rows = known(reader, record.flags, TENSOR_FLAG_ROWS, "tensor flags");
+    uint32_t flags = known(reader, record.flags, TENSOR_FLAG_ROWS | TENSOR_FLAG_SIZES, "tensor flags");
+    tensor->has_rows = flags & TENSOR_FLAG_ROWS;
+    tensor->holds_sizes = flags & TENSOR_FLAG_SIZES;
+    for (int axis = 0; axis < PLAN_MAX_RANK; axis++)
+        tensor->words[axis] = narrow(reader, record.words[axis]);
 }
 
 /* A description says what to compute, so a field from a later release can be dropped only when it is zero. */

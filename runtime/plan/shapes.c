@@ -1,5 +1,7 @@
 #include "runtime/plan/shapes.h"
 
+#include "runtime/plan/sizes.h"
+
 #include <inttypes.h>
 
 enum { NO_FIT = -1 };
@@ -38,17 +40,29 @@ uint32_t plan_find_fits(const struct plan *plan, const struct plan_shape *shapes
     uint32_t count = 0;
     int64_t least = INT64_MAX;
     for (uint32_t i = 0; i < plan->n_programs; i++) {
-        int64_t padding = padding_for(&plan->programs[i], shapes);
+        const struct plan_program *program = &plan->programs[i];
+        struct plan_fit fit = {i};
+        int64_t padding = !program->bucket.n_ranges                     ? padding_for(program, shapes)
+                          : plan_find_sizes(program, shapes, fit.sizes) ? 0
+                                                                        : NO_FIT;
         if (padding == NO_FIT || padding > least)
             continue;
         if (padding < least)
             count = 0;
         least = padding;
+        fit.rows = padding ? program->rows - padding : 0;
         if (count < room)
-            fits[count] = (struct plan_fit){i, padding ? plan->programs[i].rows - padding : 0};
+            fits[count] = fit;
         count++;
     }
     return count;
+}
+
+struct plan_fit plan_whole_fit(const struct plan *plan, uint32_t program)
+{
+    struct plan_fit fit = {program};
+    bucket_largest_sizes(&plan->programs[program].bucket, fit.sizes);
+    return fit;
 }
 
 struct plan_tensor plan_cut_rows(const struct plan_program *program, const struct plan_tensor *tensor,
@@ -83,6 +97,12 @@ bool plan_refuse_shapes(const struct plan *plan, const struct plan_shape *shapes
         for (uint32_t i = 0; i < plan->programs->n_inputs; i++)
             if (shapes[i].given)
                 plan_append_shape(failure, plan->programs->inputs[i].name, shapes[i].dims, shapes[i].rank);
+    }
+    if (plan->programs->bucket.n_ranges) {
+        failure_append(failure, "; expected");
+        plan_append_ranges(failure, plan);
+        return plan_count_inputs(plan->programs) > 1 &&
+               failure_append(failure, ", which agree wherever they share a size");
     }
     for (uint32_t k = 0; k < plan->n_programs; k++) {
         failure_append(failure, "%s", k ? " or" : "; expected");

@@ -14,7 +14,8 @@ struct plan_shape {
 
 struct plan_fit {
     uint32_t program;
-    int64_t rows; /* how many of the program's rows are real; 0 where the shapes are its own */
+    int64_t rows;               /* how many of the program's rows are real; 0 where the shapes are its own */
+    int64_t sizes[MOST_RANGES]; /* for each range of its bucket */
 };
 
 /* `shapes` has an entry for each input. The programs that have these shapes fit; without any, those that take
@@ -28,6 +29,8 @@ bool plan_refuse_shapes(const struct plan *plan, const struct plan_shape *shapes
 /* The part of an input or output that belongs to the real rows. It starts where the tensor does. */
 struct plan_tensor plan_cut_rows(const struct plan_program *program, const struct plan_tensor *tensor,
                                  int64_t rows);
+/* The program at its own shapes, which for a bucket are the largest. */
+struct plan_fit plan_whole_fit(const struct plan *plan, uint32_t program);
 
 /* Appends " name[2, 3]". */
 void plan_append_shape(struct failure *failure, const char *name, const int64_t *dims, int rank);

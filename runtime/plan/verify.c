@@ -4,6 +4,7 @@
 #include "runtime/plan/prepare.h"
 #include "runtime/plan/query.h"
 #include "runtime/plan/reader.h"
+#include "runtime/plan/sizes.h"
 #include "runtime/plan/state.h"
 #include "runtime/plan/step_kind.h"
 
@@ -228,12 +229,13 @@ static bool check_program(const struct plan *plan, const struct plan_program *fi
         ok = REQUIRE(plan_space_bytes(plan, program, space) >> PLAN_OFFSET_BITS == 0, "no GPU can hold %s",
                      plan_space_name(space));
     ok = ok &&
-         REQUIRE(program->n_inputs == first->n_inputs && program->n_outputs == first->n_outputs,
+         REQUIRE(program->n_inputs == first->n_inputs && program->n_outputs == first->n_outputs &&
+                     plan_count_inputs(program) == plan_count_inputs(first),
                  "the first program has another number of inputs or outputs") &&
          check_tensors(program, program->inputs, first->inputs, program->n_inputs, failure) &&
          check_tensors(program, program->outputs, first->outputs, program->n_outputs, failure) &&
          check_inputs_apart(program, failure) && check_rows(program, failure) &&
-         check_follows(plan, first, program, failure);
+         plan_check_bucket(program, failure) && check_follows(plan, first, program, failure);
     for (uint32_t i = 0; ok && i < program->n_steps; i++)
         ok = check_step(plan, program, i, failure);
     return ok && plan_check_order(program, failure);

@@ -8,11 +8,11 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
-EPILOGUE = "runtime/plan/epilogue"  # a header that graphs and plans share
+SHARED = ["runtime/plan/epilogue", "runtime/plan/bucket"]  # headers of both graphs and plans
 
 # A layer is a folder, or a source file with its header.
 LAYERS = [
-    EPILOGUE,
+    *SHARED,
     "base",
     "ir",
     "frontend",
@@ -34,7 +34,7 @@ LAYERS = [
     "compiler/cli",
 ]
 # Applications link the runtime without the compiler, and the passes work on a graph from any frontend.
-ONLY_FROM = {"runtime": [EPILOGUE, "runtime"], "passes": [EPILOGUE, "base", "ir", "passes"]}
+ONLY_FROM = {"runtime": [*SHARED, "runtime"], "passes": [*SHARED, "base", "ir", "passes"]}
 
 
 def layer_of(path: str) -> str:

@@ -2,6 +2,7 @@
 #include "compiler/analysis/report/output.h"
 #include "compiler/execute/executor.h"
 #include "runtime/plan/query.h"
+#include "runtime/plan/sizes.h"
 
 const char *describe_rates(const struct peak_rates *rates, struct arena *arena)
 {
@@ -37,7 +38,7 @@ static void print_totals(const struct profile *profile, struct arena *arena)
     const struct plan_program *program = profile->program;
     printf("%s, %s in %s for %s\n", plan->model, plan->eager ? "eager" : "compiled", plan->precision,
            plan_target_name(plan).text);
-    print_tensors("input", program->inputs, program->n_inputs);
+    print_tensors("input", program->inputs, plan_count_inputs(program));
     print_tensors("output", program->outputs, program->n_outputs);
     printf("  work     %u launch%s, %s, %s moved\n", program->n_steps, program->n_steps == 1 ? "" : "es",
            figure_flops(profile->flops).text, figure_bytes(profile->bytes).text);

@@ -74,11 +74,11 @@ static bool open_feed(struct trainer *trainer, struct device_context *gpu)
 {
     struct session *session = trainer->session;
     const struct plan_program *program = session_program(session);
-    size_t n_places = FEED_INPUTS + program->n_inputs;
+    size_t n_places = FEED_INPUTS + session->inputs.count;
     struct plan_operand *places = arena_allocate(&session->arena, n_places, sizeof *places);
     places[FEED_LOSS] = place_of(program->outputs, SPACE_IO, true);
     places[FEED_RATE] = place_of(&session->plan->states[trainer->rate_state].tensor, SPACE_STATE, false);
-    for (uint32_t i = 0; i < program->n_inputs; i++)
+    for (size_t i = 0; i < session->inputs.count; i++)
         places[FEED_INPUTS + i] = place_of(&program->inputs[i], SPACE_IO, false);
     struct failure failure;
     trainer->feed = device_feed_create(gpu, places, n_places, &failure);

@@ -1,5 +1,6 @@
 /* Activations that are more than one primitive. */
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/onnx/ranges.h"
 
 #include <math.h>
 
@@ -172,13 +173,13 @@ static struct node *over_rows(struct call *call)
     if (call_failed(call) || !type_count(type))
         return call->x;
     if (call->variant == OP_LOG_SOFTMAX)
-        return compose_reshape_like(graph, log_softmax(graph, x, axis), type);
+        return compose_reshape_as(graph, log_softmax(graph, x, axis), call->x);
     if (call->variant == OP_SOFTMAX)
-        return compose_reshape_like(graph, build_along_axis(graph, OP_SOFTMAX, x, axis), type);
+        return compose_reshape_as(graph, build_along_axis(graph, OP_SOFTMAX, x, axis), call->x);
     struct node *hit =
         build_binary(graph, OP_EQUAL, compose_arg_extreme(graph, OP_REDUCE_MAX, x, axis, false),
-                     compose_positions(graph, x->type.dims[axis], axis, x->type.rank));
-    return compose_reshape_like(graph, build_cast(graph, hit, type->dtype), type);
+                     build_positions_in(graph, x, axis));
+    return compose_reshape_as(graph, build_cast(graph, hit, type->dtype), call->x);
 }
 
 const struct onnx_operator onnx_activations[] = {

@@ -1,5 +1,6 @@
 /* Attention and rotary position embeddings. */
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/onnx/ranges.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -56,34 +57,38 @@ static struct node *hide_unless(struct call *call, struct node *visible, struct 
 }
 
 /* A mask that is shorter than the keys hides the rest. */
-static struct node *mask_bias(struct call *call, int64_t n_keys)
+static struct node *mask_bias(struct call *call, const struct extent *n_keys)
 {
     struct node *mask = call_input(call, MASK);
     if (!mask || !check_rank(call, MASK, 1, 4))
         return NULL;
     mask = mask->type.dtype == DTYPE_BOOL ? hide_unless(call, mask, NULL)
                                           : build_cast(call->graph, mask, call->x->type.dtype);
-    int64_t length = mask ? mask->type.dims[mask->type.rank - 1] : 0;
-    if (length >= n_keys || (length == 1 && call->opset < 24))
+    struct graph *graph = call->graph;
+    int last = mask ? mask->type.rank - 1 : 0;
+    if (!mask || (mask->type.dims[last] == 1 && call->opset < 24))
         return mask;
-    return build_pad(call->graph, mask, -1, 0, n_keys - length, -INFINITY);
+    const struct extent *missing = extent_subtract(graph, n_keys, extent_of(graph, mask, last));
+    return build_sized_pad(graph, mask, last, extent_number(graph, 0),
+                           extent_with(graph, FORMULA_MAXIMUM, missing, 0), -INFINITY);
 }
 
 /* Hides the keys that are padding, or more than `left` before or `right` after their query; −1 is no limit.
  */
-static struct node *hide_by_position(struct call *call, struct node *bias, const struct type *scores,
+static struct node *hide_by_position(struct call *call, struct node *bias, const struct sizes *scores,
                                      int64_t left, int64_t right)
 {
     struct graph *graph = call->graph;
-    struct node *keys = compose_positions(graph, scores->dims[3], 3, 4), *past = call_input(call, PAST_KEY);
-    struct node *offset = build_integer(graph, DTYPE_I64, past ? past->type.dims[2] : 0);
+    struct node *keys = build_positions(graph, scores->at[3], 3, 4), *past = call_input(call, PAST_KEY);
+    struct node *offset =
+        build_extent(graph, past ? extent_of(graph, past, 2) : extent_number(graph, 0), DTYPE_I64);
     if (call_input(call, KEY_COUNTS)) {
         struct node *counts = compose_along(graph, call_input(call, KEY_COUNTS), 0, 4);
         bias = hide_unless(call, build_binary(graph, OP_LESS, keys, counts), bias);
-        offset = past ? offset : build_with_scalar(graph, OP_SUB, counts, (double)scores->dims[2]);
+        offset = past ? offset
+                      : build_binary(graph, OP_SUB, counts, build_extent(graph, scores->at[2], DTYPE_I64));
     }
-    struct node *queries =
-        build_binary(graph, OP_ADD, compose_positions(graph, scores->dims[2], 2, 4), offset);
+    struct node *queries = build_binary(graph, OP_ADD, build_positions(graph, scores->at[2], 2, 4), offset);
     if (left >= 0) {
         struct node *behind = build_binary(graph, OP_SUB, queries, keys);
         bias = hide_unless(call, build_with_scalar(graph, OP_LESS_EQUAL, behind, (double)left), bias);
@@ -129,10 +134,11 @@ static struct node *attention(struct call *call)
     if (!operands[VALUE] || call_failed(call))
         return NULL;
     call_ignore(call, "softmax_precision"); /* it is at least FP32 */
-    struct type scores = operands[QUERY]->type;
+    struct sizes scores = sizes_of(graph, operands[QUERY]);
     union attributes attributes = {0};
-    attributes.attention.scale = call_real(call, "scale", 1 / sqrt((double)MAX(scores.dims[3], 1)));
-    scores.dims[3] = operands[KEY]->type.dims[2];
+    attributes.attention.scale =
+        call_real(call, "scale", 1 / sqrt((double)MAX(operands[QUERY]->type.dims[3], 1)));
+    scores.at[3] = extent_of(graph, operands[KEY], 2);
     double cap = call_real(call, "softcap", 0);
     int64_t shown = call_integer(call, "qk_matmul_output_mode", 0);
     int64_t left = call_integer(call, "left_window_size", -1),
@@ -145,7 +151,7 @@ static struct node *attention(struct call *call)
             !spelled && !call_input(call, PAST_KEY) && !call_input(call, KEY_COUNTS);
         right = attributes.attention.causal ? -1 : 0;
     }
-    operands[MASK] = hide_by_position(call, mask_bias(call, scores.dims[3]), &scores, left, right);
+    operands[MASK] = hide_by_position(call, mask_bias(call, scores.at[3]), &scores, left, right);
     struct node *y = graph_add(graph, OP_ATTENTION, operands, operands[MASK] ? 4 : 3, &attributes, NULL);
     if (y && spelled)
         y = spell_out(call, operands, attributes.attention.scale, cap, (enum stage)shown);

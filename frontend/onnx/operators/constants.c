@@ -1,6 +1,7 @@
 /* Operators whose results do not depend on the values of a tensor that is computed at run time. */
 #include "frontend/onnx/counts.h"
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/onnx/ranges.h"
 #include "ir/counts.h"
 
 #include <math.h>
@@ -29,8 +30,10 @@ static struct node *constant_of_shape(struct call *call)
     const Onnx__Attribute *given = call_attribute(call, "value", FORM_TENSOR);
     struct node *value =
         given ? read_tensor(&call->importer->reader, given->tensor) : build_scalar(graph, DTYPE_F32, 0);
-    struct integers dims = input_integers(call, 0);
-    return build_broadcast(graph, build_reshape(graph, value, 0, NULL), (int)dims.count, dims.at);
+    struct sizes shape;
+    return input_sizes(call, 0, &shape)
+               ? build_sized_broadcast(graph, build_reshape(graph, value, 0, NULL), &shape)
+               : NULL;
 }
 
 static int64_t clamp_bound(int64_t bound, int rank)
@@ -46,7 +49,7 @@ static struct node *shape(struct call *call)
     struct node *sizes[MAX_RANK];
     bool is_fixed = true;
     for (int axis = (int)start; axis < end; axis++)
-        is_fixed &= !node_count(call->x, axis);
+        is_fixed &= !node_count(call->x, axis) && !axis_varies(call->x, axis);
     if (is_fixed)
         return compose_list(call->graph, &(struct type){DTYPE_I64, 1, {MAX(end - start, 0)}},
                             type->dims + start);
@@ -57,7 +60,7 @@ static struct node *shape(struct call *call)
 
 static struct node *size(struct call *call)
 {
-    if (!call->x->counts)
+    if (!call->x->counts && !call->x->extents)
         return build_integer(call->graph, DTYPE_I64, type_count(&call->x->type));
     struct node *product = import_size(call, 0);
     for (int axis = 1; axis < call->x->type.rank; axis++)
@@ -82,15 +85,33 @@ static double range_length(struct call *call)
     return (double)ceill(distance / tensor_integer_at(&bounds[2], 0));
 }
 
+static const struct extent *varying_length(struct call *call)
+{
+    struct graph *graph = call->graph;
+    const struct extent *bounds[3];
+    for (int i = 0; i < 3; i++) {
+        struct extent_list list = input_extents(call, i);
+        if (!list.at || list.count != 1)
+            return extent_number(graph, NAN);
+        bounds[i] = *list.at;
+    }
+    const struct extent *steps =
+        extent_apply(graph, FORMULA_DIVIDE, extent_subtract(graph, bounds[1], bounds[0]), bounds[2]);
+    if (call->x->type.dtype == DTYPE_F32)
+        steps = extent_apply(graph, FORMULA_TO_F32, steps, NULL);
+    return extent_apply(graph, FORMULA_CEIL, steps, NULL);
+}
+
 static struct node *range(struct call *call)
 {
     struct graph *graph = call->graph;
     call_ignore(call, "stash_type"); /* nothing accumulates */
-    double length = range_length(call);
-    if (!isfinite(length) || length > MAX_ELEMENTS)
+    bool varies = input_varies(call, 0) || input_varies(call, 1) || input_varies(call, 2);
+    const struct extent *length = varies ? varying_length(call) : extent_number(graph, range_length(call));
+    if (!isfinite(length->least) || length->most > MAX_ELEMENTS)
         return graph_fail(graph, "it needs three scalars that give at most %d elements", MAX_ELEMENTS);
     enum dtype dtype = call->x->type.dtype;
-    struct node *places = compose_positions(graph, (int64_t)MAX(length, 0), 0, 1);
+    struct node *places = build_positions(graph, extent_with(graph, FORMULA_MAXIMUM, length, 0), 0, 1);
     places = build_cast(graph, places, dtype_is_half(dtype) ? DTYPE_F32 : dtype);
     struct node *steps =
         build_binary(graph, OP_MUL, places, build_reshape(graph, call_input(call, 2), 0, NULL));
@@ -105,17 +126,18 @@ static struct node *eye_like(struct call *call)
     enum dtype dtype = call->x->type.dtype;
     if (!check_rank(call, 0, 2, 2) || (element && !read_dtype(graph, element->integer, &dtype)))
         return NULL;
-    struct node *offsets = build_binary(graph, OP_SUB, compose_positions(graph, call->x->type.dims[1], 1, 2),
-                                        compose_positions(graph, call->x->type.dims[0], 0, 2));
+    struct node *offsets = build_binary(graph, OP_SUB, build_positions_in(graph, call->x, 1),
+                                        build_positions_in(graph, call->x, 0));
     struct node *diagonal = build_integer(graph, DTYPE_I64, call_integer(call, "k", 0));
     return build_cast(graph, build_binary(graph, OP_EQUAL, offsets, diagonal), dtype);
 }
 
 const struct onnx_operator onnx_constants[] = {
     {"Constant", 1, 0, 0, constant},
-    {"ConstantOfShape", 9, 1, 1, constant_of_shape, .known = INPUT(0)},
+    {"ConstantOfShape", 9, 1, 1, constant_of_shape, .known = INPUT(0), .sized = INPUT(0)},
     {"EyeLike", 9, 1, 1, eye_like},
-    {"Range", 11, 3, 3, range, .known = INPUT(0) | INPUT(1) | INPUT(2)},
+    {"Range", 11, 3, 3, range, .known = INPUT(0) | INPUT(1) | INPUT(2),
+     .sized = INPUT(0) | INPUT(1) | INPUT(2)},
     {"Shape", 1, 1, 1, shape},
     {"Size", 1, 1, 1, size},
     {0},

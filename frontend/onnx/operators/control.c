@@ -1,5 +1,6 @@
 /* Branches and a model's own functions, which are imported in place. */
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/onnx/ranges.h"
 #include "ir/counts.h"
 
 static struct node *identity(struct call *call)
@@ -99,7 +100,7 @@ static struct node *conditional(struct call *call)
 {
     const Onnx__Attribute *yes = call_required(call, "then_branch", FORM_GRAPH);
     const Onnx__Attribute *no = call_required(call, "else_branch", FORM_GRAPH);
-    if (!yes || !no)
+    if (!yes || !no || !(call->x = call->inputs[0].tensor = decided_by_ranges(call->importer, call->x)))
         return NULL;
     if (!runtime_source(call->importer, call->x)) {
         bool holds = input_integer(call, 0, 0);

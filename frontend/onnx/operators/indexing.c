@@ -1,5 +1,6 @@
 /* Operators that take indices. In ONNX a negative one counts from the end. */
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/onnx/ranges.h"
 #include "ir/counts.h"
 
 #include <inttypes.h>
@@ -55,13 +56,16 @@ static struct node *checked_indices(struct call *call, struct node *indices, int
     int64_t size = call->x->type.dims[axis];
     indices =
         guard_indices(call, from_start(call->graph, indices, build_count(call->graph, call->x, axis)), size);
-    return build_gather(call->graph, compose_positions(call->graph, size, 0, 1), indices, 0);
+    return build_gather(
+        call->graph, build_positions(call->graph, extent_of(call->graph, call->x, axis), 0, 1), indices, 0);
 }
 
 static struct node *add_coordinate(struct graph *graph, struct node *position, struct node *coordinate,
-                                   int64_t size)
+                                   const struct extent *size)
 {
-    return build_binary(graph, OP_ADD, build_with_scalar(graph, OP_MUL, position, (double)size), coordinate);
+    return build_binary(graph, OP_ADD,
+                        build_binary(graph, OP_MUL, position, build_extent(graph, size, DTYPE_I64)),
+                        coordinate);
 }
 
 /* The data as rows, and the row that each index means. */
@@ -88,10 +92,12 @@ static struct addresses element_addresses(struct call *call)
         if (axis != indexed && indices->type.dims[axis] > type->dims[axis])
             graph_fail(graph, "the indices %s are larger than the data %s along axis %d",
                        type_name(&indices->type).text, type_name(type).text, axis);
-        struct node *coordinate = axis == indexed
-                                      ? checked_indices(call, indices, axis)
-                                      : compose_positions(graph, indices->type.dims[axis], axis, type->rank);
-        rows = add_coordinate(graph, rows, coordinate, type->dims[axis]);
+        if (axis != indexed)
+            extent_require(graph, extent_of(graph, indices, axis), IS_AT_MOST,
+                           extent_of(graph, call->x, axis), "the indices are larger than the data");
+        struct node *coordinate =
+            axis == indexed ? checked_indices(call, indices, axis) : build_positions_in(graph, indices, axis);
+        rows = add_coordinate(graph, rows, coordinate, extent_of(graph, call->x, axis));
     }
     return (struct addresses){compose_along(graph, with_padding(call, type->rank), 0, 1),
                               call_failed(call) ? NULL : rows};
@@ -110,16 +116,16 @@ static struct addresses tuple_addresses(struct call *call, int64_t n_batch)
         return (struct addresses){graph_fail(graph, "the indices %s do not fit the data %s",
                                              type_name(&indices->type).text, type_name(type).text)};
     int n_addressed = (int)(n_batch + indices->type.dims[last]);
-    struct type places = indices->type, table = {.rank = 1, .dims = {span_of(type, 0, n_addressed)}};
-    places.dtype = DTYPE_I64;
+    struct type table = {.rank = 1, .dims = {span_of(type, 0, n_addressed)}};
+    struct sizes places = sizes_of(graph, indices);
     places.rank = last;
-    struct node *rows = compose_filled(graph, &places, 0);
+    struct node *rows = build_sized_broadcast(graph, build_scalar(graph, DTYPE_I64, 0), &places);
     for (int axis = 0; axis < n_addressed; axis++) {
         struct node *part = axis < n_batch ? NULL : build_slice(graph, indices, last, axis - n_batch, 1, 1);
         struct node *coordinate = axis < n_batch
-                                      ? compose_positions(graph, type->dims[axis], axis, last)
+                                      ? build_positions(graph, extent_of(graph, call->x, axis), axis, last)
                                       : checked_indices(call, compose_squeeze(graph, part, 1 << last), axis);
-        rows = add_coordinate(graph, rows, coordinate, type->dims[axis]);
+        rows = add_coordinate(graph, rows, coordinate, extent_of(graph, call->x, axis));
     }
     for (int axis = n_addressed; axis < type->rank && table.rank < MAX_RANK; axis++)
         table.dims[table.rank++] = type->dims[axis];
@@ -161,11 +167,12 @@ static struct node *triangle(struct call *call)
     struct graph *graph = call->graph;
     if (!check_rank(call, 0, 2, MAX_RANK))
         return NULL;
-    const int64_t *sizes = call->x->type.dims + call->x->type.rank - 2;
+    int last = call->x->type.rank - 1;
     struct node *diagonal = call_input(call, 1) ? build_reshape(graph, call_input(call, 1), 0, NULL)
                                                 : build_integer(graph, DTYPE_I64, 0);
-    struct node *offsets = build_binary(graph, OP_SUB, compose_positions(graph, sizes[1], 1, 2),
-                                        compose_positions(graph, sizes[0], 0, 2));
+    struct node *offsets =
+        build_binary(graph, OP_SUB, build_positions(graph, extent_of(graph, call->x, last), 1, 2),
+                     build_positions(graph, extent_of(graph, call->x, last - 1), 0, 2));
     struct node *kept = call_integer(call, "upper", 1)
                             ? build_binary(graph, OP_LESS_EQUAL, diagonal, offsets)
                             : build_binary(graph, OP_LESS_EQUAL, offsets, diagonal);

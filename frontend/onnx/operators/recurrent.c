@@ -1,6 +1,7 @@
 /* RNN, LSTM and GRU. */
 #include "frontend/recurrent.h"
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/onnx/ranges.h"
 
 #include <math.h>
 #include <string.h>
@@ -178,10 +179,14 @@ static struct node *joined_start(const struct part *part)
     struct graph *graph = part->call->graph;
     struct node *states[] = {own_input(part, INITIAL_H), own_input(part, INITIAL_C)};
     const struct node *given = states[0] ? states[0] : states[1];
+    struct sizes sizes = given ? sizes_of(graph, given) : (struct sizes){0};
     int count = part->call->variant == CELL_LSTM ? 2 : 1;
     for (int i = 0; given && i < count; i++)
-        states[i] =
-            compose_unsqueeze(graph, states[i] ? states[i] : compose_filled(graph, &given->type, 0), 1);
+        states[i] = compose_unsqueeze(
+            graph,
+            states[i] ? states[i]
+                      : build_sized_broadcast(graph, build_scalar(graph, given->type.dtype, 0), &sizes),
+            1);
     return given ? build_concat(graph, states, count, 0) : NULL;
 }
 
@@ -193,8 +198,8 @@ static struct node *steps_of(const struct part *part)
     struct node *lengths = call_input(part->call, LENGTHS);
     if (!x || !lengths)
         return x;
-    struct node *is_within = build_binary(graph, OP_LESS, compose_positions(graph, x->type.dims[0], 0, 3),
-                                          compose_along(graph, lengths, 1, 3));
+    struct node *is_within =
+        build_binary(graph, OP_LESS, build_positions_in(graph, x, 0), compose_along(graph, lengths, 1, 3));
     return build_where(graph, is_within, x, build_scalar(graph, x->type.dtype, 0));
 }
 

@@ -1,5 +1,6 @@
 /* Reductions and running sums. */
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/onnx/ranges.h"
 
 #include <math.h>
 
@@ -42,8 +43,9 @@ static struct node *log_sum_exp(struct graph *graph, struct node *x, int64_t axe
 static struct node *integer_mean(struct graph *graph, struct node *x, int64_t axes)
 {
     struct node *total = sum(graph, build_cast(graph, x, DTYPE_I64), axes);
-    int64_t count = total ? type_count(&x->type) / MAX(type_count(&total->type), 1) : 0;
-    return build_with_scalar(graph, OP_DIV, total, (double)count);
+    struct sizes sizes = sizes_of(graph, x);
+    return build_binary(graph, OP_DIV, total,
+                        build_extent(graph, sizes_product(graph, &sizes, axes), DTYPE_I64));
 }
 
 static struct node *reduced(struct call *call, enum reduction kind, struct node *x, int64_t axes)
@@ -99,11 +101,14 @@ static struct node *running_sum(struct call *call)
     struct graph *graph = call->graph;
     int axis = checked_axis(call, input_integer(call, 1, 0), call->x->type.rank);
     bool exclusive = call_integer(call, "exclusive", 0), backwards = call_integer(call, "reverse", 0);
-    int64_t size = call->x->type.dims[axis], start = backwards ? size - 1 : 0, step = backwards ? -1 : 1;
-    struct node *x = build_slice(graph, call->x, axis, start, size, step);
-    if (exclusive && size)
-        x = build_pad(graph, x, axis, 1, -1, 0);
-    return build_slice(graph, build_along_axis(graph, OP_CUMSUM, x, axis), axis, start, size, step);
+    const struct extent *size = extent_of(graph, call->x, axis),
+                        *start =
+                            backwards ? extent_with(graph, FORMULA_ADD, size, -1) : extent_number(graph, 0);
+    int64_t step = backwards ? -1 : 1;
+    struct node *x = build_sized_slice(graph, call->x, axis, start, size, step);
+    if (exclusive && size->most > 0)
+        x = build_sized_pad(graph, x, axis, extent_number(graph, 1), extent_number(graph, -1), 0);
+    return build_sized_slice(graph, build_along_axis(graph, OP_CUMSUM, x, axis), axis, start, size, step);
 }
 
 const struct onnx_operator onnx_reductions[] = {

@@ -1,5 +1,6 @@
 /* Resize, one axis at a time: each tap of the filter is a gather by known indices, times known weights. */
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/onnx/ranges.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -197,6 +198,106 @@ static int read_stretches(struct call *call, enum mapping mapping, struct stretc
     return call_failed(call) ? 0 : count;
 }
 
+/* An axis that varies, or whose new size does. Kernels find its taps. */
+struct varying_stretch {
+    int axis;
+    const struct extent *from, *to, *scale;
+};
+
+/* As source_coordinate, in f64. NULL without a failure for a mapping that it lacks. */
+static struct node *varying_coordinates(struct graph *graph, enum mapping mapping,
+                                        const struct varying_stretch *line)
+{
+    struct node *places = build_cast(graph, build_positions(graph, line->to, 0, 1), DTYPE_F64);
+    struct node *scale = build_extent(graph, line->scale, DTYPE_F64);
+    const struct extent *gaps = extent_with(graph, FORMULA_ADD, line->to, -1);
+    struct node *centered = build_with_scalar(
+        graph, OP_SUB, build_binary(graph, OP_DIV, build_with_scalar(graph, OP_ADD, places, 0.5), scale),
+        0.5);
+    switch (mapping) {
+    case HALF_PIXEL: return centered;
+    case PYTORCH_HALF_PIXEL:
+        return build_binary(graph, OP_MUL, centered,
+                            build_extent(graph, extent_with(graph, FORMULA_MINIMUM, gaps, 1), DTYPE_F64));
+    case ALIGN_CORNERS:
+        places =
+            build_binary(graph, OP_MUL, places,
+                         build_extent(graph, extent_with(graph, FORMULA_ADD, line->from, -1), DTYPE_F64));
+        return build_binary(graph, OP_DIV, places,
+                            build_extent(graph, extent_with(graph, FORMULA_MAXIMUM, gaps, 1), DTYPE_F64));
+    case ASYMMETRIC: return build_binary(graph, OP_DIV, places, scale);
+    default: return NULL;
+    }
+}
+
+static struct node *pixels_at(struct graph *graph, struct node *x, const struct varying_stretch *line,
+                              enum op rounding, struct node *coordinates)
+{
+    struct node *places =
+        build_unary(graph, OP_RELU, build_cast(graph, build_unary(graph, rounding, coordinates), DTYPE_I64));
+    places = build_binary(graph, OP_MINIMUM, places,
+                          build_extent(graph, extent_with(graph, FORMULA_ADD, line->from, -1), DTYPE_I64));
+    return build_gather(graph, x, places, line->axis);
+}
+
+static struct node *resample_range(struct graph *graph, const struct method *method, struct node *x,
+                                   const struct varying_stretch *line)
+{
+    if (!x || line->scale == extent_number(graph, 1))
+        return x;
+    struct node *at = varying_coordinates(graph, method->mapping, line);
+    if (!at || method->filter == CUBIC || method->antialias)
+        return graph_fail(
+            graph,
+            "a range of sizes takes only plain nearest and linear resizing; list the sizes in its place");
+    if (method->filter == NEAREST) { /* as nearest_pixel */
+        static const double shifts[] = {
+            [PREFER_FLOOR] = -1.5, [PREFER_CEIL] = -0.5, [FLOOR] = -1, [CEIL] = -1};
+        at = build_cast(graph, build_cast(graph, build_with_scalar(graph, OP_ADD, at, 1), DTYPE_F32),
+                        DTYPE_F64);
+        return pixels_at(graph, x, line,
+                         method->rounding == PREFER_FLOOR || method->rounding == CEIL ? OP_CEIL : OP_FLOOR,
+                         build_with_scalar(graph, OP_ADD, at, shifts[method->rounding]));
+    }
+    struct node *share = build_binary(graph, OP_SUB, at, build_unary(graph, OP_FLOOR, at));
+    share = compose_along(graph, build_cast(graph, share, x->type.dtype), line->axis, x->type.rank);
+    struct node *low = pixels_at(graph, x, line, OP_FLOOR, at),
+                *high = pixels_at(graph, x, line, OP_CEIL, at);
+    return build_binary(graph, OP_ADD, low,
+                        build_binary(graph, OP_MUL, build_binary(graph, OP_SUB, high, low), share));
+}
+
+static struct node *resize_range(struct call *call, const struct method *method)
+{
+    struct graph *graph = call->graph;
+    struct integers axes = call_integers(call, "axes");
+    struct extent_list scales = input_extents(call, 2), sizes = input_extents(call, 3);
+    struct node *x = call->x, *inside = build_integer(graph, DTYPE_BOOL, 1);
+    int64_t count = axes.count ? axes.count : x->type.rank;
+    CHOICE(call, "keep_aspect_ratio_policy", "stretch");
+    checked_axes(call, axes, x->type.rank);
+    if ((scales.count && sizes.count) || scales.count + sizes.count != count || method->mapping == CROP)
+        return graph_fail(graph,
+                          "it needs either scales or sizes, for each axis, and cannot crop a range of sizes");
+    for (int i = 0; x && i < count && !call_failed(call); i++) {
+        struct varying_stretch line = {checked_axis(call, axes.count ? axes.at[i] : i, x->type.rank)};
+        line.from = extent_of(graph, x, line.axis);
+        line.scale =
+            scales.count ? scales.at[i] : extent_apply(graph, FORMULA_DIVIDE, sizes.at[i], line.from);
+        line.to = extent_apply(graph, FORMULA_TO_F32,
+                               extent_apply(graph, FORMULA_MULTIPLY, line.scale, line.from), NULL);
+        line.to = scales.count ? extent_apply(graph, FORMULA_FLOOR, line.to, NULL) : sizes.at[i];
+        struct stretch fixed = {line.axis, x->type.dims[line.axis], .end = 1};
+        if (extent_varies(line.from) || extent_varies(line.scale)) {
+            x = resample_range(graph, method, x, &line);
+        } else {
+            set_size(call, &fixed, line.scale->number, line.to->number);
+            x = call_failed(call) ? NULL : resample(call, method, x, &fixed, &inside);
+        }
+    }
+    return x;
+}
+
 static struct node *resize(struct call *call)
 {
     struct graph *graph = call->graph;
@@ -212,6 +313,8 @@ static struct node *resize(struct call *call)
         .exclude_outside = call_integer(call, "exclude_outside", 0)};
     if (method.filter != NEAREST && !dtype_is_float(call->x->type.dtype))
         return graph_fail(graph, "interpolating integers is not supported");
+    if (call->x->extents || input_varies(call, 2) || input_varies(call, 3))
+        return resize_range(call, &method);
     struct stretch lines[MAX_RANK] = {0};
     int count = read_stretches(call, method.mapping, lines);
     struct node *x = call->x, *inside = build_integer(graph, DTYPE_BOOL, 1);
@@ -223,6 +326,6 @@ static struct node *resize(struct call *call)
 }
 
 const struct onnx_operator onnx_resampling[] = {
-    {"Resize", 11, 1, 4, resize, .known = INPUT(1) | INPUT(2) | INPUT(3)},
+    {"Resize", 11, 1, 4, resize, .known = INPUT(1) | INPUT(2) | INPUT(3), .sized = INPUT(2) | INPUT(3)},
     {0},
 };

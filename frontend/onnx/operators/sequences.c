@@ -1,5 +1,6 @@
 /* Splitting and joining, and sequences, which exist only while importing. */
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/onnx/ranges.h"
 
 #include <inttypes.h>
 
@@ -25,9 +26,34 @@ static struct node **cut(struct call *call, int axis, struct integers sizes)
     return parts;
 }
 
+static struct node *split_range(struct call *call, int axis)
+{
+    struct graph *graph = call->graph;
+    struct integers listed = call->opset < 13 ? call_integers(call, "split") : (struct integers){0};
+    struct extent_list sizes = input_extents(call, 1);
+    int64_t n_given = listed.count + sizes.count, count = call_integer(call, "num_outputs", call->n_outputs);
+    if (count != call->n_outputs || !count || (n_given && n_given != count))
+        return graph_fail(graph, "the number of parts is not that of its %d outputs", call->n_outputs);
+    const struct extent *whole = extent_of(graph, call->x, axis), *start = extent_number(graph, 0);
+    const struct extent *even =
+        extent_apply(graph, FORMULA_CEIL, extent_with(graph, FORMULA_DIVIDE, whole, (double)count), NULL);
+    for (int i = 0; i < count && !call_failed(call); i++) {
+        const struct extent *size =
+            sizes.count    ? sizes.at[i]
+            : listed.count ? extent_number(graph, (double)listed.at[i])
+                           : extent_apply(graph, FORMULA_MINIMUM, even, extent_subtract(graph, whole, start));
+        call_output(call, i, build_sized_slice(graph, call->x, axis, start, size, 1));
+        start = extent_apply(graph, FORMULA_ADD, start, size);
+    }
+    extent_require(graph, start, IS_EQUAL, whole, "the parts do not add up to the axis");
+    return NULL;
+}
+
 static struct node *split(struct call *call)
 {
     int axis = call_axis(call, 0);
+    if (axis_varies(call->x, axis) || input_varies(call, 1))
+        return split_range(call, axis);
     struct integers sizes = attribute_or_input(call, "split", 13);
     int64_t size = call->x->type.dims[axis], count = call_integer(call, "num_outputs", call->n_outputs);
     if (count != call->n_outputs || !count || (sizes.count && sizes.count != count))
@@ -144,7 +170,7 @@ const struct onnx_operator onnx_sequences[] = {
     {"SequenceEmpty", 11, 0, 0, sequence_construct},
     {"SequenceInsert", 11, 2, 3, sequence_insert, .known = INPUT(2), .sequences = INPUT(0)},
     {"SequenceLength", 11, 1, 1, length_of, .sequences = INPUT(0)},
-    {"Split", 2, 1, 2, split, .known = INPUT(1)},
+    {"Split", 2, 1, 2, split, .known = INPUT(1), .sized = INPUT(1)},
     {"SplitToSequence", 11, 1, 2, split_to_sequence, .known = INPUT(1)},
     {0},
 };

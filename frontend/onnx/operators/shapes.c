@@ -1,39 +1,36 @@
 /* Operators that rearrange, cut or extend a tensor. */
 #include "frontend/onnx/operators/compose.h"
-#include "ir/infer.h"
+
+#include "frontend/onnx/ranges.h"
 
 #include <inttypes.h>
-
-static bool input_shape(struct call *call, int index, struct type *shape)
-{
-    struct integers dims = input_integers(call, index);
-    if (dims.count > MAX_RANK)
-        return graph_fail(call->graph, "a tensor has at most %d axes, not %" PRId64, MAX_RANK, dims.count);
-    *shape = (struct type){call->x->type.dtype, (int)dims.count};
-    for (int axis = 0; axis < shape->rank; axis++)
-        shape->dims[axis] = dims.at[axis];
-    return !call_failed(call);
-}
 
 static struct node *reshape(struct call *call)
 {
     bool zero_copies = !call_integer(call, "allowzero", 0);
-    struct type shape = {0};
-    if (!input_shape(call, 1, &shape))
+    struct sizes shape;
+    if (!input_sizes(call, 1, &shape))
         return NULL;
     for (int axis = 0; zero_copies && axis < shape.rank; axis++)
-        if (!shape.dims[axis])
-            shape.dims[axis] = call->x->type.dims[checked_axis(call, axis, call->x->type.rank)];
-    return compose_reshape_like(call->graph, call->x, &shape);
+        if (shape.at[axis] == extent_number(call->graph, 0))
+            shape.at[axis] = extent_of(call->graph, call->x, checked_axis(call, axis, call->x->type.rank));
+    return build_sized_reshape(call->graph, call->x, &shape);
 }
 
 static struct node *expand(struct call *call)
 {
-    struct type shape = {0};
-    if (!input_shape(call, 1, &shape))
+    struct sizes given;
+    if (!input_sizes(call, 1, &given))
         return NULL;
-    infer_broadcast(&shape, &call->x->type); /* a misfit is reported below */
-    return build_broadcast(call->graph, call->x, shape.rank, shape.dims);
+    int own_rank = call->x->type.rank;
+    struct sizes shape = {MAX(given.rank, own_rank)};
+    for (int back = 1; back <= shape.rank; back++) {
+        bool is_own = back > given.rank ||
+                      (back <= own_rank && given.at[given.rank - back] == extent_number(call->graph, 1));
+        shape.at[shape.rank - back] =
+            is_own ? extent_of(call->graph, call->x, own_rank - back) : given.at[given.rank - back];
+    }
+    return build_sized_broadcast(call->graph, call->x, &shape);
 }
 
 static struct node *flatten(struct call *call)
@@ -49,8 +46,12 @@ static struct node *squeeze(struct call *call)
 {
     struct integers listed = attribute_or_input(call, "axes", 13);
     int64_t axes = checked_axes(call, listed, call->x->type.rank);
-    for (int axis = 0; !listed.count && axis < call->x->type.rank; axis++)
-        axes |= (call->x->type.dims[axis] == 1) << axis;
+    for (int axis = 0; !listed.count && axis < call->x->type.rank; axis++) {
+        bool is_one = false;
+        extent_decide(call->graph, extent_of(call->graph, call->x, axis), IS_EQUAL,
+                      extent_number(call->graph, 1), &is_one);
+        axes |= is_one << axis;
+    }
     return compose_squeeze(call->graph, call->x, axes);
 }
 
@@ -66,17 +67,17 @@ static struct node *unsqueeze(struct call *call)
     return call_failed(call) ? NULL : compose_unsqueeze(call->graph, call->x, added);
 }
 
-static bool check_length(struct call *call, const char *name, struct integers list, int64_t length)
+static bool check_length(struct call *call, const char *name, int64_t count, int64_t length)
 {
-    return list.count == length || graph_fail(call->graph, "'%s' must hold %" PRId64 " values, not %" PRId64,
-                                              name, length, list.count);
+    return count == length ||
+           graph_fail(call->graph, "'%s' must hold %" PRId64 " values, not %" PRId64, name, length, count);
 }
 
 static struct node *transpose(struct call *call)
 {
     int rank = call->x->type.rank;
     struct integers order = call_integers(call, "perm");
-    if (order.at && !check_length(call, "perm", order, rank))
+    if (order.at && !check_length(call, "perm", order.count, rank))
         return NULL;
     int64_t axes[MAX_RANK] = {0};
     for (int i = 0; i < rank; i++)
@@ -84,12 +85,23 @@ static struct node *transpose(struct call *call)
     return build_transpose(call->graph, call->x, axes);
 }
 
+static struct node *repeated(struct graph *graph, struct node *x, int axis, const struct extent *times)
+{
+    if (!extent_varies(times) || !(x = compose_unsqueeze(graph, x, 1 << axis)))
+        return compose_repeat(graph, x, axis, extent_capacity(times), true);
+    struct sizes copies = sizes_of(graph, x), joined = {copies.rank - 1};
+    copies.at[axis] = times;
+    for (int i = 0; i < joined.rank; i++)
+        joined.at[i] = i == axis ? sizes_product(graph, &copies, 3 << axis) : copies.at[i + (i > axis)];
+    return build_sized_reshape(graph, build_sized_broadcast(graph, x, &copies), &joined);
+}
+
 static struct node *tile(struct call *call)
 {
-    struct integers repeats = input_integers(call, 1);
-    struct node *x = check_length(call, "repeats", repeats, call->x->type.rank) ? call->x : NULL;
-    for (int axis = 0; x && axis < repeats.count; axis++)
-        x = compose_repeat(call->graph, x, axis, repeats.at[axis], true);
+    struct extent_list repeats = input_extents(call, 1);
+    struct node *x = check_length(call, "repeats", repeats.count, call->x->type.rank) ? call->x : NULL;
+    for (int axis = 0; x && repeats.at && axis < repeats.count; axis++)
+        x = repeated(call->graph, x, axis, repeats.at[axis]);
     return x;
 }
 
@@ -107,19 +119,36 @@ struct node *compose_slice(struct graph *graph, struct node *x, int axis, int64_
     return build_slice(graph, x, axis, start, MAX(count, 0), step);
 }
 
+static int64_t saturated(const struct extent *bound)
+{
+    return (int64_t)fmax(fmin(bound->number, 0x1p62), -0x1p62);
+}
+
+/* Unlike Python's, a backward slice that starts before the first element still takes it. */
+static struct node *sliced(struct graph *graph, struct node *x, int axis, const struct extent *start,
+                           const struct extent *end, int64_t step)
+{
+    if (!axis_varies(x, axis) && !extent_varies(start) && !extent_varies(end))
+        return compose_slice(graph, x, axis, saturated(start), saturated(end), step);
+    if (step < 0)
+        start = extent_apply(graph, FORMULA_MAXIMUM, start,
+                             extent_with(graph, FORMULA_MULTIPLY, extent_of(graph, x, axis), -1));
+    return build_python_slice(graph, x, axis, start, end, step);
+}
+
 static struct node *slice(struct call *call)
 {
-    struct integers starts = input_integers(call, 1), ends = input_integers(call, 2);
+    struct extent_list starts = input_extents(call, 1), ends = input_extents(call, 2);
     struct integers axes = input_integers(call, 3), steps = input_integers(call, 4);
     checked_axes(call, axes, call->x->type.rank);
-    if (!check_length(call, "ends", ends, starts.count) ||
-        (axes.at && !check_length(call, "axes", axes, starts.count)) ||
-        (steps.at && !check_length(call, "steps", steps, starts.count)))
+    if (!check_length(call, "ends", ends.count, starts.count) ||
+        (axes.at && !check_length(call, "axes", axes.count, starts.count)) ||
+        (steps.at && !check_length(call, "steps", steps.count, starts.count)))
         return NULL;
     struct node *x = call->x;
     for (int64_t i = 0; i < starts.count && !call_failed(call); i++)
-        x = compose_slice(call->graph, x, checked_axis(call, axes.at ? axes.at[i] : i, x->type.rank),
-                          starts.at[i], ends.at[i], steps.at ? steps.at[i] : 1);
+        x = sliced(call->graph, x, checked_axis(call, axes.at ? axes.at[i] : i, x->type.rank), starts.at[i],
+                   ends.at[i], steps.at ? steps.at[i] : 1);
     return x;
 }
 
@@ -183,18 +212,64 @@ static struct node *pad_axis(struct call *call, enum pad_mode mode, struct node 
     return build_gather(graph, x, copied_positions(graph, mode, x->type.dims[axis], before, after), axis);
 }
 
+static struct node *copied_along_range(struct graph *graph, enum pad_mode mode, struct node *places,
+                                       const struct extent *size)
+{
+    const struct extent *last = extent_with(graph, FORMULA_ADD, size, -1);
+    if (mode == PAD_EDGE)
+        return build_binary(graph, OP_MINIMUM, build_unary(graph, OP_RELU, places),
+                            build_extent(graph, last, DTYPE_I64));
+    struct node *period = build_extent(
+        graph, mode == PAD_WRAP ? size : extent_with(graph, FORMULA_MULTIPLY, last, 2), DTYPE_I64);
+    places = build_binary(graph, OP_REM,
+                          build_binary(graph, OP_ADD, build_binary(graph, OP_REM, places, period), period),
+                          period);
+    return mode == PAD_WRAP
+               ? places
+               : build_binary(graph, OP_MINIMUM, places, build_binary(graph, OP_SUB, period, places));
+}
+
+static struct node *pad_range(struct call *call, enum pad_mode mode, struct node *x, int axis,
+                              const struct extent *before, const struct extent *after)
+{
+    struct graph *graph = call->graph;
+    struct node *filler = call_input(call, 2), *padded = build_sized_pad(graph, x, axis, before, after, 0);
+    if (!padded || (mode == PAD_CONSTANT && (!filler || !type_count(&filler->type))))
+        return padded;
+    x = build_sized_pad(graph, x, axis, extent_with(graph, FORMULA_MINIMUM, before, 0),
+                        extent_with(graph, FORMULA_MINIMUM, after, 0), 0);
+    const struct extent *size = extent_of(graph, x, axis);
+    struct node *places =
+        build_binary(graph, OP_SUB, build_positions(graph, extent_of(graph, padded, axis), 0, 1),
+                     build_extent(graph, extent_with(graph, FORMULA_MAXIMUM, before, 0), DTYPE_I64));
+    if (mode != PAD_CONSTANT)
+        return build_gather(graph, x, copied_along_range(graph, mode, places, size), axis);
+    struct node *inside =
+        build_binary(graph, OP_EQUAL, places, copied_along_range(graph, PAD_EDGE, places, size));
+    return build_where(graph, compose_along(graph, inside, axis, x->type.rank), padded,
+                       build_reshape(graph, filler, 0, NULL));
+}
+
 static struct node *pad(struct call *call)
 {
     enum pad_mode mode = CHOICE(call, "mode", "constant", "reflect", "edge", "wrap");
-    struct integers amounts = input_integers(call, 1), axes = input_integers(call, 3);
+    struct extent_list amounts = input_extents(call, 1);
+    struct integers axes = input_integers(call, 3);
     int rank = call->x->type.rank;
     int64_t count = axes.at ? axes.count : rank;
     checked_axes(call, axes, rank);
-    check_length(call, "pads", amounts, 2 * count);
+    check_length(call, "pads", amounts.count, 2 * count);
     struct node *x = call->x;
-    for (int64_t i = 0; i < count && !call_failed(call); i++)
-        x = pad_axis(call, mode, x, checked_axis(call, axes.at ? axes.at[i] : i, rank), amounts.at[i],
-                     amounts.at[count + i]);
+    for (int64_t i = 0; i < count && !call_failed(call); i++) {
+        int axis = checked_axis(call, axes.at ? axes.at[i] : i, rank);
+        const struct extent *before = amounts.at[i], *after = amounts.at[count + i],
+                            *zero = extent_number(call->graph, 0);
+        if (extent_varies(before) || extent_varies(after) ||
+            (axis_varies(x, axis) && (before != zero || after != zero)))
+            x = pad_range(call, mode, x, axis, before, after);
+        else
+            x = pad_axis(call, mode, x, axis, saturated(before), saturated(after));
+    }
     return x;
 }
 
@@ -228,24 +303,33 @@ static struct node *space_to_depth(struct call *call)
     int64_t block = block_size(call);
     if (!block)
         return NULL;
-    const int64_t *dims = call->x->type.dims, height = dims[2] / block, width = dims[3] / block;
-    struct node *x =
-        build_reshape(call->graph, call->x, 6, (int64_t[]){dims[0], dims[1], height, block, width, block});
+
+    struct sizes parts = sizes_of(call->graph, call->x);
+    const struct extent *side = extent_number(call->graph, (double)block);
+    parts = (struct sizes){6,
+                           {parts.at[0], parts.at[1], extent_floor_divide(call->graph, parts.at[2], side),
+                            side, extent_floor_divide(call->graph, parts.at[3], side), side}};
+    struct node *x = build_sized_reshape(call->graph, call->x, &parts);
     x = build_transpose(call->graph, x,
                         channels_first ? (int64_t[]){0, 1, 3, 5, 2, 4} : (int64_t[]){0, 3, 5, 1, 2, 4});
-    return build_reshape(call->graph, x, 4, (int64_t[]){dims[0], dims[1] * block * block, height, width});
+    return build_sized_reshape(
+        call->graph, x,
+        &(struct sizes){4,
+                        {parts.at[0], sizes_product(call->graph, &parts, 1 << 1 | 1 << 3 | 1 << 5),
+                         parts.at[2], parts.at[4]}});
 }
 
 const struct onnx_operator onnx_shapes[] = {
     {"DepthToSpace", 1, 1, 1, depth_to_space},
-    {"Expand", 8, 2, 2, expand, .known = INPUT(1)},
+    {"Expand", 8, 2, 2, expand, .known = INPUT(1), .sized = INPUT(1)},
     {"Flatten", 1, 1, 1, flatten},
-    {"Pad", 11, 2, 4, pad, .known = INPUT(1) | INPUT(3)},
-    {"Reshape", 5, 2, 2, reshape, .known = INPUT(1)},
-    {"Slice", 10, 3, 5, slice, .known = INPUT(1) | INPUT(2) | INPUT(3) | INPUT(4)},
+    {"Pad", 11, 2, 4, pad, .known = INPUT(1) | INPUT(3), .sized = INPUT(1)},
+    {"Reshape", 5, 2, 2, reshape, .known = INPUT(1), .sized = INPUT(1)},
+    {"Slice", 10, 3, 5, slice, .known = INPUT(1) | INPUT(2) | INPUT(3) | INPUT(4),
+     .sized = INPUT(1) | INPUT(2)},
     {"SpaceToDepth", 1, 1, 1, space_to_depth},
     {"Squeeze", 1, 1, 2, squeeze, .known = INPUT(1)},
-    {"Tile", 6, 2, 2, tile, .known = INPUT(1)},
+    {"Tile", 6, 2, 2, tile, .known = INPUT(1), .sized = INPUT(1)},
     {"Transpose", 1, 1, 1, transpose},
     {"Unsqueeze", 1, 1, 2, unsqueeze, .known = INPUT(1)},
     {0},

@@ -1,5 +1,6 @@
 /* Convolutions and pooling. */
 #include "frontend/onnx/operators/compose.h"
+#include "frontend/onnx/ranges.h"
 #include "frontend/volume.h"
 
 #include <assert.h>
@@ -73,14 +74,31 @@ static void share_padding(struct geometry *geometry, int axis, int64_t total)
     geometry->window.after[axis] = total - geometry->window.before[axis];
 }
 
-static void pad_to_same(struct geometry *geometry, const struct type *input)
+/* Padding that varies with a range is no attribute, so there it is added to x, which this returns. */
+static struct node *pad_to_same(struct graph *graph, struct geometry *geometry, struct node *x, double filler)
 {
-    for (int axis = 2; geometry->auto_pad >= SAME_UPPER && axis < input->rank; axis++) {
-        int64_t size = input->dims[axis], stride = geometry->window.stride[axis];
-        assert(stride > 0);
-        int64_t total = round_up(size, stride) - stride + reach_of(&geometry->window, axis) - size;
-        share_padding(geometry, axis, MAX(total, 0));
+    for (int axis = 2; x && geometry->auto_pad >= SAME_UPPER && axis < x->type.rank; axis++) {
+        int64_t stride = geometry->window.stride[axis];
+        const struct extent *rest =
+            extent_remainder(graph, extent_with(graph, FORMULA_ADD, extent_of(graph, x, axis), -1),
+                             extent_number(graph, (double)stride));
+        const struct extent *total =
+            extent_subtract(graph, extent_number(graph, (double)reach_of(&geometry->window, axis) - 1), rest);
+        total = extent_with(graph, FORMULA_MAXIMUM, total, 0);
+        const struct extent *half = extent_floor_divide(graph, total, extent_number(graph, 2)),
+                            *other = extent_subtract(graph, total, half);
+        bool is_upper = geometry->auto_pad == SAME_UPPER;
+        if (!extent_varies(total))
+            share_padding(geometry, axis, extent_capacity(total));
+        else if (isnan(filler))
+            x = graph_fail(graph,
+                           "its padding changes with the size of axis %d; give the range a step of %" PRId64
+                           ", or list the sizes",
+                           axis, stride);
+        else
+            x = build_sized_pad(graph, x, axis, is_upper ? half : other, is_upper ? other : half, filler);
     }
+    return x;
 }
 
 /* The graph's convolutions are over two axes: the window's last two, or its only one and one of size 1. */
@@ -123,16 +141,19 @@ static struct node *convolve(struct call *call)
     struct graph *graph = call->graph;
     struct geometry geometry;
     int rank = call->x->type.rank;
-    if (!check_rank(call, 0, 3, 5) || !read_geometry(call, call_input(call, 1), &geometry))
+    if (!check_rank(call, 0, 3, call->x->extents ? 4 : 5) ||
+        !read_geometry(call, call_input(call, 1), &geometry))
         return NULL;
-    pad_to_same(&geometry, &call->x->type);
+    struct node *x = pad_to_same(graph, &geometry, call->x, 0);
+    if (!x)
+        return NULL;
     union attributes attributes = planar(&geometry.window, rank, call_integer(call, "group", 1));
     if (rank == 5) {
         struct volume_conv conv = volume_of(&geometry.window, attributes.conv.groups);
         return add_bias(call, convolve_volume(graph, call->x, call_input(call, 1), &conv));
     }
     int64_t added = rank == 3 ? 1 << 2 : 0;
-    struct node *operands[] = {compose_unsqueeze(graph, call->x, added),
+    struct node *operands[] = {compose_unsqueeze(graph, x, added),
                                compose_unsqueeze(graph, call_input(call, 1), added)};
     return compose_squeeze(graph, add_bias(call, graph_add(graph, OP_CONV, operands, 2, &attributes, NULL)),
                            added);
@@ -149,6 +170,9 @@ static void settle_transposed(struct call *call, struct geometry *geometry, int6
     read_spatial(call, "output_shape", 1, sizes, NULL);
     for (int axis = 2; axis < input->rank; axis++) {
         int64_t full = (input->dims[axis] - 1) * window->stride[axis] + reach_of(window, axis) + extra[axis];
+        if (sizes[axis] && axis_varies(call->x, axis))
+            graph_fail(call->graph,
+                       "'output_shape' cannot go with a range of sizes; list the sizes in its place");
         if (!sizes[axis] && geometry->auto_pad >= SAME_UPPER)
             sizes[axis] = input->dims[axis] * window->stride[axis];
         if (sizes[axis] > full && geometry->auto_pad < SAME_UPPER)
@@ -177,13 +201,22 @@ static struct node *spread(struct call *call, const struct window_attributes *wi
     }
     int64_t added = rank == 3 ? 1 << 2 : 0;
     union attributes attributes = planar(window, rank, groups);
-    struct type shape = {
-        call->x->type.dtype,
-        4,
-        {call->x->type.dims[0], filters->type.dims[1] * groups, added ? 1 : sizes[2], sizes[rank - 1]}};
+    struct sizes shape = {4,
+                          {extent_of(graph, call->x, 0),
+                           extent_number(graph, (double)(filters->type.dims[1] * groups)),
+                           extent_number(graph, 1)}};
+    for (int axis = 2; axis < rank; axis++) { /* the sizes are those at the capacity */
+        const struct extent *missing = extent_with(graph, FORMULA_ADD, extent_of(graph, call->x, axis),
+                                                   (double)-call->x->type.dims[axis]);
+        shape.at[axis + 4 - rank] = extent_with(
+            graph, FORMULA_ADD, extent_with(graph, FORMULA_MULTIPLY, missing, (double)window->stride[axis]),
+            (double)sizes[axis]);
+    }
     struct node *operands[] = {compose_unsqueeze(graph, call->x, added),
                                compose_unsqueeze(graph, filters, added)};
-    return compose_squeeze(graph, graph_add(graph, OP_CONV_DATA, operands, 2, &attributes, &shape), added);
+    return compose_squeeze(
+        graph, graph_add_sized(graph, OP_CONV_DATA, operands, 2, &attributes, call->x->type.dtype, &shape),
+        added);
 }
 
 /* Negative padding adds zeros around the result. */
@@ -193,7 +226,8 @@ static struct node *convolve_transposed(struct call *call)
     struct window_attributes *window = &geometry.window;
     int rank = call->x->type.rank;
     int64_t groups = call_integer(call, "group", 1), sizes[MAX_RANK] = {0}, zeros[MAX_RANK][2] = {0};
-    if (!check_rank(call, 0, 3, 5) || !read_geometry(call, call_input(call, 1), &geometry))
+    if (!check_rank(call, 0, 3, call->x->extents ? 4 : 5) ||
+        !read_geometry(call, call_input(call, 1), &geometry))
         return NULL;
     if (groups < 1 || groups > MAX_ELEMENTS)
         return graph_fail(call->graph, "'group' cannot be %" PRId64, groups);
@@ -210,13 +244,16 @@ static struct node *convolve_transposed(struct call *call)
 }
 
 /* With ceil_mode the last window may overhang, unless it would start in the padding. */
-static void overhang(struct window_attributes *window, const struct type *input)
+static void overhang(struct window_attributes *window, const struct node *x)
 {
+    const struct type *input = &x->type;
     for (int axis = 2; axis < input->rank; axis++) {
         int64_t end = window->before[axis] + input->dims[axis], reach = reach_of(window, axis);
         int64_t room = end + window->after[axis] - reach, stride = window->stride[axis];
         assert(stride > 0);
-        if (room <= -stride)
+        if (axis_varies(x, axis)) /* which gives the same windows at every size */
+            window->after[axis] = MIN(window->after[axis] + stride, reach) - 1;
+        if (axis_varies(x, axis) || room <= -stride)
             continue;
         int64_t last = round_up(room, stride);
         last -= last >= end ? stride : 0;
@@ -231,11 +268,12 @@ static struct node *pool(struct call *call, enum op op, struct node *x, struct w
     struct geometry geometry;
     if (!check_rank(call, 0, 3, MAX_RANK) || !read_geometry(call, NULL, &geometry))
         return NULL;
-    pad_to_same(&geometry, &call->x->type);
+    bool is_plain_maximum = op == OP_WINDOW_MAX && call->n_outputs < 2 && x && dtype_is_float(x->type.dtype);
+    x = pad_to_same(call->graph, &geometry, x, is_plain_maximum ? -INFINITY : NAN);
     if (written)
         *written = geometry.window;
     if (call_integer(call, "ceil_mode", 0) && geometry.auto_pad == EXPLICIT)
-        overhang(&geometry.window, &call->x->type);
+        overhang(&geometry.window, call->x);
     return graph_add(call->graph, op, &x, 1, &(union attributes){geometry.window}, NULL);
 }
 
@@ -246,9 +284,8 @@ static struct node *coordinate_of(struct graph *graph, struct node *taps, const 
     for (int inner = axis + 1; inner < maxima->type.rank; inner++)
         taps = build_with_scalar(graph, OP_DIV, taps, (double)window->size[inner]);
     taps = build_with_scalar(graph, OP_REM, taps, (double)window->size[axis]);
-    struct node *starts = build_with_scalar(
-        graph, OP_MUL, compose_positions(graph, maxima->type.dims[axis], axis, maxima->type.rank),
-        (double)window->stride[axis]);
+    struct node *starts = build_with_scalar(graph, OP_MUL, build_positions_in(graph, maxima, axis),
+                                            (double)window->stride[axis]);
     return build_binary(graph, OP_ADD, build_with_scalar(graph, OP_SUB, starts, (double)window->before[axis]),
                         build_with_scalar(graph, OP_MUL, taps, (double)window->dilation[axis]));
 }
@@ -267,7 +304,8 @@ static struct node *max_pool(struct call *call)
     for (int i = 0, rank = call->x->type.rank; i < rank; i++) {
         int axis = column_major && i >= 2 ? rank + 1 - i : i;
         places = build_binary(graph, OP_ADD,
-                              build_with_scalar(graph, OP_MUL, places, (double)call->x->type.dims[axis]),
+                              build_binary(graph, OP_MUL, places,
+                                           build_extent(graph, extent_of(graph, call->x, axis), DTYPE_I64)),
                               coordinate_of(graph, taps, maxima, axis));
     }
     call_output(call, 1, places);
@@ -279,18 +317,23 @@ static struct node *counted_taps(struct call *call, const struct node *sums, int
                                  int64_t after)
 {
     const struct window_attributes *window = &sums->attributes.window;
-    int64_t size = before + call->x->type.dims[axis] + after;
-    int64_t end = (sums->type.dims[axis] - 1) * window->stride[axis] + reach_of(window, axis);
-    if (before == window->before[axis] && end <= size)
+    struct graph *graph = call->graph;
+    const struct extent *size =
+        extent_with(graph, FORMULA_ADD, extent_of(graph, call->x, axis), (double)(before + after));
+    const struct extent *count = extent_of(graph, sums, axis),
+                        *end = extent_with(graph, FORMULA_MULTIPLY, count, (double)window->stride[axis]);
+    end = extent_with(graph, FORMULA_ADD, end, (double)(reach_of(window, axis) - window->stride[axis]));
+    if (before == window->before[axis] && extent_always(graph, end, IS_AT_MOST, size))
         return build_scalar(call->graph, DTYPE_F32, (double)window->size[axis]);
     union attributes line = {{{window->size[axis]},
                               {window->stride[axis]},
                               {window->dilation[axis]},
                               {window->before[axis] - before},
                               {MAX(window->after[axis] - after, 0)}}};
-    struct node *ones = compose_filled(call->graph, &(struct type){DTYPE_F32, 1, {size}}, 1);
+    struct node *ones =
+        build_sized_broadcast(graph, build_scalar(graph, DTYPE_F32, 1), &(struct sizes){1, {size}});
     struct node *counts = graph_add(call->graph, OP_WINDOW_SUM, &ones, 1, &line, NULL);
-    counts = build_slice(call->graph, counts, 0, 0, sums->type.dims[axis], 1);
+    counts = build_sized_slice(graph, counts, 0, extent_number(graph, 0), count, 1);
     return compose_along(call->graph, counts, axis, sums->type.rank);
 }
 
