@@ -50,7 +50,10 @@ def test_a_layer_rounds_as_documented(mpc, fp8):
 
 @pytest.mark.parametrize(
     ("model", "expected"),
-    [(MLP, ["fp8"] * 3), (CONVOLUTIONS, ["fp8", "fp8", "fp16", "fp8"])],
+    [
+        (MLP, ["fp8"] * 3),
+        pytest.param(CONVOLUTIONS, ["fp8", "fp8", "fp16", "fp8"], marks=pytest.mark.slow_on_host),
+    ],
     ids=["mlp", "conv"],
 )
 def test_the_summary_gives_the_measured_error(mpc, fp8, model, expected):
@@ -105,6 +108,7 @@ def test_values_beyond_the_calibrated_range_go_to_the_guard(mpc, fp8):
         assert relative_error(outputs["y"], x @ weights["a.weight"].T @ weights["b.weight"].T) < 0.07
 
 
+@pytest.mark.slow
 def test_a_stored_outcome_gives_the_same_plan(mpc):
     model = mpc.write(MLP)
     first, second = (

@@ -116,6 +116,7 @@ def test_requantising_joins_the_tensor_core_kernel(mpc, target, monkeypatch):
     assert_close(mpc.run(plan, inputs)["y"], run_onnxruntime(path, inputs)["y"], "fp32")
 
 
+@pytest.mark.slow
 def test_fp8_pairs(mpc):
     path, inputs = qdq_network(mpc, ml_dtypes.float8_e4m3fn)
     assert maths(mpc, path) == ["fp8"] * 3

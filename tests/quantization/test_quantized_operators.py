@@ -34,6 +34,7 @@ def test_every_type_rounds_alike_by_tensor_channel_and_group(mpc, target, rng):
             np.testing.assert_allclose(actual[name], value, rtol=2e-7, err_msg=name)
 
 
+@pytest.mark.slow_on_host
 def test_fp8_rounds_at_every_tie(mpc, target):
     for dtype in NARROW[-2:]:
         values = np.unique(np.float32(np.arange(256, dtype=np.uint8).view(dtype)))

@@ -111,9 +111,9 @@ static void print_rows(const struct study *study, struct arena *arena)
     int width = 0;
     for (size_t i = 0; i < study->variants.count; i++)
         width = MAX(width, (int)strlen(variant_name(&variants[i], axes, arena)));
-    printf("  %*s%s%9s%7s%9s%9s%9s%10s%9s%s%9s%s\n", width, "", has_eager ? "    eager  + graph" : "",
+    printf("  %*s%s%9s%7s%9s%9s%9s%10s%9s%s%s%9s\n", width, "", has_eager ? "    eager  + graph" : "",
            "compiled", "spread", "no wait", "rows/s", "launches", "memory", "compile",
-           has_eager ? " pays after" : "", "rel.time", axes & AXIS_PRECISION ? "    error" : "");
+           has_eager ? " pays after" : "", axes & AXIS_PRECISION ? "    error" : "", "rel.time");
     for (const struct variant *variant = variants; variant < variants + study->variants.count; variant++) {
         printf("  %-*s", width, variant_name(variant, axes, arena));
         if (variant->error) {
@@ -121,12 +121,11 @@ static void print_rows(const struct study *study, struct arena *arena)
             continue;
         }
         print_row(variant, has_eager);
-        printf("%9s", figure_ratio(variant_seconds(variant, MODE_COMPILED) /
-                                   variant_seconds(variants, MODE_COMPILED))
-                          .text);
         if (axes & AXIS_PRECISION)
             printf("%9s", figure_error(variant->output_error).text);
-        putchar('\n');
+        printf("%9s\n", figure_ratio(variant_seconds(variant, MODE_COMPILED) /
+                                     variant_seconds(variants, MODE_COMPILED))
+                            .text);
     }
 }
 
