@@ -248,6 +248,8 @@ struct compilation *compile_simplified(const struct graph *simplified, const str
         .programs = arena_allocate(&compilation->arena, 1, sizeof(struct plan_program)),
         .n_programs = 1,
     };
+    if (simplified->entry)
+        compilation->plan.programs->entry = arena_format(&compilation->arena, "%s", simplified->entry);
     struct graph *graph = graph_clone(simplified);
     struct map answers = {0};
     bool ok = compile_into(compilation, graph, options, &answers, &clock, diag);

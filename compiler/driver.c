@@ -2,6 +2,7 @@
 
 #include "base/parallel.h"
 #include "passes/pipeline.h"
+#include "passes/state/state.h"
 #include "runtime/plan/entries.h"
 #include "runtime/plan/query.h"
 
@@ -50,7 +51,8 @@ static struct compilation *calibrate_and_compile(struct graph *graph, struct com
                                                  const struct calibration_request *request, struct diag *diag)
 {
     struct compilation *compilation = NULL;
-    bool draws = graph->mode == GRAPH_INFERENCE && graph_count_results(graph) < graph->outputs.count;
+    bool draws = graph->mode == GRAPH_INFERENCE && graph_count_results(graph) < graph->outputs.count &&
+                 !changes_model_state(graph);
     struct calibration *calibration = draws ? calibrate_on_first_draws(graph, &options, request, diag)
                                             : calibrate(graph, &options, request, &compilation, diag);
     if (calibration && !compilation) {

@@ -9,8 +9,10 @@ frontend_sources = files(
   'language/blocks.c',
   'language/builtins.c',
   'language/calls.c',
+  'language/config.c',
   'language/declarations.c',
   'language/elementwise.c',
+  'language/entries.c',
   'language/expressions.c',
   'language/graph_builtins.c',
   'language/indexing.c',
@@ -110,6 +112,7 @@ frontend_sources += embed.process(
   'prelude/scatter.net',
   'prelude/selection.net',
   'prelude/signals.net',
+  'prelude/state.net',
   'prelude/tensors.net',
 )
 frontend_needs = [ir, jansson, protobuf]

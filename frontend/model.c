@@ -204,6 +204,12 @@ static struct graph *read_text(const char *path, const struct model_options *opt
     return graph;
 }
 
+void model_list_entries(const char *path, struct arena *arena, entry_list *entries)
+{
+    if (!has_extension(path, ".onnx") && !has_extension(path, ".ir"))
+        program_list_entries(path, arena, entries);
+}
+
 struct graph *model_load(const char *path, const struct model_options *options, struct diag *diag)
 {
     bool is_onnx = has_extension(path, ".onnx");
@@ -223,7 +229,10 @@ struct graph *model_load(const char *path, const struct model_options *options, 
         diag_error(diag, "%s: only the weights of a .net file or a PyTorch module can be replaced", path);
         return NULL;
     }
-    struct graph *graph = (is_onnx ? read_onnx : read_text)(path, options, diag);
+    struct model_options own = *options;
+    if (options->outline && !has_extension(path, ".net")) /* only `config` needs the checkpoint then */
+        own.weights_path = NULL;
+    struct graph *graph = (is_onnx ? read_onnx : read_text)(path, &own, diag);
     if (graph && !graph_mask_padding(graph, diag)) {
         graph_destroy(graph);
         return NULL;

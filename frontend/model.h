@@ -29,7 +29,10 @@ struct model_options {
     size_t n_settings;
     struct range_cut *cut;      /* may be NULL; see ir/extents/extent.h */
     size_t buckets;             /* how many programs the ranges are cut into; 0 leaves that to mpc */
+    bool *is_read;              /* may be NULL; by setting, a .net model marks those that it makes use of */
+    const char *entry;          /* one of model_list_entries; NULL for a model without any */
     const char *weights_path;   /* NULL: a warning, and seeded initialisers */
+    int64_t kv_cache;           /* positions for an ONNX model's past, which is then state; or 0 */
     const char *operators_path; /* a .net file whose blocks define ONNX operators, or NULL */
     uint64_t seed;              /* also the first value of the state `seed`, which dropout draws from */
     /* Layers ("fc" takes in "fc.weight") that are initialised even with a checkpoint: a new head. */
@@ -62,6 +65,11 @@ struct model_options {
     const char *const *parameters; /* the inputs that are to be treated as weights */
     size_t n_parameters;
 };
+
+typedef LIST(const char *) entry_list;
+
+/* Adds the names of the entry points that the model declares, if any. The arena holds them. */
+void model_list_entries(const char *path, struct arena *arena, entry_list *entries);
 
 /* Reads a .net or .onnx file, or an IR dump (.ir). The caller destroys the graph. */
 struct graph *model_load(const char *path, const struct model_options *options, struct diag *diag);

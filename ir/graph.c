@@ -65,6 +65,7 @@ struct graph *graph_clone(const struct graph *graph)
     struct graph *clone = graph_create();
     clone->mode = graph->mode;
     clone->bucket = graph->bucket;
+    clone->entry = graph->entry;
     clone->has_random_weights = graph->has_random_weights;
     clone->recipes = graph->recipes ? graph_clone(graph->recipes) : NULL;
     FOR_NODES (original, graph) {
@@ -151,6 +152,17 @@ void graph_add_output(struct graph *graph, const char *name, struct node *node)
 void graph_add_next(struct graph *graph, struct node *state, struct node *node)
 {
     LIST_PUSH(graph->outputs, (struct graph_output){state->name, node, state->type.dtype, state});
+}
+
+void graph_rotate_outputs(struct graph *graph, size_t first, size_t middle)
+{
+    size_t count = graph->outputs.count - first;
+    struct graph_output *old = allocate(count, sizeof *old);
+    for (size_t i = 0; i < count; i++)
+        old[i] = graph->outputs.items[first + i];
+    for (size_t i = 0; i < count; i++)
+        graph->outputs.items[first + i] = old[(i + middle - first) % count];
+    free(old);
 }
 
 size_t graph_count_results(const struct graph *graph)

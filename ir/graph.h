@@ -123,6 +123,7 @@ struct graph_bucket {
 
 struct graph {
     enum graph_mode mode;
+    const char *entry;  /* its name, if the model declares entry points; else NULL */
     struct arena arena; /* owns nodes, names, layers, source files and constant data */
     LIST(struct node *) nodes;
     LIST(struct node *) inputs; /* also in nodes, even when unused */
@@ -166,6 +167,8 @@ struct node *graph_fail(struct graph *graph, const char *format, ...) __attribut
 void graph_add_output(struct graph *graph, const char *name, struct node *node);
 /* Makes `node` the next value of a state leaf. */
 void graph_add_next(struct graph *graph, struct node *state, struct node *node);
+/* Moves the outputs from `middle` on to `first`, and those that were there behind them. */
+void graph_rotate_outputs(struct graph *graph, size_t first, size_t middle);
 /* How many outputs are ordinary ones. */
 size_t graph_count_results(const struct graph *graph);
 
@@ -197,6 +200,19 @@ static inline struct node *node_under_views(const struct node *node)
     while (node_class(node) == CLASS_VIEW)
         node = node->inputs[0];
     return (struct node *)node;
+}
+
+/* The table below a chain of puts. */
+static inline struct node *node_under_puts(const struct node *node)
+{
+    while (node->op == OP_PUT)
+        node = node->inputs[0];
+    return (struct node *)node;
+}
+
+static inline bool is_put_into(const struct node *node, const struct node *table)
+{
+    return node->op == OP_PUT && node_under_puts(node) == table;
 }
 
 /* A weight whose value is known only at run time. */

@@ -126,7 +126,7 @@ static bool takes_indices(const struct node *node)
 static bool common_dtype(const struct rule *rule)
 {
     const struct node *node = rule->node;
-    int first = node->op == OP_WHERE, end = takes_indices(node) ? 1 : node->n_inputs;
+    int first = node->op == OP_WHERE, end = takes_indices(node) || node->op == OP_PUT ? 1 : node->n_inputs;
     end -= node->op == OP_ATTENTION && attention_lengths_index(node);
     const struct type *leader = rule_operand(rule, first);
     rule->result->dtype = leader->dtype;
@@ -201,7 +201,7 @@ static bool constant_shape(const struct rule *rule)
     int64_t role = rule->node->attributes.constant.role;
     if (!rule_given_shape(rule))
         return false;
-    if (role < ROLE_LITERAL || role > ROLE_INTERNAL)
+    if (role < ROLE_LITERAL || role > (rule->node->op == OP_STATE ? ROLE_BACKUP : ROLE_INTERNAL))
         return rule_refuse(rule, "there is no role %" PRId64, role);
     if (role == (rule->node->op == OP_STATE ? ROLE_LITERAL : ROLE_INTERNAL))
         return rule_refuse(rule, "cannot have the role %s", role == ROLE_LITERAL ? "literal" : "internal");
@@ -391,6 +391,7 @@ static bool infer_shape(const struct rule *rule)
     case OP_PAD: return pad_shape(rule);
     case OP_CONCAT: return concat_shape(rule);
     case OP_GATHER: return rule_gathered_shape(rule, rule_operand(rule, 0));
+    case OP_PUT: return check_axis(rule, rule->result) && rule_put_shape(rule);
     case OP_SEARCH: return rule_search_type(rule);
     case OP_SCATTER_REDUCE:
     case OP_SEGMENT_REDUCE: return rule_scatter_shape(rule);

@@ -37,6 +37,7 @@ bool rule_gathered_shape(const struct rule *rule, const struct type *table);
 bool rule_window_shape(const struct rule *rule, const struct type *input);
 
 bool rule_contraction_shape(const struct rule *rule);
+bool rule_put_shape(const struct rule *rule);
 bool rule_search_type(const struct rule *rule);
 bool rule_scatter_shape(const struct rule *rule);
 bool rule_dedicated_type(const struct rule *rule);

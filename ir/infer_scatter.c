@@ -1,4 +1,4 @@
-/* The type rules of scatter_reduce, and of search and segment_reduce, which it is lowered to. */
+/* The type rules of put, of scatter_reduce, and of search and segment_reduce, which it is lowered to. */
 #include "ir/infer_rule.h"
 
 #include <inttypes.h>
@@ -47,4 +47,19 @@ bool rule_scatter_shape(const struct rule *rule)
     if (!dtype_is_float(rule->result->dtype) && dtype_size(rule->result->dtype) < 4)
         return rule_refuse(rule, "takes integers of at least 32 bits, not %s", NAME(rule_operand(rule, 0)));
     return rule->node->op == OP_SCATTER_REDUCE ? scatter_shape(rule) : segment_shape(rule);
+}
+
+bool rule_put_shape(const struct rule *rule)
+{
+    const struct type *table = rule_operand(rule, 0), *values = rule_operand(rule, 1),
+                      *indices = rule_operand(rule, 2);
+    struct type whole = *values;
+    whole.dims[rule->node->attributes.axis] = table->dims[rule->node->attributes.axis];
+    if (!type_can_store(table, &whole) || !type_count(table) || !type_count(values))
+        return rule_refuse(rule, "%s cannot be a slice of %s", NAME(values), NAME(table));
+    bool fits = indices->dtype == DTYPE_I64 && indices->rank == values->rank;
+    for (int axis = 0; fits && axis < values->rank; axis++)
+        fits = indices->dims[axis] == values->dims[axis] ||
+               (indices->dims[axis] == 1 && axis != rule->node->attributes.axis);
+    return fits || rule_refuse(rule, "the indices %s do not fit the values %s", NAME(indices), NAME(values));
 }

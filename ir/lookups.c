@@ -30,6 +30,15 @@ struct node *build_scattered_elements(struct graph *graph, struct node *table, s
                        build_scalar(graph, table->type.dtype, 0));
 }
 
+struct node *build_put(struct graph *graph, struct node *table, struct node *values, struct node *indices,
+                       int64_t axis)
+{
+    union attributes attributes = {0};
+    attributes.axis = axis;
+    struct node *operands[] = {table, values, build_cast(graph, indices, DTYPE_I64)};
+    return graph_add(graph, OP_PUT, operands, 3, &attributes, NULL);
+}
+
 struct node *build_search(struct graph *graph, struct node *sorted, struct node *values)
 {
     return graph_add(graph, OP_SEARCH, (struct node *[]){sorted, values}, 2, NULL, NULL);

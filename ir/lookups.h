@@ -10,6 +10,8 @@ struct node *build_scatter_reduce(struct graph *graph, struct node *updates, str
 /* What a scatter_reduce's sum is the transpose of: [outer, rows, inner] -> [outer, count, inner], with zeros
  * for an index outside the table. */
 struct node *build_scattered_elements(struct graph *graph, struct node *table, struct node *indices);
+struct node *build_put(struct graph *graph, struct node *table, struct node *values, struct node *indices,
+                       int64_t axis);
 struct node *build_search(struct graph *graph, struct node *sorted, struct node *values);
 
 #endif

@@ -65,8 +65,8 @@ enum scatter_reduction { REDUCTION_SUM, REDUCTION_PRODUCT, REDUCTION_MAX, REDUCT
 enum op reduction_op(enum scatter_reduction reduction);
 enum op reduction_step(enum scatter_reduction reduction);
 
-/* Only a state is internal, and no state is a literal. */
-enum constant_role { ROLE_LITERAL, ROLE_PARAMETER, ROLE_BUFFER, ROLE_INTERNAL };
+/* Only a state is internal or a backup (passes/state/state.h), and no state is a literal. */
+enum constant_role { ROLE_LITERAL, ROLE_PARAMETER, ROLE_BUFFER, ROLE_INTERNAL, ROLE_BACKUP };
 
 /* Kernels know these numbers too: compiler/codegen/dedicated/recurrence.cuh. The functions are ONNX's. */
 enum cell { CELL_RNN, CELL_LSTM, CELL_GRU, CELL_GRU_RESET_FIRST };

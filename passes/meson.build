@@ -66,6 +66,11 @@ passes_sources = files(
   'simplify/sink_views.c',
   'simplify/trim.c',
   'state_table.c',
+  'state/backups.c',
+  'state/index_ranges.c',
+  'state/narrow.c',
+  'state/puts.c',
+  'state/updates.c',
   'training/autodiff/accumulate.c',
   'training/autodiff/autodiff.c',
   'training/autodiff/contraction.c',
@@ -81,6 +86,7 @@ passes_sources = files(
   'training/recompute.c',
   'training/scatter.c',
   'training/weight_copies.c',
+  'verdict.c',
 )
 passes_needs = [ir]
 passes = declare_dependency(include_directories: root, dependencies: passes_needs,

@@ -7,7 +7,7 @@
 
 struct placement packed_placement(const struct node *node, const int8_t *order)
 {
-    struct placement placement = {.base = node};
+    struct placement placement = {.base = node_under_puts(node)};
     int64_t stride = 1;
     for (int i = node->type.rank - 1; i >= 0; i--) {
         placement.strides[order[i]] = stride;

@@ -33,7 +33,7 @@ const struct flag flag_table[] = {
     {"--input", "NAME=FILE.npy", parse_setting, FIELD(inputs), EVERY, false,
      "an input's values; also the sample that ranges are probed on"},
     {"--entry", "NAME", parse_path, FIELD(entry), RUN | CHECK | BENCH | EXPLAIN, false,
-     "the entry point of a PLAN (default: its first)"},
+     "the entry point (default: the first)"},
     {"--output-dir", "DIR", parse_path, FIELD(output_dir), RUN, false,
      "where each output goes, as NAME.npy (default: .)"},
     {"--eager", NULL, parse_switch, FIELD(eager), RUN | TRAIN | CHECK | EXPLAIN, true,
@@ -337,8 +337,6 @@ static bool check_required(const struct options *options, struct diag *diag)
         return diag_error(diag, "compiling needs -o PLAN");
     if (options->depfile && (!options->output || !strcmp(options->depfile, options->output)))
         return diag_error(diag, "--depfile needs -o PLAN, with another name");
-    if (options->entry && options->is_model)
-        return diag_error(diag, "--entry needs a PLAN, and '%s' is a MODEL", options->path);
     if (options->command == COMMAND_CHECK && !options->is_model && !options->expected.count)
         return diag_error(diag, "a PLAN has no reference: give --expect NAME=FILE.npy, or check its MODEL");
     const struct training_options *training = &options->training;

@@ -18,6 +18,7 @@ struct model_options session_model_options(const struct options *options)
     return (struct model_options){.settings = options->settings.items,
                                   .n_settings = options->settings.count,
                                   .buckets = MIN(options->buckets.value, MAX_SHAPES),
+                                  .entry = options->entry,
                                   .weights_path = options->weights,
                                   .seed = options->seed.value,
                                   .fresh = options->fresh.items,
@@ -130,12 +131,22 @@ static bool take_empty(struct session *session, const char *name)
     return false;
 }
 
-/* An evaluation lacks the inputs that only the loss takes. */
+static bool is_in_another_entry(const struct session *session, const char *name)
+{
+    const struct plan *plan = session->shapes->plan;
+    for (uint32_t i = 0; session->options->is_model && i < plan->n_programs; i++)
+        for (uint32_t k = 0; k < plan->programs[i].n_inputs; k++)
+            if (!strcmp(plan->programs[i].inputs[k].name, name))
+                return true;
+    return false;
+}
+
+/* A sample may be for another entry, as the loss's inputs are not for the evaluation. */
 static bool tile_inputs(struct session *session)
 {
     const setting_list *files = &session->options->inputs;
     for (size_t i = 0; i < files->count; i++) {
-        bool is_taken = !session->options->evaluate;
+        bool is_taken = !session->options->evaluate && !is_in_another_entry(session, files->items[i].name);
         for (size_t k = 0; k < session->inputs.count; k++)
             is_taken |= !strcmp(session->inputs.names[k], files->items[i].name);
         is_taken &= !session_has_ranges(session) || type_count(&session->shapes->inputs[i].type) ||

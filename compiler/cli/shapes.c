@@ -65,7 +65,8 @@ static bool read_outline(struct shapes *shapes)
 {
     const struct options *options = shapes->options;
     struct model_options model = session_model_options(options);
-    if (!outline_model(options->path, &model, &shapes->outline, shapes->diag))
+    if (!outline_model(options->path, &model, options->command == COMMAND_COMPILE, &shapes->outline,
+                       shapes->diag))
         return false;
     if (shapes->outline.plan.n_programs > 1 && options->gradients.count)
         return diag_error(shapes->diag, "--gradients takes one shape, or one bucket");
@@ -124,6 +125,7 @@ static bool run_session(struct shapes *shapes, struct plan_fit fit)
     struct options options = *shapes->options;
     if (shapes->outline.shapes) {
         options.settings.items = shapes->outline.shapes[fit.program].settings;
+        options.entry = shapes->outline.shapes[fit.program].entry;
         options.evaluate = shapes->outline.shapes[fit.program].evaluates;
     }
     struct session session = {.options = &options,

@@ -202,6 +202,16 @@ bool executor_get_state(struct executor *executor, const struct plan_state *stat
     return transfer(executor, (struct port){"state", &state->tensor, state, false}, value, diag);
 }
 
+bool executor_reset_states(struct executor *executor, struct diag *diag)
+{
+    const struct plan *plan = executor->plan;
+    struct state_memory memory = executor->device->state_memory(executor->context);
+    bool ok = true;
+    for (uint32_t i = 0; ok && i < plan->n_states; i++)
+        ok = plan_state_reset(memory, plan, &plan->states[i], &executor->failure);
+    return device_result(executor, ok, diag);
+}
+
 struct device_context *executor_gpu(const struct executor *executor)
 {
     return executor->device == &cuda_device ? executor->context : NULL;

@@ -6,6 +6,7 @@
 #include "ir/gpu.h"
 #include "passes/fusion/roots.h"
 #include "passes/rewrite.h"
+#include "passes/state/state.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -97,25 +98,6 @@ void add_scans(struct lowering *lowering, size_t launches_done)
                 add_scan(lowering, node);
 }
 
-static struct node *read_earlier_count(struct graph *graph, struct node *node, void *counter)
-{
-    for (int i = 0; i < node->n_inputs; i++)
-        if (node->inputs[i] == counter)
-            node->inputs[i] = build_with_scalar(graph, OP_SUB, counter, 1);
-    return NULL;
-}
-
-/* A model that draws random numbers counts its runs, in its only state that changes. The fallback repeats a
- * run that has been counted, with the same draws. */
-static void repeat_draws(struct graph *graph)
-{
-    size_t n_results = graph_count_results(graph);
-    if (n_results == graph->outputs.count)
-        return;
-    graph->outputs.count = n_results;
-    graph_rewrite(graph, read_earlier_count, graph->outputs.items[n_results].state);
-}
-
 /* Lowers the FP32 graph into `wide`. Its stages run one after another, so its memory is planned as for one
  * stream. */
 static bool lower_fallback(struct lowering *narrow, struct fallback *fallback, struct plan_program *wide,
@@ -123,7 +105,7 @@ static bool lower_fallback(struct lowering *narrow, struct fallback *fallback, s
 {
     struct graph *graph = narrow->guard.wide_graph =
         widen_graph(narrow->graph, narrow->options->refit == REFIT_FOLLOWING);
-    repeat_draws(graph);
+    repeat_last_run(graph);
     struct fusion fusion;
     fuse(graph, narrow->passes, &fusion);
     struct lowering lowering =
@@ -240,8 +222,8 @@ void add_guard_task(struct lowering *lowering)
                                                   sizeof(struct access))};
     for (size_t i = 0; i < tasks->buffers.count; i++) {
         const struct buffer *buffer = &tasks->buffers.items[i];
-        bool counts_runs = buffer->space == SPACE_STATE && lowering->graph->states.count;
-        if (buffer->space == SPACE_IO || counts_runs || i == lowering->guard.flags ||
+        bool is_state = buffer->space == SPACE_STATE && lowering->graph->states.count;
+        if (buffer->space == SPACE_IO || is_state || i == lowering->guard.flags ||
             i == tasks->buffers.count - 1)
             task.accesses[task.n_accesses++] = (struct access){i, 0, buffer->size, true};
     }

@@ -122,7 +122,8 @@ bool write_states(struct lowering *lowering, struct diag *diag)
     FOR_NODES (node, graph) {
         if (node->op != OP_STATE)
             continue;
-        if (!starts_as_zeros(node) && !stored_earlier(lowering, node))
+        /* The check of `auto` runs an inference graph's plan alone. */
+        if (!starts_as_zeros(node) && (graph->mode == GRAPH_INFERENCE || !stored_earlier(lowering, node)))
             write_leaf(node, bytes + place_of(lowering, node).offset);
         void **slot = map_slot(&by_name, &node->name, sizeof node->name);
         struct namesakes *namesakes = *slot =
@@ -130,12 +131,12 @@ bool write_states(struct lowering *lowering, struct diag *diag)
         namesakes->leaves[namesakes->count++] = node;
     }
     plan->state_bytes = lowering->state_bytes;
-    plan->n_states = (uint32_t)graph->states.count;
-    plan->states = arena_allocate(&lowering->compilation->arena, plan->n_states, sizeof *plan->states);
-    for (uint32_t i = 0; i < plan->n_states; i++) {
+    plan->states = arena_allocate(&lowering->compilation->arena, graph->states.count, sizeof *plan->states);
+    for (size_t i = 0; i < graph->states.count; i++) {
         const struct graph_state *state = &graph->states.items[i];
-        plan->states[i] =
-            describe_state(lowering, state, map_get(&by_name, &state->node->name, sizeof state->node->name));
+        if (state->kind != ROLE_BACKUP)
+            plan->states[plan->n_states++] = describe_state(
+                lowering, state, map_get(&by_name, &state->node->name, sizeof state->node->name));
     }
     map_release(&by_name);
     list_stored_states(lowering);

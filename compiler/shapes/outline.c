@@ -71,7 +71,7 @@ static bool expand(struct outliner *outliner, size_t index, struct shape *shape,
     size_t n_lists = outliner->model->n_settings;
     struct arena *arena = &outliner->outline->arena;
     *shape = (struct shape){arena_copy(arena, lists, n_lists * sizeof *lists), "",
-                            .evaluates = outliner->model->evaluate};
+                            .entry = outliner->model->entry, .evaluates = outliner->model->evaluate};
     for (size_t i = n_lists; i-- > 0;) {
         struct setting *setting = &shape->settings[i];
         size_t n_values = count_values(setting->value);
@@ -98,7 +98,9 @@ static struct plan_tensor outline_tensor(const char *name, enum dtype dtype, con
 /* The outputs follow the inputs in one array. */
 static struct plan_program outline_program(const struct graph *graph, struct arena *arena)
 {
-    struct plan_program program = {.entry = graph->mode == GRAPH_EVALUATION ? "evaluate" : NULL,
+    struct plan_program program = {.entry = graph->mode == GRAPH_EVALUATION ? "evaluate"
+                                            : graph->entry ? arena_format(arena, "%s", graph->entry)
+                                                           : NULL,
                                    .n_inputs = (uint32_t)graph->inputs.count,
                                    .n_outputs = (uint32_t)graph_count_results(graph)};
     program.inputs = arena_allocate(arena, program.n_inputs + program.n_outputs, sizeof *program.inputs);
@@ -194,48 +196,120 @@ static bool outline_shape(struct outliner *outliner, size_t combination, size_t 
     return added;
 }
 
+static size_t count_combinations(const struct model_options *model)
+{
+    size_t count = 1;
+    for (size_t i = 0; i < model->n_settings && count <= MAX_SHAPES; i++)
+        count *= count_values(model->settings[i].value);
+    return count;
+}
+
+/* A number as it is, and of a range its largest size. */
+static const char *plain_value(const struct setting *setting, struct arena *arena)
+{
+    struct size_range range;
+    return setting_to_range(setting, &range) ? arena_format(arena, "%" PRId64, range.most) : setting->value;
+}
+
+/* An entry gets no further programs from a list or a range whose param it does not use. Errors are left to
+ * the loads that follow. */
+static void drop_unused_lists(struct outliner *outliner, struct model_options *model)
+{
+    struct arena *arena = &outliner->outline->arena;
+    struct diag quiet = {0};
+    struct shape shape = {0};
+    model->is_read = arena_allocate(arena, model->n_settings, sizeof(bool));
+    for (size_t i = count_combinations(model); i-- > 0 && expand(outliner, i, &shape, &quiet);) {
+        for (size_t k = 0; k < model->n_settings; k++)
+            shape.settings[k].value = plain_value(&shape.settings[k], arena);
+        graph_destroy(outliner_load(outliner, shape.settings, &quiet));
+    }
+    for (size_t i = 0; !diag_failed(&quiet) && i < model->n_settings; i++)
+        if (model->is_read[i])
+            shape.settings[i] = model->settings[i];
+    model->settings = diag_failed(&quiet) ? model->settings : shape.settings;
+    model->is_read = NULL;
+    diag_clear(&quiet);
+}
+
 /* Padding would change a training step's loss and statistics, so a step takes only the shapes that are
  * listed. */
-static bool outline_entry(const char *path, const struct model_options *model, struct outline *outline,
-                          uint32_t count, struct diag *diag)
+static bool outline_entry(const char *path, struct model_options model, struct outline *outline,
+                          struct diag *diag)
 {
     uint32_t first = outline->plan.n_programs;
-
     struct outliner outliner = {
-        path, model, outline, {.programs = outline->plan.programs + first}, outline->shapes + first};
+        path, &model, outline, {.programs = outline->plan.programs + first}, outline->shapes + first};
+    bool varies = count_combinations(&model) > 1 || settings_have_ranges(model.settings, model.n_settings);
+    if (model.entry && varies && !model.kv_cache)
+        drop_unused_lists(&outliner, &model);
+    size_t count = count_combinations(&model);
     bool outlined = true;
-    for (uint32_t i = 0; i < count && outlined; i++)
+    for (size_t i = 0; i < count && outlined; i++)
         outlined = outline_shape(&outliner, i, count, diag);
     outline->plan.n_programs += outliner.entry.n_programs;
     if (outlined && count > 1 && !outliner.entry.programs->bucket.n_ranges &&
-        (!model->train || model->evaluate))
+        (!model.train || model.evaluate))
         find_smaller_batches(&outliner);
     graph_destroy(outliner.first);
     return outlined;
 }
 
-bool outline_model(const char *path, const struct model_options *model, struct outline *outline,
-                   struct diag *diag)
+static bool choose_entries(const char *path, const char *wanted, bool every_entry, entry_list *entries,
+                           struct diag *diag)
 {
-    size_t count = 1;
-    bool has_ranges = false;
-    for (size_t i = 0; i < model->n_settings && count <= MAX_SHAPES; i++) {
-        count *= count_values(model->settings[i].value);
-        has_ranges |= mentions_range(model->settings[i].value);
-        if (count <= MAX_SHAPES && !check_ranges(&model->settings[i], &outline->arena, diag))
-            return false;
+    struct text names = {0};
+    size_t at = 0;
+    for (; wanted && at < entries->count && strcmp(entries->items[at], wanted) != 0; at++)
+        text_format(&names, "%s '%s'", at ? "," : "", entries->items[at]);
+    bool found = !wanted || at < entries->count ||
+                 diag_error(diag, "--entry: %s has no entry '%s'; it declares%s", path, wanted,
+                            at ? text_string(&names) : " none");
+    text_release(&names);
+    if (found && entries->count && (wanted || !every_entry)) {
+        entries->items[0] = entries->items[at];
+        entries->count = 1;
     }
+    return found;
+}
+
+static bool outline_entries(const char *path, const struct model_options *model, const entry_list *entries,
+                            struct outline *outline, struct diag *diag)
+{
+    size_t count = count_combinations(model),
+           n_entries = entries->count ? entries->count : 1 + (size_t)model->evaluate;
     if (count > MAX_SHAPES)
         return diag_error(diag, "--set: the lists give more than %d shapes, which is the limit", MAX_SHAPES);
-    size_t n_programs = (model->evaluate ? 2 : 1) * (has_ranges ? MAX_SHAPES : count);
-    if (n_programs == 1)
+    bool has_ranges = false;
+    for (size_t i = 0; i < model->n_settings; i++) {
+        has_ranges |= mentions_range(model->settings[i].value);
+        if (!check_ranges(&model->settings[i], &outline->arena, diag))
+            return false;
+    }
+    size_t n_programs = n_entries * (has_ranges ? MAX_SHAPES : count);
+    if (n_programs == 1 && !entries->count)
         return true;
     outline->plan.programs = arena_allocate(&outline->arena, n_programs, sizeof *outline->plan.programs);
     outline->shapes = arena_allocate(&outline->arena, n_programs, sizeof *outline->shapes);
-    struct model_options first = *model;
-    first.evaluate = false;
-    return outline_entry(path, &first, outline, (uint32_t)count, diag) &&
-           (!model->evaluate || outline_entry(path, model, outline, (uint32_t)count, diag));
+    bool outlined = true;
+    for (size_t i = 0; outlined && i < n_entries; i++) {
+        struct model_options each = *model;
+        each.entry = entries->count ? entries->items[i] : NULL;
+        each.evaluate = !entries->count && i;
+        outlined = outline_entry(path, each, outline, diag);
+    }
+    return outlined;
+}
+
+bool outline_model(const char *path, const struct model_options *model, bool every_entry,
+                   struct outline *outline, struct diag *diag)
+{
+    entry_list entries = {0};
+    model_list_entries(path, &outline->arena, &entries);
+    bool outlined = choose_entries(path, model->entry, every_entry, &entries, diag) &&
+                    outline_entries(path, model, &entries, outline, diag);
+    free((void *)entries.items);
+    return outlined;
 }
 
 void outline_release(struct outline *outline)

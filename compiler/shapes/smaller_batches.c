@@ -2,6 +2,7 @@
 
 #include "base/parallel.h"
 #include "passes/rows/rows.h"
+#include "passes/state/state.h"
 #include "runtime/plan/query.h"
 #include "runtime/plan/shapes.h"
 
@@ -17,7 +18,6 @@ struct graph *outliner_load(struct outliner *outliner, const struct setting *set
 {
     struct model_options model = *outliner->model;
     model.settings = settings;
-    model.weights_path = NULL;
     model.outline = true;
     model.decoded = &outliner->decoded;
     model.cut = outliner->cut;
@@ -160,7 +160,9 @@ static void find_rows(struct outliner *outliner, struct shape *shape, struct pla
     struct diag quiet = {0};
     struct graph *graph = outliner_load(outliner, shape->settings, &quiet);
     diag_clear(&quiet);
-    for (size_t i = 0; graph && i < lists->n_settings && !program->rows; i++) {
+    if (graph && changes_model_state(graph))
+        shape->obstacle = "the further rows would reach its state";
+    for (size_t i = 0; graph && !changes_model_state(graph) && i < lists->n_settings && !program->rows; i++) {
         struct claim claim = {
             outliner, shape, i, {graph, strtoll(shape->settings[i].value, NULL, 10)}, program};
         bool is_listed = strcmp(shape->settings[i].value, lists->settings[i].value) != 0;

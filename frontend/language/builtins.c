@@ -78,7 +78,7 @@ const struct builtin value_builtins[] = {
 builtin_function *builtin_find(const char *name)
 {
     const struct builtin *tables[] = {value_builtins,     leaf_builtins, graph_builtins, selection_builtins,
-                                      recurrent_builtins, size_builtins, state_builtins};
+                                      recurrent_builtins, size_builtins, state_builtins, config_builtins};
     for (size_t i = 0; i < COUNT_OF(tables); i++)
         for (const struct builtin *builtin = tables[i]; builtin->name; builtin++)
             if (!strcmp(name, builtin->name))

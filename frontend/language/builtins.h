@@ -11,7 +11,7 @@ struct builtin {
 
 /* Each table ends with an empty row. */
 extern const struct builtin value_builtins[], leaf_builtins[], graph_builtins[], selection_builtins[],
-    recurrent_builtins[], size_builtins[], state_builtins[];
+    recurrent_builtins[], size_builtins[], state_builtins[], config_builtins[];
 
 /* Any elementwise op of ir/ops.def, by the name of the block that is running. */
 builtin_function builtin_elementwise;

@@ -34,6 +34,7 @@ int net_lex(NET_STYPE *value, struct location *location, struct parser *parser);
 %token <enum operator_kind> UPDATE "'+=' or the like"
 %token LABEL "label"
 %token BLOCK "'block'" PARAM "'param'" INPUT "'input'" OUTPUT "'output'" INCLUDE "'include'" TRAIN "'train'"
+%token ENTRY "'entry'"
 %token FOR "'for'" IN "'in'" IF "'if'" ELSE "'else'" RETURN "'return'"
 %token AND "'and'" OR "'or'" NOT "'not'" TRUE "'true'" FALSE "'false'" NONE "'none'"
 %token PIPE "'|>'" FLOOR_DIVIDE "'//'" POWER "'**'" ELLIPSIS "'...'"
@@ -82,6 +83,7 @@ statement
     | INPUT inputs                 { $$ = MAKE(SYNTAX_BODY, @1, .items = $2); }
     | OUTPUT outputs               { $$ = MAKE(SYNTAX_OUTPUT, @1, .items = $2); }
     | INCLUDE STRING               { $$ = MAKE(SYNTAX_INCLUDE, @2, .text = $2); }
+    | ENTRY NAME body              { $$ = MAKE(SYNTAX_ENTRY, @2, .name = $2, .body = $3); }
     | TRAIN body                   { $$ = MAKE(SYNTAX_TRAIN, @1, .body = $2); }
     | BLOCK NAME '(' parameters ')'      { $$ = MAKE(SYNTAX_BLOCK, @2, .name = $2, .items = $4); }
     | BLOCK NAME '(' parameters ')' body { $$ = MAKE(SYNTAX_BLOCK, @2, .name = $2, .items = $4, .body = $6); }

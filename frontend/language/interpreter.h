@@ -15,7 +15,8 @@ struct meaning {
     struct value variables[2]; /* of the top level, by realm */
     const struct block *blocks[2];
     size_t binding; /* the newest local variable, counting from 1; 0 when there is none */
-    bool is_param, is_input, is_output;
+    bool is_param, is_input, is_output, is_entry;
+    bool is_read; /* as a variable of the top level */
 };
 
 struct local {
@@ -44,6 +45,8 @@ struct interpreter {
     struct syntax_pool pool; /* its arena also holds the values */
     struct map files;        /* those that have been read, by device and inode */
     size_t source_bytes;
+    const char *model_path; /* NULL for the blocks of an imported model */
+    void *config;           /* the JSON of config.c; NULL until it is asked for */
     LIST(struct local) bindings;
     struct training training;
     /* For blocks that are part of an imported model: the importer's own builtins, and what they work on. */
@@ -117,6 +120,12 @@ void interpreter_release(struct interpreter *in);
 /* In the context's realm. The file must outlive the interpreter. */
 bool run_file(struct interpreter *in, const struct source_file *file);
 bool run_path(struct interpreter *in, const char *path);
+
+/* entries.c */
+
+bool declare_entry(struct interpreter *in, const struct syntax *statement);
+/* After the model has run: fills the options' `is_read`. */
+void note_read_settings(struct interpreter *in);
 
 /* blocks.c and calls.c */
 

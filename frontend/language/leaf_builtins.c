@@ -22,7 +22,7 @@ static struct value reuse_weight(struct interpreter *in, struct weight *weight, 
 
 /* (name, shape, mean, std, dtype, optional) */
 static struct value declare_weight(struct interpreter *in, const struct value *arguments,
-                                   enum constant_role role)
+                                   enum constant_role role, bool writable)
 {
     struct type type;
     const char *name = qualify(in, arguments[0].string);
@@ -39,7 +39,8 @@ static struct value declare_weight(struct interpreter *in, const struct value *a
     attributes.constant.value = tensor_wrap(&type, NULL);
     attributes.constant.role = role;
     struct node *node =
-        graph_add(in->graph, in->options->train ? OP_STATE : OP_CONSTANT, NULL, 0, &attributes, &type);
+        graph_add(in->graph, in->options->train || (writable && is_inference(in)) ? OP_STATE : OP_CONSTANT,
+                  NULL, 0, &attributes, &type);
     if (node) {
         node->name = name;
         weight->declared = true;
@@ -55,13 +56,13 @@ static struct value declare_weight(struct interpreter *in, const struct value *a
 
 static struct value builtin_weight(struct interpreter *in, const struct value *arguments)
 {
-    return declare_weight(in, arguments, ROLE_PARAMETER);
+    return declare_weight(in, arguments, ROLE_PARAMETER, false);
 }
 
 /* As `weight`, with a distribution that the user chose, and that the model's depth does not change. */
 static struct value builtin_chosen_weight(struct interpreter *in, const struct value *arguments)
 {
-    struct value weight = declare_weight(in, arguments, ROLE_PARAMETER);
+    struct value weight = declare_weight(in, arguments, ROLE_PARAMETER, false);
     if (weight.kind)
         weights_entry(in->weights, weight.node->name)->owner->initialiser.adjustable = false;
     return weight;
@@ -71,7 +72,8 @@ static struct value builtin_buffer(struct interpreter *in, const struct value *a
 {
     /* One that is not persistent is saved with the optimizer's states, and not in the state_dict. */
     return declare_weight(in, arguments,
-                          in->options->train && !arguments[6].integer ? ROLE_INTERNAL : ROLE_BUFFER);
+                          in->options->train && !arguments[6].integer ? ROLE_INTERNAL : ROLE_BUFFER,
+                          arguments[7].integer);
 }
 
 static struct value builtin_tie(struct interpreter *in, const struct value *arguments)

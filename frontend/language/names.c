@@ -22,10 +22,11 @@ static bool suits(struct value value, bool only_blocks)
 
 static struct value look_up(struct interpreter *in, struct symbol *symbol, bool only_blocks)
 {
-    const struct meaning *meaning = meaning_of(in, symbol);
+    struct meaning *meaning = meaning_of(in, symbol);
     const struct value *local = local_variable(in, meaning);
     if (local && suits(*local, only_blocks))
         return *local;
+    meaning->is_read |= in->context.realm == REALM_USER;
     /* The prelude keeps names that start with an underscore to itself. */
     enum realm last = symbol->text[0] == '_' ? in->context.realm : REALM_PRELUDE;
     for (enum realm realm = in->context.realm; realm <= last; realm++) {

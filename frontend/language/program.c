@@ -21,6 +21,7 @@
 #include "scatter.net.h"
 #include "selection.net.h"
 #include "signals.net.h"
+#include "state.net.h"
 #include "tensors.net.h"
 
 #include <errno.h>
@@ -29,23 +30,15 @@
 #include <sys/stat.h>
 
 static const struct source_file prelude[] = {
-    {"prelude/core.net", core_net},
-    {"prelude/tensors.net", tensors_net},
-    {"prelude/indexing.net", indexing_net},
-    {"prelude/activations.net", activations_net},
-    {"prelude/layers.net", layers_net},
-    {"prelude/norms.net", norms_net},
-    {"prelude/pooling.net", pooling_net},
-    {"prelude/resampling.net", resampling_net},
-    {"prelude/scatter.net", scatter_net},
-    {"prelude/selection.net", selection_net},
-    {"prelude/sampling.net", sampling_net},
-    {"prelude/signals.net", signals_net},
-    {"prelude/experts.net", experts_net},
-    {"prelude/attention.net", attention_net},
-    {"prelude/recurrent.net", recurrent_net},
-    {"prelude/losses.net", losses_net},
-    {"prelude/optimizers.net", optimizers_net},
+    {"prelude/core.net", core_net},           {"prelude/tensors.net", tensors_net},
+    {"prelude/indexing.net", indexing_net},   {"prelude/activations.net", activations_net},
+    {"prelude/layers.net", layers_net},       {"prelude/norms.net", norms_net},
+    {"prelude/pooling.net", pooling_net},     {"prelude/resampling.net", resampling_net},
+    {"prelude/scatter.net", scatter_net},     {"prelude/selection.net", selection_net},
+    {"prelude/sampling.net", sampling_net},   {"prelude/signals.net", signals_net},
+    {"prelude/experts.net", experts_net},     {"prelude/attention.net", attention_net},
+    {"prelude/recurrent.net", recurrent_net}, {"prelude/state.net", state_net},
+    {"prelude/losses.net", losses_net},       {"prelude/optimizers.net", optimizers_net},
     {"prelude/random.net", random_net},
 };
 
@@ -118,10 +111,12 @@ static bool run_program(struct interpreter *in, const char *path)
     struct stat status;
     if (!stat(path, &status))
         is_new_file(in, &status);
+    in->model_path = path;
     if (!run_path(in, path) || !check_settings(in) || !weights_check_ties(in->weights, in->diag))
         return false;
+    note_read_settings(in);
     struct source_file file = {path, NULL};
-    if (!in->graph->outputs.count)
+    if (!in->graph->outputs.count && (in->options->train || !in->training.next_values.count))
         return diag_error_at(in->diag, (struct location){&file},
                              "the model has no output; declare one with 'output NAME = ...'");
     return in->options->train ? build_training_step(in, path) : count_runs(in);

@@ -176,6 +176,7 @@ LABEL_PART [A-Za-z0-9_]|\{[^{}\n]*\}
 ";"       parser->in_header = false; return TOKEN_END;
 
 "block"   return declaration(parser, value, yyleng, TOKEN_BLOCK);
+"entry"   return declaration(parser, value, yyleng, TOKEN_ENTRY);
 "include" return declaration(parser, value, yyleng, TOKEN_INCLUDE);
 "input"   return declaration(parser, value, yyleng, TOKEN_INPUT);
 "output"  return declaration(parser, value, yyleng, TOKEN_OUTPUT);

@@ -67,6 +67,7 @@ static bool execute_by_kind(struct interpreter *in, const struct syntax *stateme
     case SYNTAX_INPUT: return declare_input(in, statement);
     case SYNTAX_OUTPUT: return declare_outputs(in, statement);
     case SYNTAX_INCLUDE: return include_file(in, statement);
+    case SYNTAX_ENTRY: return declare_entry(in, statement);
     case SYNTAX_TRAIN: return declare_train_block(in, statement);
     case SYNTAX_BLOCK: return true; /* defined before its file began to run */
     default: return execute_expression(in, statement);

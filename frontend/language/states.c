@@ -1,8 +1,8 @@
-/* The builtins of training: states and their next values, freezing, gradients and random numbers.
+/* The builtins of states and their next values, and of training: freezing, gradients and random numbers.
  * Only the last next value that a state is given counts. */
 #include "base/random.h"
 #include "frontend/language/builtins.h"
-#include "ir/build.h"
+#include "ir/lookups.h"
 
 #include <float.h>
 #include <stdlib.h>
@@ -13,6 +13,17 @@ static const struct type counter = {DTYPE_I64};
 static bool check_training(struct interpreter *in)
 {
     return in->options->train || reject(in, "this is for training only; 'is_training()' tells when that is");
+}
+
+bool is_inference(const struct interpreter *in)
+{
+    return !in->options->train && !in->options->n_gradients;
+}
+
+static bool check_stateful(struct interpreter *in)
+{
+    return !in->options->n_gradients ||
+           reject(in, "a model with --gradients has no state; make it an input and an output");
 }
 
 static bool has_gradients(const struct interpreter *in)
@@ -72,12 +83,15 @@ static struct value builtin_has_gradients(struct interpreter *in, const struct v
 static struct value builtin_state(struct interpreter *in, const struct value *arguments)
 {
     struct type type;
-    const char *name = check_training(in) ? qualify(in, arguments[0].string) : NULL;
+    const char *name = check_stateful(in) ? qualify(in, arguments[0].string) : NULL;
     if (!name || !value_to_type(in, arguments[3], arguments[1], &type))
         return ABSENT;
     if (!type_count(&type))
         return fail(in, "the state '%s' would be empty: %s", name, type_name(&type).text);
-    return built(in, internal_state(in, name, &type, value_number(arguments[2])));
+    struct node *state = internal_state(in, name, &type, value_number(arguments[2]));
+    if (state && is_inference(in))
+        state->attributes.constant.role = ROLE_BUFFER;
+    return built(in, state);
 }
 
 /* There is one state `lr`, which holds the first rate that is asked for. A later rate is that state times a
@@ -170,9 +184,37 @@ bool apply_freezings(struct interpreter *in)
 
 static bool check_state(struct interpreter *in, const struct node *node)
 {
-    return check_training(in) &&
-           (node->op == OP_STATE ||
-            reject(in, "expected a weight, a buffer or a state, not %s", type_name(&node->type).text));
+    if (!check_stateful(in))
+        return false;
+    if (node->op == OP_CONSTANT && node->name)
+        return reject(
+            in, "'%s' is fixed in inference; declare it with state(...) or buffer(..., writable = true)",
+            node->name);
+    return node->op == OP_STATE ||
+           reject(in, "expected a weight, a buffer or a state, not %s", type_name(&node->type).text);
+}
+
+static struct value builtin_state_name(struct interpreter *in, const struct value *arguments)
+{
+    return check_state(in, arguments[0].node) ? value_string(arguments[0].node->name) : ABSENT;
+}
+
+static struct value builtin_is_inference(struct interpreter *in, const struct value *arguments)
+{
+    (void)arguments;
+    return value_bool(is_inference(in));
+}
+
+static struct value builtin_is_updated_in_place(struct interpreter *in, const struct value *arguments)
+{
+    return value_bool(is_inference(in) && node_under_puts(arguments[0].node)->op == OP_STATE);
+}
+
+/* (table, values, indices, dim) */
+static struct value builtin_put(struct interpreter *in, const struct value *arguments)
+{
+    return built(in, build_put(in->graph, arguments[0].node, arguments[1].node, arguments[2].node,
+                               arguments[3].integer));
 }
 
 static struct value builtin_latest(struct interpreter *in, const struct value *arguments)
@@ -189,7 +231,12 @@ static struct value builtin_update(struct interpreter *in, const struct value *a
     if (!type_can_store(&state->type, &value->type))
         return fail(in, "'%s' is %s, and cannot become %s", state->name, type_name(&state->type).text,
                     type_name(&value->type).text);
-    if (is_frozen(in, state))
+    if (value->counts)
+        return fail(in,
+                    "'%s' has a fixed shape, and cannot become a tensor whose size varies; use update_slice "
+                    "or uncounted",
+                    state->name);
+    if (in->options->train && is_frozen(in, state))
         return NONE;
     if (in->training.may_update) {
         struct node *otherwise = next_value(in, state);
@@ -309,20 +356,21 @@ bool count_steps(struct interpreter *in)
 
 bool count_runs(struct interpreter *in)
 {
-    return !in->training.internal.count || (count_steps(in) && list_states(in));
+    return (!in->training.random_key || in->options->n_gradients || count_steps(in)) && list_states(in);
 }
 
 bool list_states(struct interpreter *in)
 {
-    for (size_t i = 0; in->options->train && i < in->weights->all.count; i++)
-        list_state(in, in->weights->all.items[i]->name, in->weights->all.items[i]->owner->node);
+    for (size_t i = 0; i < in->weights->all.count; i++)
+        if (in->weights->all.items[i]->owner->node->op == OP_STATE)
+            list_state(in, in->weights->all.items[i]->name, in->weights->all.items[i]->owner->node);
     for (size_t i = 0; i < in->training.internal.count; i++) {
         struct node *node = in->training.internal.items[i];
         const struct weight *namesake = map_get(&in->weights->by_name, node->name, strlen(node->name));
-        if (namesake && in->options->train)
+        if (namesake && namesake->owner->node->op == OP_STATE)
             return diag_error_at(in->diag, namesake->location,
-                                 "a weight cannot be named '%s', since training keeps a state of that name",
-                                 node->name);
+                                 "a weight cannot be named '%s', since %s keeps a state of that name",
+                                 node->name, in->options->train ? "training" : "the model");
         list_state(in, node->name, node);
     }
     FOR_NODES (node, in->graph)
@@ -343,14 +391,18 @@ const struct builtin state_builtins[] = {
     {"_gradients", builtin_gradients},
     {"_has_gradients", builtin_has_gradients},
     {"_is_frozen", builtin_is_frozen},
+    {"_is_inference", builtin_is_inference},
+    {"_is_updated_in_place", builtin_is_updated_in_place},
+    {"_put", builtin_put},
     {"_rand", builtin_rand},
+    {"_state_name", builtin_state_name},
+    {"_update", builtin_update},
     {"detach", builtin_detach},
     {"freeze", builtin_freeze},
     {"is_training", builtin_is_training},
     {"latest", builtin_latest},
     {"learning_rate", builtin_learning_rate},
     {"state", builtin_state},
-    {"update", builtin_update},
     {"update_only_if", builtin_update_only_if},
     {0},
 };

@@ -83,6 +83,7 @@ struct syntax *syntax_body(struct parser *parser, struct location location, stru
     FOR_EACH (statement, statements) {
         const char *keyword = statement->kind == SYNTAX_PARAM     ? "param"
                               : statement->kind == SYNTAX_INCLUDE ? "include"
+                              : statement->kind == SYNTAX_ENTRY   ? "entry"
                               : statement->kind == SYNTAX_TRAIN   ? "train"
                               : statement->kind == SYNTAX_BLOCK   ? "block"
                                                                   : NULL;

@@ -76,6 +76,7 @@ enum syntax_kind {
     SYNTAX_INPUT,    /* name: value[items] */
     SYNTAX_OUTPUT,   /* items, each an argument */
     SYNTAX_INCLUDE,  /* text */
+    SYNTAX_ENTRY,    /* name body */
     SYNTAX_TRAIN,    /* body */
     SYNTAX_BLOCK,    /* name(items) [body]; the prelude declares builtins without a body */
     SYNTAX_PARAMETER /* [is_rest] name [: source] [= value] */

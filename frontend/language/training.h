@@ -31,6 +31,8 @@ bool build_training_step(struct interpreter *in, const char *path);
 
 /* states.c */
 
+/* Neither a training step, its evaluation, nor passes with gradients. */
+bool is_inference(const struct interpreter *in);
 /* The internal state of that name, declared at the first call. NULL on failure. */
 struct node *internal_state(struct interpreter *in, const char *name, const struct type *type, double value);
 void set_next_value(struct interpreter *in, const struct node *state, struct node *value);
@@ -40,7 +42,8 @@ void adopt_next_values(struct interpreter *in);
 bool apply_freezings(struct interpreter *in);
 /* Gives the state `step` its next value. */
 bool count_steps(struct interpreter *in);
-/* After a model has run for inference: if it draws random numbers, `step` counts its runs. */
+/* After a model has run for inference: lists its states. If it draws random numbers, `step` counts its runs.
+ */
 bool count_runs(struct interpreter *in);
 /* Lists every state in the graph, and their next values after its outputs. */
 bool list_states(struct interpreter *in);

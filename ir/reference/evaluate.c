@@ -119,6 +119,7 @@ static bool compute(const struct evaluation *evaluation)
     case OP_SEARCH:
     case OP_SCATTER_REDUCE:
     case OP_SEGMENT_REDUCE: return evaluate_scatter(evaluation);
+    case OP_PUT: return evaluate_put(evaluation);
     case OP_SUPPRESS: return evaluate_suppress(evaluation);
     case OP_CHECK: return evaluate_elementwise(evaluation) && passes_check(evaluation);
     case OP_RECURRENT: return evaluate_recurrent(evaluation);

@@ -23,6 +23,7 @@ bool evaluate_window(const struct evaluation *evaluation);
 /* window_argmax and window_spread. */
 bool evaluate_taps(const struct evaluation *evaluation);
 /* scatter_reduce, segment_reduce and search. */
+bool evaluate_put(const struct evaluation *evaluation);
 bool evaluate_scatter(const struct evaluation *evaluation);
 bool evaluate_suppress(const struct evaluation *evaluation);
 bool evaluate_recurrent(const struct evaluation *evaluation);

@@ -1,7 +1,8 @@
-/* scatter_reduce, segment_reduce and search. */
+/* put, scatter_reduce, segment_reduce and search. */
 #include "ir/reference/evaluation.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static void fill_with_identity(const struct evaluation *evaluation)
 {
@@ -93,4 +94,25 @@ bool evaluate_scatter(const struct evaluation *evaluation)
     for (size_t i = 0; i < COUNT_OF(operands); i++)
         free(operands[i].owned);
     return ok;
+}
+
+bool evaluate_put(const struct evaluation *evaluation)
+{
+    const struct tensor *result = evaluation->result;
+    struct widened values;
+    if (!evaluation_widen(&evaluation->operands[1], &values, evaluation->diag))
+        return false;
+    tensor_copy(result, &evaluation->operands[0]);
+    struct tensor indices = tensor_broadcast(&evaluation->operands[2], &values.tensor.type), places = *result;
+    int64_t axis = evaluation->node->attributes.axis;
+    places.type = values.tensor.type;
+    places.strides[axis] = 0;
+    for (int64_t i = 0, count = type_count(&places.type); i < count; i++) {
+        int64_t index = tensor_integer_at(&indices, i);
+        if (index >= 0 && index < result->type.dims[axis])
+            memcpy(tensor_address(result, tensor_offset(&places, i) + index * result->strides[axis]),
+                   tensor_address(&values.tensor, i), sizeof(int64_t));
+    }
+    free(values.owned);
+    return true;
 }

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-static const char *const roles[] = {"literal", "parameter", "buffer", "internal", NULL};
+static const char *const roles[] = {"literal", "parameter", "buffer", "internal", "backup", NULL};
 static const char *const reductions[] = {"sum", "product", "max", "min", NULL};
 static const char *const activations[] = {"none", "relu", "gelu_tanh", NULL};
 static const char *const cells[] = {"rnn", "lstm", "gru", "gru_reset_first", NULL};

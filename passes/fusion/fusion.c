@@ -111,6 +111,9 @@ static bool fit(const struct grouping *grouping, int index, const struct node *r
         (reduced &&
          ((group->reduced && group->reduced != reduced) || group->n_reductions >= MOST_REDUCTIONS)))
         return false;
+    if (root->op == OP_PUT &&
+        (grouping->last_reader[root->inputs[0]->id] > index || is_tiled_depthwise(first)))
+        return false;
     if (has_decoding_kernel(first)) {
         *member = (struct member){root};
         return is_matvec(first) && !reduced && matvec_takes(grouping, index, member);
@@ -142,13 +145,13 @@ static bool fit(const struct grouping *grouping, int index, const struct node *r
 static struct group open_group(const struct grouping *grouping, const struct node *root)
 {
     struct group group = {.space = space_of(root), .only_updates = !grouping->feeds_work[root->id]};
-    const struct node *walked = is_parallel_reduction(root) ? root->inputs[0] : root;
+    const struct node *walked = root->op == OP_PUT ? root : walked_by(root);
     struct placement placement = grouping->fusion->homes[walked->id];
     if (walked != root && node_class(walked) == CLASS_VIEW && !view_placement(walked, &placement))
         placement = grouping->fusion->homes[walked->id];
     int64_t strides[MAX_RANK] = {0};
     for (int axis = 0, at = 0; axis < walked->type.rank; axis++)
-        if (walked->type.dims[axis] != 1)
+        if (walked_by(root)->type.dims[axis] != 1)
             strides[at++] = placement.strides[axis];
     order_of_strides(&group.space, strides, group.order);
     return group;
@@ -213,6 +216,10 @@ static int choose_group(const struct grouping *grouping, const struct node *root
             fit(grouping, sibling, root, member))
             return sibling;
     }
+    int last = (int)grouping->fusion->groups.count - 1; /* keys and values are put side by side */
+    if (root->op == OP_PUT && last > latest && !grouping->fusion->groups.items[last].reduced &&
+        fit(grouping, last, root, member))
+        return last;
     return find_sequel(grouping, root, latest, member);
 }
 
@@ -319,16 +326,18 @@ static void mark_purposes(struct grouping *grouping)
     const struct graph *graph = grouping->graph;
     for (size_t i = 0; i < graph->outputs.count; i++) {
         const struct graph_output *output = &graph->outputs.items[i];
-        grouping->replaces[output->node->id] = output->state;
+        grouping->replaces[output->node->id] = output->node->op == OP_PUT ? NULL : output->state;
         grouping->feeds_work[output->node->id] |= !output->state && !output->is_gradient;
     }
+    bool *reads_table = find_table_readers(graph); /* these must keep their order */
     for (size_t id = graph->nodes.count; id-- > 0;) {
         const struct node *node = graph->nodes.items[id];
-        grouping->feeds_work[id] |= runs_alone(node) || is_parallel_reduction(node) || node->in_place ||
-                                    is_tiled_depthwise(node) || has_decoding_kernel(node);
+        grouping->feeds_work[id] |= reads_table[id] || runs_alone(node) || is_parallel_reduction(node) ||
+                                    node->in_place || is_tiled_depthwise(node) || has_decoding_kernel(node);
         for (int i = 0; i < node->n_inputs; i++)
             grouping->feeds_work[node->inputs[i]->id] |= grouping->feeds_work[id];
     }
+    free(reads_table);
 }
 
 void fuse(struct graph *graph, const struct pass_context *context, struct fusion *fusion)

@@ -240,7 +240,8 @@ bool matvec_takes(const struct grouping *grouping, int group, struct member *mem
         settled = MAX(settled, own->members.items[i].partner);
     reach.depends = allocate((size_t)(root->id - reach.matvec->id) + 1, sizeof(bool));
     mark_dependents(&reach, grouping, group, root);
-    bool fits = place_member(&reach, root, settled, member);
+    bool fits = root->op != OP_PUT || !(depends(&reach, root->inputs[0]) || depends(&reach, root->inputs[2]));
+    fits = fits && place_member(&reach, walked_by(root), settled, member);
     free(reach.depends);
     return fits;
 }

@@ -34,9 +34,14 @@ static struct type squeeze(const struct type *type)
     return squeezed;
 }
 
+const struct node *walked_by(const struct node *root)
+{
+    return is_parallel_reduction(root) ? root->inputs[0] : root->op == OP_PUT ? root->inputs[1] : root;
+}
+
 struct type space_of(const struct node *root)
 {
-    return squeeze(is_parallel_reduction(root) ? &root->inputs[0]->type : &root->type);
+    return squeeze(&walked_by(root)->type);
 }
 
 unsigned squeeze_axes(const struct type *type, int64_t axes)
@@ -73,7 +78,7 @@ static bool reads_again(const struct node *node, const struct node *operand)
 {
     if (is_cache_attention(node)) /* a block computes its queries once */
         return false;
-    if (node->op == OP_RANDOM || node->op == OP_PAD || node->op == OP_CONCAT)
+    if (node->op == OP_RANDOM || node->op == OP_PAD || node->op == OP_CONCAT || node->op == OP_PUT)
         return false;
     return fetches(node) * (double)type_count(&node->type) > 1.2 * (double)type_count(&operand->type);
 }
@@ -89,7 +94,7 @@ static void mark_uses(const struct node *node, const struct pass_context *contex
                       struct roots *roots)
 {
     bool in_memory = runs_alone(node) || node->op == OP_RESULT || node->in_place;
-    if (in_memory || node_class(node) == CLASS_LEAF || node->op == OP_CHECK ||
+    if (in_memory || node_class(node) == CLASS_LEAF || node->op == OP_CHECK || node->op == OP_PUT ||
         (!fusing && node_class(node) != CLASS_VIEW))
         raise_role(roots, node, ROLE_IN_MEMORY);
     if (is_parallel_reduction(node) || is_tiled_depthwise(node) || has_decoding_kernel(node) ||
@@ -152,12 +157,31 @@ static void cut_nested_loops(const struct graph *graph, struct roots *roots)
     free(steps);
 }
 
+bool *find_table_readers(const struct graph *graph)
+{
+    bool *is_table = allocate(graph->nodes.count, sizeof *is_table),
+         *reads = allocate(graph->nodes.count, sizeof *reads);
+    FOR_NODES (node, graph)
+        if (node->op == OP_PUT)
+            is_table[node->inputs[0]->id] = true;
+    FOR_NODES (node, graph)
+        for (int i = 0; node_class(node) != CLASS_VIEW && i < node->n_inputs; i++)
+            reads[node->id] |= is_table[node_under_views(node->inputs[i])->id];
+    free(is_table);
+    return reads;
+}
+
 void choose_roots(const struct graph *graph, const struct pass_context *context, struct roots *roots)
 {
     bool fusing = pass_enabled(context, "fuse");
     memset(roots->roles, 0, graph->nodes.count * sizeof *roots->roles);
-    FOR_NODES (node, graph)
+    bool *reads_table = find_table_readers(graph);
+    FOR_NODES (node, graph) {
         mark_uses(node, context, fusing, roots);
+        if (reads_table[node->id]) /* computed later, it would see the put's values */
+            raise_role(roots, node, ROLE_IN_MEMORY);
+    }
+    free(reads_table);
     for (size_t i = 0; i < graph->outputs.count; i++)
         raise_role(roots, graph->outputs.items[i].node, ROLE_IN_MEMORY);
     cut_nested_loops(graph, roots);
@@ -176,7 +200,9 @@ static unsigned operand_axes(const struct node *node, const struct node *operand
         struct type a = squeeze(&node->type), b = squeeze(&operand->type);
         return type_same_shape(&a, &b) ? axes : UNALIGNED;
     }
-    if (node_class(node) != CLASS_ELEMENTWISE && node->op != OP_BROADCAST)
+    if (node->op == OP_PUT && operand != node->inputs[0])
+        node = node->inputs[1];
+    else if (node_class(node) != CLASS_ELEMENTWISE && node->op != OP_BROADCAST)
         return UNALIGNED;
     unsigned result = 0;
     for (int axis = 0; axis < operand->type.rank; axis++)
@@ -195,6 +221,7 @@ static void read_node(struct roots *roots, const struct node *node, unsigned axe
 {
     struct visit *visit = &roots->visits[node->id];
     bool seen = visit->stamp == roots->stamp;
+    axes = node->op == OP_PUT ? UNALIGNED : axes; /* its threads write other places than their own */
     if (is_literal(node) || (seen && (visit->axes == axes || visit->axes == UNALIGNED)))
         return;
     visit->stamp = roots->stamp;

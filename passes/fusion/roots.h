@@ -41,7 +41,12 @@ void choose_roots(const struct graph *graph, const struct pass_context *context,
 /* The caller frees sources.items. */
 struct expression read_expression(struct roots *roots, const struct node *root);
 
-/* The root's iteration space: its own shape or its reduced operand's, without axes of size 1. */
+/* By id, the nodes but views that read a table which a put overwrites, the put too. The caller frees. */
+bool *find_table_readers(const struct graph *graph);
+
+/* The root itself, the operand of a parallel reduction, or the values of a put. */
+const struct node *walked_by(const struct node *root);
+/* The root's iteration space: the shape of that, without axes of size 1. */
 struct type space_of(const struct node *root);
 /* Renumbers a set of a type's axes for the same type without its axes of size 1. */
 unsigned squeeze_axes(const struct type *type, int64_t axes);

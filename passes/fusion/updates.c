@@ -53,7 +53,7 @@ void update_in_place(struct grouping *grouping)
     struct fusion *fusion = grouping->fusion;
     for (size_t i = graph_count_results(graph); i < graph->outputs.count; i++) {
         struct graph_output *update = &graph->outputs.items[i];
-        if (!type_count(&update->state->type))
+        if (!type_count(&update->state->type) || update->node->op == OP_PUT)
             continue;
         struct node *next = update->node;
         graph->layer = next->layer;

@@ -12,6 +12,7 @@
 #include "passes/layout/orders.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
+#include "passes/state/state.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -180,6 +181,9 @@ static struct node *place_node(struct graph *graph, struct node *node, void *con
         (node->in_loop_kernel ? place_loop_operands : place_operands)(graph, layout, node);
     } else if (node_class(node) == CLASS_DEDICATED) {
         place_dedicated(graph, layout, node);
+    } else if (node->op == OP_PUT) {
+        *map_slot(&layout->settled, &node->inputs[0], sizeof(struct node *)) = node->inputs[0];
+        memcpy(node->order, node->inputs[0]->order, MAX_RANK);
     } else if (node->op == OP_RESULT) {
         if (node->inputs[0]->op == OP_ATTENTION_BACKWARD)
             memcpy(node->order, node->inputs[0]->order, MAX_RANK);
@@ -204,6 +208,8 @@ static bool covers_base(const struct graph_output *output, struct placement *pla
 /* A state that no library reads takes the layout of its next value, which is that of its gradient. */
 static void place_update(struct graph *graph, const struct layout *layout, struct graph_output *update)
 {
+    if (is_put_into(update->node, update->state))
+        return;
     if (!map_get(&layout->settled, &update->state, sizeof(struct node *)))
         memcpy(update->state->order, update->node->order, MAX_RANK);
     graph->layer = update->node->layer;
@@ -256,6 +262,7 @@ bool assign_layout(struct graph *graph, const struct pass_context *context)
     place_outputs(graph);
     for (size_t i = graph_count_results(graph); i < graph->outputs.count; i++)
         place_update(graph, &layout, &graph->outputs.items[i]);
+    copy_overwritten_tables(graph);
     free(layout.is_reordered);
     map_release(&layout.copies);
     map_release(&layout.settled);

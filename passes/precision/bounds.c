@@ -5,6 +5,8 @@
  *     q = matmul(n, w)     |q| <= K max|w|, so q is marked
  *
  * It needs the norms whole, so it runs before decompose. guard.h has what is done about the other values. */
+#include "passes/precision/bounds.h"
+
 #include "passes/pass.h"
 #include "passes/precision/amount.h"
 #include "passes/precision/gain.h"
@@ -192,10 +194,33 @@ bool prove_bounds(struct graph *graph, const struct pass_context *context)
     struct proof proof = {graph, allocate(graph->nodes.count, sizeof(struct bound))};
     FOR_NODES (node, graph) {
         struct bound bound = proof.bounds[node->id] = find_bound(&proof, node);
+        if (node->op == OP_PUT) /* it stores only its values */
+            bound = bound_of(&proof, node->inputs[1]);
         node->fits_fp16 = node->type.dtype == DTYPE_F16 && bound.largest.value <= safe_magnitude;
         if (node->fits_fp16)
             assume_bound(graph, node, bound.largest);
     }
     free(proof.bounds);
     return false;
+}
+
+/* A norm's bound does not depend on its operand, so the weights before it are not read. */
+void keep_those_within_fp16(const struct graph *graph, bool *marks)
+{
+    struct proof proof = {graph, allocate(graph->nodes.count, sizeof(struct bound))};
+    bool *needed = allocate(graph->nodes.count, sizeof *needed);
+    for (size_t id = graph->nodes.count; id-- > 0;) {
+        const struct node *node = graph->nodes.items[id];
+        needed[id] |= marks[id];
+        for (int i = 0; node->op != OP_NORMALIZE && i < node->n_inputs; i++)
+            needed[node->inputs[i]->id] |= needed[id];
+    }
+    FOR_NODES (node, graph) {
+        proof.bounds[node->id] = needed[node->id] ? find_bound(&proof, node) : unbounded;
+        marks[node->id] = marks[node->id] && bound_of(&proof, node).largest.value <= safe_magnitude;
+        if (marks[node->id])
+            assume_bound(graph, node_under_views(node), proof.bounds[node->id].largest);
+    }
+    free(needed);
+    free(proof.bounds);
 }

@@ -26,7 +26,7 @@ static bool passes_magnitude(const struct node *node, int operand)
 {
     return node->type.dtype != DTYPE_BOOL && node->op != OP_SIN && node->op != OP_COS &&
            !is_softmax_exponential(node) && !(node->op == OP_GATHER && operand == 1) &&
-           !(node->op == OP_ATTENTION && operand > 2);
+           !(node->op == OP_ATTENTION && operand > 2) && !(node->op == OP_PUT && operand == 2);
 }
 
 static void watch_inputs(const struct graph *graph, const struct input_range *ranges,

@@ -243,7 +243,7 @@ static struct decision decide_recurrence(const struct assignment *assignment, st
 static struct decision decide(const struct assignment *assignment, struct graph *graph, struct node *node)
 {
     enum dtype dtype = node->type.dtype, half = storage_type(layer_precision(assignment, node));
-    if (node_class(node) == CLASS_VIEW ||
+    if (node_class(node) == CLASS_VIEW || node->op == OP_PUT ||
         (node->op == OP_RESULT && node->inputs[0]->op == OP_ATTENTION_BACKWARD))
         return (struct decision){.dtype = stored(assignment, node->inputs[0])};
     if (node_has_8_bits(node))

@@ -75,7 +75,7 @@ struct graph *widen_graph(const struct graph *graph, bool exact_weights)
     for (size_t i = 0; i < wide->outputs.count; i++)
         is_output[node_under_views(wide->outputs.items[i].node)->id] = true;
     FOR_NODES (node, wide) {
-        if (node_class(node) == CLASS_VIEW)
+        if (node_class(node) == CLASS_VIEW || node->op == OP_PUT)
             node->type.dtype = node->inputs[0]->type.dtype;
         else if (is_fp8_copy(node))
             node->type.dtype = DTYPE_F32;

@@ -9,55 +9,14 @@
  *   next weight = where(passed, weight - lr * gradient, weight)
  *
  * All of that is known once the forward pass is done, so the optimizer still runs beside the backward pass.
- * An update has loaded the old value anyway, so the `where` moves no more bytes.
- *
- * Each cause of failure has a number, and the tests give tensors of those numbers, with 0 for no failure.
- * Their maximum is the cause that is reported. Tests of one shape share a reduction, and so a launch. */
-#include "passes/index_error.h"
+ * An update has loaded the old value anyway, so the `where` moves no more bytes. */
 #include "passes/pass.h"
 #include "passes/rewrite.h"
 #include "passes/training/nonfinite.h"
+#include "passes/verdict.h"
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
-
-struct tests {
-    struct graph *graph;
-    LIST(const char *) messages; /* of cause 1, 2, ... */
-    LIST(struct node *) causes;  /* one i32 tensor for each shape */
-};
-
-static int64_t cause_number(struct tests *tests, const char *message)
-{
-    size_t i = 0;
-    while (i < tests->messages.count && strcmp(tests->messages.items[i], message) != 0)
-        i++;
-    if (i == tests->messages.count)
-        LIST_PUSH(tests->messages, message);
-    return (int64_t)i + 1;
-}
-
-static struct node *cause_unless(struct graph *graph, struct node *holds, int64_t number)
-{
-    return build_where(graph, holds, build_integer(graph, DTYPE_I32, 0),
-                       build_integer(graph, DTYPE_I32, number));
-}
-
-static void add_test(struct tests *tests, struct node *holds, const char *message)
-{
-    struct node *cause = cause_unless(tests->graph, holds, cause_number(tests, message));
-    if (!cause)
-        return;
-    for (size_t i = 0; i < tests->causes.count; i++) {
-        struct node **earlier = &tests->causes.items[i];
-        if (type_same_shape(&(*earlier)->type, &cause->type)) {
-            *earlier = build_binary(tests->graph, OP_MAXIMUM, *earlier, cause);
-            return;
-        }
-    }
-    LIST_PUSH(tests->causes, cause);
-}
 
 static struct node *is_finite(struct graph *graph, struct node *x, bool or_minus_infinity)
 {
@@ -78,53 +37,13 @@ static void test_floats(struct tests *tests)
     free(witnesses.list.items);
 }
 
-/* A gather reports a bad index by itself, as a check does its failure, but to the host, where no later kernel
- * sees it. */
-static void test_indices(struct tests *tests, size_t n_nodes)
-{
-    struct graph *graph = tests->graph;
-    bool *varies = allocate(n_nodes, sizeof *varies);
-    for (size_t id = 0; id < n_nodes; id++) {
-        const struct node *node = graph->nodes.items[id];
-        varies[id] = node->op == OP_INPUT || node->op == OP_STATE;
-        for (int i = 0; i < node->n_inputs; i++)
-            varies[id] |= varies[node->inputs[i]->id];
-        if (node->op == OP_CHECK && node->name)
-            add_test(tests, node->inputs[0], node->name);
-        if (node->op != OP_GATHER || !varies[node->inputs[1]->id] || !type_count(&node->inputs[1]->type) ||
-            has_valid_indices(node))
-            continue;
-        struct node *index = build_cast(graph, node->inputs[1], DTYPE_I64);
-        struct node *size =
-            build_integer(graph, DTYPE_I64, node->inputs[0]->type.dims[node->attributes.axis]);
-        struct node *from_zero =
-            build_binary(graph, OP_LESS_EQUAL, build_integer(graph, DTYPE_I64, 0), index);
-        add_test(tests, build_binary(graph, OP_AND, from_zero, build_binary(graph, OP_LESS, index, size)),
-                 index_error_message(node, &graph->arena));
-    }
-    free(varies);
-}
-
-static struct node *largest_cause(struct tests *tests)
-{
-    struct graph *graph = tests->graph;
-    struct node *largest = NULL;
-    for (size_t i = 0; i < tests->causes.count; i++) {
-        struct node *cause = tests->causes.items[i];
-        cause = build_reduce(graph, OP_REDUCE_MAX, cause, ((int64_t)1 << cause->type.rank) - 1);
-        cause = build_reshape(graph, cause, 0, NULL);
-        largest = i ? build_binary(graph, OP_MAXIMUM, largest, cause) : cause;
-    }
-    return largest;
-}
-
 /* A bool[] that is true if the step passes. The loss has the lowest number, since every other cause spoils it
  * too.
  */
 static struct node *build_verdict(struct graph *graph)
 {
     struct tests tests = {graph};
-    struct node *loss = graph->outputs.items[0].node, *passed = NULL;
+    struct node *loss = graph->outputs.items[0].node;
     size_t n_nodes = graph->nodes.count;
     int64_t bad_loss =
         cause_number(&tests, "the loss is NaN or infinite: the batch holds such a value or has "
@@ -133,21 +52,11 @@ static struct node *build_verdict(struct graph *graph)
     graph->layer =
         arena_copy(&graph->arena, &(struct layer){"", "check", loss_layer->location}, sizeof(struct layer));
     test_floats(&tests);
-    test_indices(&tests, n_nodes);
+    test_indices(&tests, n_nodes, NULL);
     struct node *other = largest_cause(&tests);
     graph->layer = loss_layer;
     struct node *cause = cause_unless(graph, is_finite(graph, loss, false), bad_loss);
-    cause = other ? build_binary(graph, OP_MAXIMUM, other, cause) : cause;
-    for (size_t i = 0; i < tests.messages.count; i++) {
-        struct node *check =
-            build_unary(graph, OP_CHECK, build_with_scalar(graph, OP_NOT_EQUAL, cause, (double)i + 1));
-        if (check)
-            check->name = tests.messages.items[i];
-        passed = i ? build_binary(graph, OP_AND, passed, check) : check;
-    }
-    free(tests.messages.items);
-    free(tests.causes.items);
-    return passed;
+    return report_cause(&tests, other ? build_binary(graph, OP_MAXIMUM, other, cause) : cause);
 }
 
 static int compare_places(const void *a, const void *b, void *places)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -55,8 +56,11 @@ class Plan:
         if device is None and gpu is not None and api.mpc_plan_is_host(plan):
             gpu = None
             api, plan = _open(path, True)
-        self._api, self._plan = api, plan
-        self._context = Context(api, plan, gpu, notes)
+        self._attach(Context(api, plan, gpu, notes))
+
+    def _attach(self, context: Context) -> None:
+        api, plan = self._api, self._plan = context.api, context.plan
+        self._context = context
         self._is_training = bool(api.mpc_plan_is_training(plan))
         entries = [Entry(self._context, i) for i in range(api.mpc_plan_entry_count(plan))]
         self._first, self._entries = entries[0], {entry.name: entry for entry in entries}
@@ -122,6 +126,39 @@ class Plan:
         info = self._rate()
         self._write(info, np.full(info.shape, rate, info.dtype))
 
+    def new_context(self) -> "Plan":
+        """The plan as it was loaded, with state and memory of its own, over the same weights on the device."""
+        other = Plan.__new__(Plan)
+        other._attach(Context(self._api, self._plan, self._context.gpu, []))
+        other._ready()
+        return other
+
+    @property
+    def states(self) -> Mapping[str, TensorInfo]:
+        """What the plan keeps from one run to the next, by name, in the types in which it is stored."""
+        return MappingProxyType(self._all_states)
+
+    def read_state(self, name: str) -> NDArray[Any]:
+        """A copy of a state, after the runs so far."""
+        return self._read(self._state(name))
+
+    def write_state(self, name: str, value: Any) -> None:
+        """Replaces a state. The value is a number or an array that broadcasts to its shape."""
+        info = self._state(name)
+        given = _arrays.to_numpy(value)
+        try:
+            given = np.broadcast_to(given, info.shape)
+        except ValueError:
+            raise ValueError(f"state {name!r} must have shape {info.shape}, not {given.shape}") from None
+        self._write(info, _arrays.convert(given, info, "state"))
+
+    def reset_state(self, *names: str) -> None:
+        """Gives these states, or else all, the values that they had when the plan was loaded."""
+        chosen = [encode(self._state(name).name) for name in names]
+        with self._context.lock:
+            for name in chosen or [None]:
+                self._api.mpc_reset_state(self._ready(), name)
+
     def state_dict(self, *, optimizer: bool = False) -> dict[str, NDArray[Any]]:
         """Copies of the weights and buffers under PyTorch's names, and the optimizer's state if asked."""
         with self._context.lock:
@@ -156,8 +193,7 @@ class Plan:
         if not self._is_training:
             raise Error("this is an inference plan: compile with train=True for steps and state")
 
-    def _states(self, internal: bool) -> dict[str, TensorInfo]:
-        self._require_training()
+    def _list_states(self, internal: bool) -> dict[str, TensorInfo]:
         states, kind = {}, c_int()
         for i in range(self._api.mpc_plan_state_count(self._plan)):
             tensor = self._api.mpc_plan_state(self._plan, i, byref(kind))
@@ -165,6 +201,19 @@ class Plan:
                 info = describe(self._api, tensor)
                 states[info.name] = info
         return states
+
+    def _states(self, internal: bool) -> dict[str, TensorInfo]:
+        self._require_training()
+        return self._list_states(internal)
+
+    @cached_property
+    def _all_states(self) -> dict[str, TensorInfo]:
+        return self._list_states(True)
+
+    def _state(self, name: str) -> TensorInfo:
+        if name not in self._all_states:
+            raise ValueError(f"the plan has no state {name!r}")
+        return self._all_states[name]
 
     def _rate(self) -> TensorInfo:
         self._require_training()

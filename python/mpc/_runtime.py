@@ -61,6 +61,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "follow_weights": (_STATUS, _HANDLE, c_void_p, c_size_t),
     "check_weights": (_STATUS, _HANDLE),
     "read_state": (_STATUS, _HANDLE, c_char_p, c_void_p, c_size_t),
+    "reset_state": (_STATUS, _HANDLE, c_char_p),
     "write_state": (_STATUS, _HANDLE, c_char_p, c_void_p, c_size_t),
 }
 

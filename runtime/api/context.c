@@ -502,14 +502,21 @@ mpc_status mpc_wait(mpc_context *context)
     return api_device->wait(context->device, &failure) ? MPC_OK : api_report(&failure);
 }
 
+static const struct plan_state *find_named_state(const mpc_context *context, const char *name,
+                                                 struct failure *failure)
+{
+    const struct plan_state *state = plan_state_find(context->plan, name);
+    if (!state)
+        failure_set(failure, MPC_ERROR_ARGUMENT, "the plan has no state '%.200s'", name);
+    return state;
+}
+
 static const struct plan_state *find_state(const mpc_context *context, const char *name, size_t size,
                                            struct failure *failure)
 {
-    const struct plan_state *state = plan_state_find(context->plan, name);
-    if (!state) {
-        failure_set(failure, MPC_ERROR_ARGUMENT, "the plan has no state '%.200s'", name);
+    const struct plan_state *state = find_named_state(context, name, failure);
+    if (!state)
         return NULL;
-    }
     const struct plan_tensor *tensor = &state->tensor;
     if (size == plan_tensor_size(tensor))
         return state;
@@ -536,5 +543,19 @@ mpc_status mpc_write_state(mpc_context *context, const char *name, const void *d
     struct failure failure;
     const struct plan_state *state = find_state(context, name, size, &failure);
     bool ok = state && plan_state_write(api_device->state_memory(context->device), state, data, &failure);
+    return ok ? MPC_OK : api_report(&failure);
+}
+
+mpc_status mpc_reset_state(mpc_context *context, const char *name)
+{
+    if (!context)
+        return api_null_argument(__func__);
+    struct failure failure;
+    const struct plan *plan = context->plan;
+    const struct plan_state *only = name ? find_named_state(context, name, &failure) : NULL;
+    bool ok = only || !name;
+    for (uint32_t i = 0; ok && i < plan->n_states; i++)
+        ok = (only && only != &plan->states[i]) ||
+             plan_state_reset(api_device->state_memory(context->device), plan, &plan->states[i], &failure);
     return ok ? MPC_OK : api_report(&failure);
 }

@@ -66,7 +66,7 @@ typedef enum mpc_dtype {
 /* Parameters and buffers are the model's state_dict, under PyTorch's names. */
 typedef enum mpc_state_kind {
     MPC_STATE_PARAMETER = 0,
-    MPC_STATE_BUFFER = 1,   /* such as a batch norm's running mean */
+    MPC_STATE_BUFFER = 1,   /* such as a batch norm's running mean, or a cache in inference */
     MPC_STATE_INTERNAL = 2, /* the optimizer's: "step", "lr", "loss_scale", moments */
     MPC_STATE_KIND_FORCE_32_BITS = 0x7FFFFFFF
 } mpc_state_kind;
@@ -234,13 +234,16 @@ MPC_API mpc_status mpc_run(mpc_context *context);
  * stay valid until the run ends. A context's runs happen in the order queued, whichever streams they use. */
 MPC_API mpc_status mpc_enqueue(mpc_context *context, mpc_stream stream);
 /* Waits for the queued runs. If a check failed in one of them since the last wait, returns MPC_ERROR_CHECK;
- * that run's outputs are undefined. */
+ * that run's outputs are undefined, and it has changed none of the model's state. */
 MPC_API mpc_status mpc_wait(mpc_context *context);
 
 /* Copy a state to or from host memory, after the runs so far, and wait. `size` is exactly the tensor's size
  * in bytes. The data is dense and row-major, however the plan stores it. */
 MPC_API mpc_status mpc_read_state(mpc_context *context, const char *name, void *data, size_t size);
 MPC_API mpc_status mpc_write_state(mpc_context *context, const char *name, const void *data, size_t size);
+/* Gives a state the value that it has in a new context, after the runs so far, and waits. NULL is every
+ * state. */
+MPC_API mpc_status mpc_reset_state(mpc_context *context, const char *name);
 
 /* ---- New weights, for an inference plan that was compiled with --refit or --follow-weights ----
  *

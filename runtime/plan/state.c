@@ -138,3 +138,28 @@ bool plan_state_write(struct state_memory memory, const struct plan_state *state
             return false;
     return true;
 }
+
+/* The plan holds the first bytes of the space, and zeros follow them. */
+static bool reset_place(struct state_memory memory, struct plan_bytes first, struct staging staging,
+                        struct failure *failure)
+{
+    enum { CHUNK = 1 << 24 };
+    uint64_t at = staging.place.offset, end = at + staging.size, held = first.size < end ? first.size : end;
+    if (at < held && !memory.write(memory.device, at, (const char *)first.data + at, held - at, failure))
+        return false;
+    void *zeros = calloc(staging.size < CHUNK ? staging.size : CHUNK, 1);
+    bool ok = zeros || failure_out_of_memory(failure);
+    for (at = at < held ? held : at; ok && at < end; at += CHUNK)
+        ok = memory.write(memory.device, at, zeros, end - at < CHUNK ? end - at : CHUNK, failure);
+    free(zeros);
+    return ok;
+}
+
+bool plan_state_reset(struct state_memory memory, const struct plan *plan, const struct plan_state *state,
+                      struct failure *failure)
+{
+    for (uint32_t i = 0; i <= state->n_copies && plan_tensor_size(&state->tensor); i++)
+        if (!reset_place(memory, plan->state, describe(state, i), failure))
+            return false;
+    return true;
+}

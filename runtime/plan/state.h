@@ -32,5 +32,8 @@ bool plan_state_read(struct state_memory memory, const struct plan_state *state,
                      struct failure *failure);
 bool plan_state_write(struct state_memory memory, const struct plan_state *state, const void *data,
                       struct failure *failure);
+/* Gives the state the value that a new context has. */
+bool plan_state_reset(struct state_memory memory, const struct plan *plan, const struct plan_state *state,
+                      struct failure *failure);
 
 #endif

@@ -59,3 +59,13 @@ def vit_in_timm_names(state_dict):
         parts = [renamed.pop(key.replace("query", part)) for part in ("query", "key", "value")]
         renamed[key.replace("query", "qkv")] = torch.cat(parts)
     return renamed
+
+
+def folder_of(repository, patterns=("*.json", "model.safetensors")):
+    """Those files of a repository. Skips the test if they cannot be had."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, allow_patterns=list(patterns)))
+    except Exception as error:
+        pytest.skip(f"cannot download {repository}: {type(error).__name__}")

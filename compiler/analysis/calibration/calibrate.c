@@ -10,6 +10,7 @@
 #include "ir/gpu.h"
 #include "passes/precision/fp8.h"
 #include "passes/rewrite.h"
+#include "passes/state/state.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -58,20 +59,27 @@ static size_t most_batches(const struct check *check)
                                : (size_t)fmin(fmax(seeded_work / work, 1), MOST_SEEDED_BATCHES);
 }
 
-/* An integer output such as an argmax hides a wrong score, so the floats that it is decided by are compared.
- */
+/* An integer output such as an argmax hides a wrong score, so the floats that it is decided by are compared,
+ * unless they follow from an output. So is what replaces a state, which only another entry may read. */
 static void expose_deciding_values(struct graph *graph)
 {
     enum { COMPUTED = 1, DECIDES = 2, EXPOSED = 4 };
     unsigned char *marks = allocate(graph->nodes.count, 1);
-    FOR_NODES (node, graph) {
-        marks[node->id] = node_multiplies(node);
-        for (int i = 0; i < node->n_inputs; i++)
-            marks[node->id] |= marks[node->inputs[i]->id];
+    size_t n_results = graph_count_results(graph), n_outputs = graph->outputs.count;
+    for (size_t i = 0; i < n_outputs; i++) {
+        const struct graph_output *output = &graph->outputs.items[i];
+        if (!output->state)
+            marks[output->node->id] |= dtype_is_float(output->dtype) ? EXPOSED : DECIDES;
+        else if (output->node->op != OP_PUT && output->state->attributes.constant.role == ROLE_BUFFER)
+            marks[output->node->id] |= DECIDES;
     }
-    for (size_t i = 0; i < graph->outputs.count; i++)
-        marks[graph->outputs.items[i].node->id] |=
-            dtype_is_float(graph->outputs.items[i].dtype) ? EXPOSED : DECIDES;
+    bool is_stateful = changes_model_state(graph);
+    FOR_NODES (node, graph) {
+        marks[node->id] |= node_multiplies(node);
+        for (int i = 0; i < node->n_inputs; i++)
+            if (!(is_stateful && marks[node->inputs[i]->id] & EXPOSED))
+                marks[node->id] |= marks[node->inputs[i]->id] & COMPUTED;
+    }
     for (size_t id = graph->nodes.count; id-- > 0;) {
         struct node *node = graph->nodes.items[id];
         if (dtype_is_float(node->type.dtype) && marks[id] == (COMPUTED | DECIDES))
@@ -80,6 +88,7 @@ static void expose_deciding_values(struct graph *graph)
             marks[node->inputs[i]->id] |= marks[id] & DECIDES;
     }
     free(marks);
+    graph_rotate_outputs(graph, n_results, n_outputs);
 }
 
 /* A strict FP32 plan, which compiles beside the plan that it is to judge. */
@@ -107,6 +116,8 @@ static bool probe_on_cpu(struct check *check, double budget)
         return true;
     }
     size_t n_batches = (size_t)fmin(fmax(budget / trials->excerpt.work, 1), (double)check->samples.n_batches);
+    if (changes_model_state(check->graph) && !excerpt_is_whole(trials->excerpt))
+        n_batches = 1;
     /* A tolerance asks for the fewest wide layers, so there the search decides what later batches need. */
     size_t n_probed = insists(check) && !wants_fp8(check) ? 1 : n_batches;
     bool probed =
@@ -182,7 +193,7 @@ static bool check_inference(struct check *check)
     struct calibration *result = check->result;
     struct trials *trials = &check->trials;
     bool compares = false;
-    for (size_t i = 0; i < check->graph->outputs.count; i++)
+    for (size_t i = 0, count = graph_count_results(check->graph); i < count; i++)
         compares |= dtype_is_float(check->graph->outputs.items[i].dtype);
     if (!compares && insists(check))
         return diag_error(check->diag, "--calibrate compares float outputs, and the model has none");
@@ -303,7 +314,8 @@ static bool run_check_for_narrow_weights(struct check *check)
 {
     return allows_narrow_weights(check->graph, check->options, check->diag) && run_check(check) &&
            measure_narrow_weights(check->graph, check->options, check->request->samples,
-                                  has_sample(check) ? given_work : seeded_work, cpu_limit, check->result, check->diag);
+                                  has_sample(check) ? given_work : seeded_work, cpu_limit, check->result,
+                                  check->diag);
 }
 
 struct calibration *calibrate(struct graph *graph, const struct compile_options *options,
@@ -321,14 +333,16 @@ struct calibration *calibrate(struct graph *graph, const struct compile_options 
     struct diag quiet = {0}; /* each trial would repeat the notes of the others */
     struct check check = {
         graph, options, request, result, .trials = {graph, *options, &check.samples, &quiet}, diag};
-    size_t n_outputs = graph->outputs.count;
+    size_t n_results = graph_count_results(graph), n_outputs = graph->outputs.count;
     if (graph->mode == GRAPH_INFERENCE)
         expose_deciding_values(graph);
     check.trials.options.dumped_passes = 0;
     check.trials.options.weights.narrows = false; /* no wider arithmetic would make up for them */
     bool checked = options->weights.narrows ? run_check_for_narrow_weights(&check) : run_check(&check);
     result->given = check.samples.given;
-    bool is_final = checked && graph->outputs.count == n_outputs && !options->dumped_passes && !options->weights.narrows;
+    bool is_final =
+        checked && graph->outputs.count == n_outputs && !options->dumped_passes && !options->weights.narrows;
+    graph_rotate_outputs(graph, n_results, graph_count_results(graph));
     graph->outputs.count = n_outputs;
     *compiled = is_final ? check.trials.compilation : NULL;
     if (is_final)

@@ -36,8 +36,11 @@ double graph_work(const struct graph *graph)
 
 static void cut(struct graph *graph, struct excerpt excerpt)
 {
-    if (excerpt.shares[0] < 1 || excerpt.shares[1] < 1)
-        trim_outputs(graph, excerpt.shares);
+    if (excerpt_is_whole(excerpt))
+        return;
+    graph->outputs.count = graph_count_results(graph);
+    graph_remove_dead(graph);
+    trim_outputs(graph, excerpt.shares);
 }
 
 struct graph *cut_excerpt(const struct graph *graph, struct excerpt excerpt)
@@ -84,10 +87,11 @@ static void observe(void *context, const struct node *node, const struct tensor 
         *probing->smallest_rms = range.rms;
 }
 
-bool probe(const struct graph *cut, const struct tensor *inputs, struct tensor *outputs, struct range *ranges,
-           double *smallest_rms, struct diag *diag)
+bool probe(const struct graph *cut, const struct tensor *inputs, const struct tensor *states,
+           struct tensor *outputs, struct range *ranges, double *smallest_rms, struct diag *diag)
 {
-    return evaluate_graph(cut, inputs, outputs, observe, &(struct probing){ranges, smallest_rms}, diag);
+    return evaluate_step(cut, inputs, states, outputs, observe, &(struct probing){ranges, smallest_rms},
+                         diag);
 }
 
 /* The evaluator would read a 16-bit weight from the checkpoint's wider values. */
@@ -157,8 +161,8 @@ static void round_value(void *diag, const struct node *node, const struct tensor
     free(rounded.data);
 }
 
-bool simulate(const struct graph *prepared, const struct tensor *inputs, struct tensor *outputs,
-              struct diag *diag)
+bool simulate(const struct graph *prepared, const struct tensor *inputs, const struct tensor *states,
+              struct tensor *outputs, struct diag *diag)
 {
-    return evaluate_graph(prepared, inputs, outputs, round_value, diag, diag);
+    return evaluate_step(prepared, inputs, states, outputs, round_value, diag, diag);
 }

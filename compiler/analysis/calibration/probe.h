@@ -23,8 +23,8 @@ struct graph *cut_excerpt(const struct graph *graph, struct excerpt excerpt);
 
 /* Evaluates a cut graph in float64. What it sees goes into `ranges`, by source_id, and lowers `smallest_rms`
  * to that of any contraction's result. The outputs are as evaluate_graph's. */
-bool probe(const struct graph *cut, const struct tensor *inputs, struct tensor *outputs, struct range *ranges,
-           double *smallest_rms, struct diag *diag);
+bool probe(const struct graph *cut, const struct tensor *inputs, const struct tensor *states,
+           struct tensor *outputs, struct range *ranges, double *smallest_rms, struct diag *diag);
 
 /* The excerpt of a simplified graph as the options would compile it, for `simulate`. The caller destroys it.
  */
@@ -32,7 +32,13 @@ struct graph *prepare_simulation(const struct graph *graph, struct excerpt excer
                                  const struct compile_options *options, struct diag *diag);
 /* Rounds every value to its type, also those that a plan would keep in registers, so it errs on the high
  * side. */
-bool simulate(const struct graph *prepared, const struct tensor *inputs, struct tensor *outputs,
-              struct diag *diag);
+bool simulate(const struct graph *prepared, const struct tensor *inputs, const struct tensor *states,
+              struct tensor *outputs, struct diag *diag);
+
+/* A part of a run gives no next values, so nothing goes on from it. */
+static inline bool excerpt_is_whole(struct excerpt excerpt)
+{
+    return excerpt.shares[0] >= 1 && excerpt.shares[1] >= 1;
+}
 
 #endif

@@ -1,6 +1,7 @@
 #include "compiler/analysis/calibration/samples.h"
 
 #include "ir/sample.h"
+#include "passes/state/state.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -11,6 +12,8 @@ static const double most_growth = 4, most_shrinking = 64;
 static const double smallest_usable_rms = 1e-5;
 /* A few seeded values may all be small by chance, but stand for any from the normal distribution. */
 static const double seeded_magnitude = 3;
+/* A first run says little of a model with state. */
+enum { FEWEST_STATEFUL_RUNS = 8 };
 
 static int64_t row_count(const struct type *type)
 {
@@ -100,7 +103,8 @@ bool samples_make(struct samples *samples, const struct graph *graph, const stru
         n_given = MAX(n_given, batches_of(graph, given, i));
         n_seeded = MAX(n_seeded, (size_t)sample_rounds(graph, graph->inputs.items[i]));
     }
-    size_t n_batches = MIN(n_given ? n_given : n_seeded, most_batches), room = (n_batches + 1) * n_inputs;
+    size_t wanted = MAX(n_given ? n_given : n_seeded, changes_model_state(graph) ? FEWEST_STATEFUL_RUNS : 1);
+    size_t n_batches = MIN(wanted, most_batches), room = (n_batches + 1) * n_inputs;
     *samples = (struct samples){n_inputs, n_batches, arena_allocate(arena, room, sizeof(struct tensor)),
                                 arena_allocate(arena, room, sizeof(bool)), n_given > 0};
     for (size_t at = 0; at < n_batches * n_inputs; at++) {

@@ -2,70 +2,124 @@
 
 #include "compiler/analysis/report/timing.h"
 #include "ir/reference/evaluate.h"
+#include "passes/state/state.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 static const double timing_seconds = 0.05;
 
+static size_t count_compared(const struct trials *trials)
+{
+    return graph_count_results(trials->graph);
+}
+
 static struct tensor *allocate_references(struct trials *trials, size_t n_batches)
 {
     trials->errors = arena_allocate(&trials->arena, trials->samples->n_batches, sizeof *trials->errors);
-    return arena_allocate(&trials->arena, n_batches * trials->graph->outputs.count, sizeof(struct tensor));
+    return arena_allocate(&trials->arena, n_batches * count_compared(trials), sizeof(struct tensor));
 }
 
-static void adopt_outputs(const struct trials *trials, struct arena *arena, const struct tensor *outputs)
+/* Runs the batches in turn, each from the states that the one before it left: a plan, or else a graph. */
+struct runner {
+    const struct trials *trials;
+    struct executor *executor;
+    const struct graph *graph;
+    bool simulates;
+    struct range *ranges; /* to be probed; may be NULL */
+    double *smallest_rms;
+    struct tensor *states; /* of the graph; NULL at first */
+    struct diag *diag;
+};
+
+static void forget_states(struct runner *runner)
 {
-    for (size_t i = 0; i < trials->graph->outputs.count; i++)
+    for (size_t i = 0; runner->states && i < runner->graph->states.count; i++)
+        free(runner->states[i].data);
+    free(runner->states);
+    runner->states = NULL;
+}
+
+static bool run_on_cpu(struct runner *runner, const struct tensor *inputs, struct tensor *outputs)
+{
+    const struct graph *graph = runner->graph;
+    if (!runner->states)
+        runner->states = allocate(graph->states.count, sizeof *runner->states);
+    struct tensor *all = allocate(graph->outputs.count, sizeof *all), *states = runner->states;
+    bool ok = runner->simulates ? simulate(graph, inputs, states, all, runner->diag)
+              : runner->ranges
+                  ? probe(graph, inputs, states, all, runner->ranges, runner->smallest_rms, runner->diag)
+                  : evaluate_step(graph, inputs, states, all, NULL, NULL, runner->diag);
+    if (ok)
+        evaluate_advance(graph, all, states);
+    for (size_t i = 0; ok && i < count_compared(runner->trials); i++)
+        outputs[i] = all[i];
+    free(all);
+    return ok;
+}
+
+static bool run_on_gpu(const struct runner *runner, const struct tensor *inputs, struct tensor *outputs)
+{
+    const struct graph *graph = runner->trials->graph;
+    for (uint32_t i = 0; i < graph->inputs.count; i++)
+        if (!executor_set_input(runner->executor, i, &inputs[i], runner->diag))
+            return false;
+    bool ok = executor_run(runner->executor, 1, runner->diag);
+    for (uint32_t i = 0; ok && i < count_compared(runner->trials); i++) {
+        struct type type = graph->outputs.items[i].node->type;
+        type.dtype = graph->outputs.items[i].dtype;
+        free(outputs[i].data);
+        ok = tensor_allocate(&outputs[i], &type, runner->diag) &&
+             executor_get_output(runner->executor, i, &outputs[i], runner->diag);
+    }
+    return ok;
+}
+
+/* `outputs` start zeroed, and the arena gets their data. A batch that fails may have found a cache full, so
+ * it is tried again from the first states. */
+static bool run_batch(struct runner *runner, size_t batch, struct tensor *outputs, struct arena *arena)
+{
+    const struct tensor *inputs = samples_batch(runner->trials->samples, batch);
+    bool ok = runner->executor ? run_on_gpu(runner, inputs, outputs) : run_on_cpu(runner, inputs, outputs);
+    if (!ok && batch && changes_model_state(runner->trials->graph)) {
+        diag_clear(runner->diag);
+        forget_states(runner);
+        ok = runner->executor ? executor_reset_states(runner->executor, runner->diag) &&
+                                    run_on_gpu(runner, inputs, outputs)
+                              : run_on_cpu(runner, inputs, outputs);
+    }
+    for (size_t i = 0; i < count_compared(runner->trials); i++)
         arena_adopt(arena, outputs[i].data, free);
+    return ok;
 }
 
 bool trials_refer_to_cpu(struct trials *trials, size_t n_batches, size_t n_probed, struct range *ranges,
                          double *smallest_rms)
 {
     struct graph *cut = cut_excerpt(trials->graph, trials->excerpt);
+    struct runner runner = {trials, .graph = cut, .diag = trials->diag};
+    runner.smallest_rms = smallest_rms;
     trials->references = allocate_references(trials, n_batches);
     for (; trials->n_batches < n_batches; trials->n_batches++) {
-        struct tensor *outputs = trials->references + trials->n_batches * cut->outputs.count;
-        const struct tensor *inputs = samples_batch(trials->samples, trials->n_batches);
-        if (!(trials->n_batches < n_probed ? probe(cut, inputs, outputs, ranges, smallest_rms, trials->diag)
-                                           : evaluate_graph(cut, inputs, outputs, NULL, NULL, trials->diag)))
+        runner.ranges = trials->n_batches < n_probed ? ranges : NULL;
+        if (!run_batch(&runner, trials->n_batches,
+                       trials->references + trials->n_batches * count_compared(trials), &trials->arena))
             break;
-        adopt_outputs(trials, &trials->arena, outputs);
     }
+    forget_states(&runner);
     graph_destroy(cut);
     return trials->n_batches == n_batches;
-}
-
-/* `outputs` start zeroed, and their data is the caller's to free either way. */
-static bool run_on_gpu(const struct trials *trials, struct executor *executor, size_t batch,
-                       struct tensor *outputs, struct diag *diag)
-{
-    const struct graph *graph = trials->graph;
-    for (uint32_t i = 0; i < graph->inputs.count; i++)
-        if (!executor_set_input(executor, i, &samples_batch(trials->samples, batch)[i], diag))
-            return false;
-    bool ok = executor_run(executor, 1, diag);
-    for (uint32_t i = 0; ok && i < graph->outputs.count; i++) {
-        struct type type = graph->outputs.items[i].node->type;
-        type.dtype = graph->outputs.items[i].dtype;
-        ok = tensor_allocate(&outputs[i], &type, diag) && executor_get_output(executor, i, &outputs[i], diag);
-    }
-    return ok;
 }
 
 bool trials_refer_to_plan(struct trials *trials, const struct plan *plan, struct diag *diag)
 {
     size_t n_batches = trials->samples->n_batches;
     struct tensor *references = allocate_references(trials, n_batches);
-    struct executor *executor = executor_create(plan, 0, false, diag);
-    bool ok = executor != NULL;
-    for (size_t batch = 0; ok && batch < n_batches; batch++) {
-        struct tensor *outputs = references + batch * trials->graph->outputs.count;
-        ok = run_on_gpu(trials, executor, batch, outputs, diag);
-        adopt_outputs(trials, &trials->arena, outputs);
-    }
-    executor_destroy(executor);
+    struct runner runner = {trials, executor_create(plan, 0, false, diag), .diag = diag};
+    bool ok = runner.executor != NULL;
+    for (size_t batch = 0; ok && batch < n_batches; batch++)
+        ok = run_batch(&runner, batch, references + batch * count_compared(trials), &trials->arena);
+    executor_destroy(runner.executor);
     if (ok) {
         trials->references = references;
         trials->n_batches = n_batches;
@@ -76,8 +130,8 @@ bool trials_refer_to_plan(struct trials *trials, const struct plan *plan, struct
 static double batch_error(const struct trials *trials, size_t batch, const struct tensor *outputs)
 {
     double error = 0;
-    for (size_t i = 0; i < trials->graph->outputs.count; i++) {
-        const struct tensor *reference = &trials->references[batch * trials->graph->outputs.count + i];
+    for (size_t i = 0; i < count_compared(trials); i++) {
+        const struct tensor *reference = &trials->references[batch * count_compared(trials) + i];
         struct tensor part = outputs[i];
         for (int axis = 0; axis < part.type.rank; axis++)
             part.type.dims[axis] = MIN(part.type.dims[axis], reference->type.dims[axis]);
@@ -90,16 +144,15 @@ static double batch_error(const struct trials *trials, size_t batch, const struc
 /* With an executor, or else with a graph that is prepared for simulation. */
 static bool run_batches(struct trials *trials, struct executor *executor, const struct graph *simulated)
 {
+    struct runner runner = {trials, executor, simulated, true, .diag = trials->diag};
     bool ok = true;
     for (size_t batch = 0; ok && batch < trials->n_batches; batch++) {
-        if (trials->skips && trials->skips[batch])
+        if (trials->skips && trials->skips[batch] && !changes_model_state(trials->graph))
             continue;
         struct arena arena = {0};
         struct tensor *outputs = arena_allocate(&arena, trials->graph->outputs.count, sizeof *outputs);
         uint64_t fallbacks = executor ? executor_fallback_runs(executor) : 0;
-        ok = executor ? run_on_gpu(trials, executor, batch, outputs, trials->diag)
-                      : simulate(simulated, samples_batch(trials->samples, batch), outputs, trials->diag);
-        adopt_outputs(trials, &arena, outputs);
+        ok = run_batch(&runner, batch, outputs, &arena);
         if (ok) {
             bool fell_back = executor && executor_fallback_runs(executor) > fallbacks;
             trials->errors[batch] = fell_back ? INFINITY : batch_error(trials, batch, outputs);
@@ -107,6 +160,7 @@ static bool run_batches(struct trials *trials, struct executor *executor, const 
         }
         arena_release(&arena);
     }
+    forget_states(&runner);
     return ok && !diag_failed(trials->diag);
 }
 
