@@ -1,3 +1,3 @@
-foreach name : ['infer', 'serve', 'train']
+foreach name : ['generate', 'infer', 'serve', 'train']
   executable(name, name + '.c', dependencies: [mpcrt, threads])
 endforeach
