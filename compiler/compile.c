@@ -45,6 +45,7 @@ static struct pass_context context_for(const struct compile_options *options,
 {
     return (struct pass_context){.precision = options->precision,
                                  .eager = options->eager,
+                                 .no_libraries = options->target.no_libraries,
                                  .architecture = options->target.architecture,
                                  .ranges = options->ranges,
                                  .disabled = options->disabled_passes,

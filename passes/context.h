@@ -18,7 +18,7 @@ struct weight_format {
 struct pass_context {
     enum precision precision;
     struct weight_format weights;
-    bool eager;
+    bool eager, no_libraries;
     uint32_t architecture;
     /* For the precision pass: what calibration found, by node id. With NULL it examines the weights alone. */
     const struct range *ranges;

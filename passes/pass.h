@@ -18,6 +18,8 @@ graph_pass settle_updates, narrow_states;
 /* These take a training step that is not yet differentiated. */
 graph_pass trim_forward_pass, join_projections, pool_before_relu;
 
+/* Whether its kernels read channels 16 bytes at a time. Only the libraries' FP32 kernels do not. */
+bool wants_whole_words(const struct node *contraction, const struct pass_context *context);
 /* cuDNN's kernels without tensor cores are the only ones that want channels first. */
 bool wants_channels_last(const struct node *contraction, const struct pass_context *context);
 /* Whether a library takes this contraction in its preferred layout. */

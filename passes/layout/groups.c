@@ -60,7 +60,7 @@ struct node *regroup(struct graph *graph, struct node *node, const struct pass_c
 {
     bool is_filter = node->op == OP_CONV_FILTER;
     if (op_table[node->op].attributes != ATTRIBUTES_CONV || node->attributes.conv.groups == 1 ||
-        node->in_loop_kernel || node->math == PRECISION_FP32 || !can_grow(node) ||
+        node->in_loop_kernel || !wants_whole_words(node, context) || !can_grow(node) ||
         (is_filter ? node : node->inputs[1])->type.dims[1] == 1)
         return NULL;
     struct regrouping plan = plan_regrouping(node);

@@ -69,7 +69,8 @@ static struct node *pad_node(struct graph *graph, struct node *node, void *conte
     struct padding *padding = context;
     bool matmul = node->op == OP_MATMUL, conv = op_table[node->op].attributes == ATTRIBUTES_CONV;
     if (!(matmul || (conv && node->attributes.conv.groups == 1)) || node->in_loop_kernel ||
-        node->math == PRECISION_FP32 || will_stream_narrow_weight(graph, node, padding->context))
+        !wants_whole_words(node, padding->context) ||
+        will_stream_narrow_weight(graph, node, padding->context))
         return NULL;
     if (node->op == OP_CONV_FILTER)
         return pad_filter_gradient(graph, padding, node);

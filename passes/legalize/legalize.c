@@ -6,6 +6,7 @@
  *
  * A depthwise convolution goes to a loop kernel too: it is bound by memory, and fuses with its neighbours
  * there. */
+#include "ir/gpu.h"
 #include "passes/fusion/fusion.h"
 #include "passes/layout/groups.h"
 #include "passes/layout/pad.h"
@@ -16,10 +17,17 @@
 
 #include <math.h>
 
+bool wants_whole_words(const struct node *contraction, const struct pass_context *context)
+{
+    return contraction->math != PRECISION_FP32 ||
+           (context->no_libraries && gpu_has(context->architecture, GPU_ASYNC_COPY) &&
+            !contraction->in_loop_kernel);
+}
+
 bool wants_channels_last(const struct node *contraction, const struct pass_context *context)
 {
     return pass_enabled(context, "layout") &&
-           (contraction->math != PRECISION_FP32 ||
+           (wants_whole_words(contraction, context) ||
             (contraction->in_loop_kernel && context->precision == PRECISION_AUTO));
 }
 

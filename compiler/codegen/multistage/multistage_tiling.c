@@ -8,7 +8,7 @@
 enum {
     REGISTER_FILE = 65536,
     MOST_REGISTERS = 255,
-    SPARE_REGISTERS = 48,         /* for addresses and indices */
+    SPARE_REGISTERS = 48, /* for addresses and indices */
     SCALAR_LOAD_REGISTERS = 24,
     RESERVED_SHARED_BYTES = 1024, /* by the driver, for each block */
     MOST_RESIDENT = 4,
