@@ -44,6 +44,7 @@ static struct pass_context context_for(const struct compile_options *options,
                                        const struct libraries *libraries, struct diag *diag)
 {
     return (struct pass_context){.precision = options->precision,
+                                 .weights = options->weights,
                                  .eager = options->eager,
                                  .no_libraries = options->target.no_libraries,
                                  .architecture = options->target.architecture,

@@ -167,6 +167,8 @@ struct compilation *driver_compile_part(struct joint_compilation *joint, const s
         return NULL;
     }
     share_states(&joint->states, compilation);
+    if (!(joint->quantized.error > compilation->calibration->quantized.error))
+        joint->quantized = compilation->calibration->quantized;
     if (joint_compilation_is_complete(joint))
         restore_order(joint);
     return compilation;

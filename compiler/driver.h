@@ -28,7 +28,8 @@ struct joint_compilation {
     const struct outline *outline;
     struct map agreed; /* the choices that the first graph makes for the others; see pass_agree */
     struct state_table states;
-    struct merger merger; /* has the plan, once every program is compiled */
+    struct quantized_error quantized; /* the largest of any program */
+    struct merger merger;             /* has the plan, once every program is compiled */
 };
 
 /* The program to compile after `position` others. The first entry's largest shape comes first, since its

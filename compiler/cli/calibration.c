@@ -127,7 +127,8 @@ void print_quantized(const struct quantized_error *quantized, FILE *stream)
     if (isnan(quantized->error))
         fputs("error not measured, since the model refuses the sample or is too large for a CPU\n", stream);
     else
-        fprintf(stream, "error %.2g against FP32 on %s inputs\n", quantized->error, quantized->given ? "given" : "seeded");
+        fprintf(stream, "error %.2g against FP32 on %s inputs\n", quantized->error,
+                quantized->given ? "given" : "seeded");
 }
 
 void print_widened_layers(const struct calibration *calibration)

@@ -1,6 +1,7 @@
 /* The summary of mpc MODEL --set NAME=1,8,32 -o PLAN */
 #include "base/parallel.h"
 #include "compiler/analysis/report/print.h"
+#include "compiler/cli/calibration.h"
 #include "compiler/cli/commands.h"
 #include "runtime/plan/entries.h"
 #include "runtime/plan/query.h"
@@ -34,6 +35,7 @@ void compile_print_shapes(const struct shapes *shapes, FILE *stream)
     }
     fprintf(stream, "  kernels    %zu distinct loop kernels\n", merger->kernels.count);
     fprintf(stream, "  precision  %s\n", plan->precision);
+    print_quantized(&shapes->joint.quantized, stream);
     fprintf(stream, "  memory     %s %s, arena %s, inputs and outputs %s\n",
             plan->training ? "weights and optimizer" : "weights",
             figure_bytes((double)(plan->constants.size + (plan->n_states ? plan_state_bytes(plan) : 0))).text,

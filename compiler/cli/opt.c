@@ -51,6 +51,7 @@ bool command_opt(struct session *session)
         return false;
     struct compile_options compile = {.target = session->target,
                                       .precision = options->precision,
+                                      .weights = options_weight_format(options),
                                       .disabled_passes = options->disabled.passes,
                                       .dump_stream = stdout};
     uint64_t passes = options->chosen.passes;

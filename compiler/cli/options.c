@@ -99,6 +99,10 @@ const struct flag flag_table[] = {
     {"--buckets", "N", parse_count, FIELD(buckets), EVERY, true, "how many programs serve the ranges (default: mpc chooses)"},
     {"--precision", "NAME", parse_precision, FIELD(precision), EVERY | OPT, true,
      "auto (default), fp32, tf32, fp16, bf16 or fp8"},
+    {"--quantize", "TYPE", parse_quantize, FIELD(quantize), EVERY | OPT, true,
+     "store the weights of matmuls in fp8, int8 or int4"},
+    {"--group-size", "N", parse_count, FIELD(group_size), EVERY | OPT, true,
+     "weights for each scale; 0 for a channel (default: 32 for int4, else 0)"},
     {"--calibrate", "NAME=FILE.npy", parse_setting, FIELD(calibration), EVERY, true,
      "widen layers until auto or fp8 meets --tolerance on these rows"},
     {"--train", NULL, parse_switch, FIELD(train), EVERY, true, "the whole training step, from the train block"},
@@ -146,7 +150,8 @@ static const char *const exclusive_flags[][7] = {
     {"--sweep", "--compare"},       {"--ablate", "--compare"},
     {"--calibrate", "--reference"}, {"--steps", "--epochs"},
     {"--kernel", "--save-json"},    {"--sweep", "--sides"},
-    {"--ablate", "--sides"}};
+    {"--ablate", "--sides"},        {"--quantize", "--calibrate"},
+    {"--quantize", "--eager"},      {"--quantize", "--reference"}};
 
 struct parser {
     char **next, **end;
@@ -321,6 +326,8 @@ static bool check_measuring(const struct options *options, struct diag *diag)
         ((options->precision != PRECISION_AUTO && options->precision != PRECISION_FP8) || sweeps_precision ||
          options->train))
         return diag_error(diag, "--calibrate is for inference with --precision auto or fp8");
+    if (options->group_size.given && !options->quantize.narrows)
+        return diag_error(diag, "--group-size needs --quantize");
     if (options->seconds.given && (options->seconds.value <= 0 || options->seconds.value > MOST_SECONDS))
         return diag_error(diag, "--seconds takes more than 0 and at most %d", MOST_SECONDS);
     if (options->compare && path_ends_with(options->path, ".json") && (options->report || options->trace))
@@ -403,4 +410,12 @@ bool options_scale_loss(const struct options *options)
     return options->precision == PRECISION_FP16 ||
            (options->precision == PRECISION_AUTO && !options->reference &&
             target_lacks_bf16(options->target));
+}
+
+struct weight_format options_weight_format(const struct options *options)
+{
+    struct weight_format format = options->quantize;
+    if (options->group_size.given)
+        format.group = (int64_t)MIN(options->group_size.value, MAX_ELEMENTS);
+    return format;
 }

@@ -71,6 +71,8 @@ struct options {
     const char *weights, *operators, *target, *tuning, *output, *output_dir, *depfile, *entry;
     setting_list settings, inputs, expected;
     enum precision precision;
+    struct weight_format quantize;
+    struct optional_count group_size;
     struct optional_tune tune;
     struct optional_count seed, kernel, buckets;
     struct optional_real tolerance;
@@ -125,5 +127,7 @@ bool options_scale_loss(const struct options *options);
 /* Whether the name ends as a model's does. Any other file is taken for a plan. */
 bool path_is_model(const char *path);
 bool path_ends_with(const char *path, const char *ending);
+/* --quantize with --group-size. */
+struct weight_format options_weight_format(const struct options *options);
 
 #endif

@@ -290,6 +290,7 @@ bool session_compile(struct session *session, bool eager)
         return true;
     struct compile_options compile = {.target = session->target,
                                       .precision = options->precision,
+                                      .weights = options_weight_format(options),
                                       .tune = session_tuning(session),
                                       .tuning_path = options->tuning,
                                       .eager = eager,

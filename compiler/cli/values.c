@@ -77,7 +77,8 @@ bool parse_precision(const struct flag_value *value, void *field)
 static const struct {
     const char *name;
     struct weight_format format;
-} weight_formats[] = {{"fp8", {true, DTYPE_E4M3}}, {"int8", {true, DTYPE_I8}}, {"int4", {true, DTYPE_U4, 32}}};
+} weight_formats[] = {
+    {"fp8", {true, DTYPE_E4M3}}, {"int8", {true, DTYPE_I8}}, {"int4", {true, DTYPE_U4, 32}}};
 
 bool parse_quantize(const struct flag_value *value, void *field)
 {

@@ -1,10 +1,11 @@
-/* The quantize pass: with --quantize, stores the constant weights of matmuls in 8 or 4 bits. It rounds to nearest,
- * with a scale for each output channel or for each group along its depth. Requires the weights in their final shape.
+/* The quantize pass: with --quantize, stores the constant weights of matmuls in 8 or 4 bits. It rounds to
+ * nearest, with a scale for each output channel or for each group along its depth. Requires the weights in
+ * their final shape.
  *
  *     matmul(x, w)   ->   matmul(x, transpose(dequantize(q, scales, zeros)))
  *
- * 8 bits are symmetric. 4 bits have so few levels that each group also gets a zero point. A table that is tied to such
- * a weight reads the same bytes. */
+ * 8 bits are symmetric. 4 bits have so few levels that each group also gets a zero point. A table that is
+ * tied to such a weight reads the same bytes. */
 #include "ir/quantize.h"
 #include "base/map.h"
 #include "base/parallel.h"
@@ -29,7 +30,8 @@ struct quantizing {
     struct map roundings; /* by the source's data and layout */
 };
 
-/* The largest group up to the one asked for that divides the depth into what a kernel loads, if there is one. */
+/* The largest group up to the one asked for that divides the depth into what a kernel loads, if there is one.
+ */
 static int64_t choose_group(struct weight_format format, int64_t depth)
 {
     int64_t load = 128 / dtype_bits(format.dtype);
@@ -60,7 +62,8 @@ static void round_group(const struct rounding *job, float *weights, int64_t coun
         ((unsigned char *)job->zeros.data)[number] = (unsigned char)zero;
     }
     for (int64_t i = 0; i < count; i++) {
-        float level = info->class == DTYPE_CLASS_FLOAT ? weights[i] / divisor : rintf(weights[i] / divisor) + zero;
+        float level =
+            info->class == DTYPE_CLASS_FLOAT ? weights[i] / divisor : rintf(weights[i] / divisor) + zero;
         weights[i] = MIN(MAX(level, lowest), highest);
     }
 }
@@ -78,7 +81,8 @@ static void round_columns(void *context, int64_t begin, int64_t end)
     tensor_copy(&wide, &source);
     for (int64_t column = 0; column < end - begin; column++)
         for (int64_t group = 0, k = 0; k < depth; group++, k += job->group)
-            round_group(job, weights + column * depth + k, MIN(job->group, depth - k), (begin + column) * groups + group);
+            round_group(job, weights + column * depth + k, MIN(job->group, depth - k),
+                        (begin + column) * groups + group);
     tensor_copy(&values, &wide);
     free(weights);
 }
@@ -91,7 +95,8 @@ static enum dtype scale_type(enum dtype dtype, struct tensor_range range, bool h
 }
 
 /* The source has the depth last. NULL if it stays wide. */
-static struct rounding *round_weight(struct graph *graph, struct quantizing *quantizing, const struct tensor *source)
+static struct rounding *round_weight(struct graph *graph, struct quantizing *quantizing,
+                                     const struct tensor *source)
 {
     struct weight_format format = quantizing->context->weights;
     struct diag *diag = quantizing->context->diag;
@@ -100,7 +105,8 @@ static struct rounding *round_weight(struct graph *graph, struct quantizing *qua
         return NULL;
     int64_t columns = source->type.dims[0], depth = source->type.dims[1];
     struct rounding job = {*source, .group = choose_group(format, depth)};
-    struct type values = {format.dtype, 2, {columns, depth}}, zeros = {format.dtype, 2, {columns, divide_up(depth, job.group)}};
+    struct type values = {format.dtype, 2, {columns, depth}},
+                zeros = {format.dtype, 2, {columns, divide_up(depth, job.group)}};
     struct type scales = zeros;
     scales.dtype = scale_type(format.dtype, range, job.group < depth);
     if (!tensor_allocate_weight(&job.values, &values, &graph->arena, diag) ||
@@ -113,8 +119,12 @@ static struct rounding *round_weight(struct graph *graph, struct quantizing *qua
 
 static struct rounding **rounding_of(struct quantizing *quantizing, const struct tensor *source)
 {
-    int64_t key[] = {(int64_t)(intptr_t)source->data, source->type.dtype, source->type.dims[0],
-                     source->type.dims[1], source->strides[0], source->strides[1]};
+    int64_t key[] = {(int64_t)(intptr_t)source->data,
+                     source->type.dtype,
+                     source->type.dims[0],
+                     source->type.dims[1],
+                     source->strides[0],
+                     source->strides[1]};
     return (struct rounding **)map_slot(&quantizing->roundings, key, sizeof key);
 }
 
@@ -129,7 +139,8 @@ static struct tensor by_columns(const struct node *weight)
 static bool takes_narrow_weight(const struct node *node)
 {
     const struct node *weight = node->op == OP_MATMUL && !node->in_loop_kernel ? node->inputs[1] : NULL;
-    return weight && is_fixed_constant(weight) && weight->type.rank == 2 && type_count(&weight->type) >= FEWEST_WEIGHTS &&
+    return weight && is_fixed_constant(weight) && weight->type.rank == 2 &&
+           type_count(&weight->type) >= FEWEST_WEIGHTS &&
            (weight->type.dtype == DTYPE_F32 || dtype_is_half(weight->type.dtype)) &&
            (node->layer->pinned == PRECISION_AUTO || node->layer->pin_reason);
 }
@@ -138,7 +149,8 @@ static bool takes_narrow_weight(const struct node *node)
 static struct node *build_rounded(struct graph *graph, const struct rounding *rounding, enum dtype dtype)
 {
     struct quantization by = {build_constant(graph, &rounding->scales),
-                              rounding->zeros.data ? build_constant(graph, &rounding->zeros) : NULL, 1, rounding->group};
+                              rounding->zeros.data ? build_constant(graph, &rounding->zeros) : NULL, 1,
+                              rounding->group};
     struct node *wide = build_dequantize(graph, build_constant(graph, &rounding->values), by);
     for (struct node *node = wide; node; node = node_class(node) == CLASS_VIEW ? node->inputs[0] : NULL)
         node->type.dtype = dtype;
@@ -148,7 +160,8 @@ static struct node *build_rounded(struct graph *graph, const struct rounding *ro
 static struct node *quantize_node(struct graph *graph, struct node *node, void *context)
 {
     struct quantizing *quantizing = context;
-    bool is_table = node->op == OP_GATHER && is_fixed_constant(node->inputs[0]) && node->inputs[0]->type.rank == 2;
+    bool is_table =
+        node->op == OP_GATHER && is_fixed_constant(node->inputs[0]) && node->inputs[0]->type.rank == 2;
     if (!is_table && !takes_narrow_weight(node))
         return NULL;
     struct node **weight = &node->inputs[!is_table];
@@ -180,7 +193,8 @@ bool quantize_weights(struct graph *graph, const struct pass_context *context)
     }
     bool changed = graph_rewrite(graph, quantize_node, &quantizing);
     if (!changed)
-        diag_warning(context->diag, "--quantize found no constant float weights of a matmul that are large enough");
+        diag_warning(context->diag,
+                     "--quantize found no constant float weights of a matmul that are large enough");
     map_release(&quantizing.roundings);
     return changed;
 }
