@@ -5,6 +5,7 @@
 #include "compiler/analysis/report/output.h"
 #include "compiler/cache.h"
 #include "compiler/cli/outputs.h"
+#include "compiler/cli/sizes.h"
 
 #include <math.h>
 #include <string.h>
@@ -186,6 +187,9 @@ static void describe_session(const struct session *session, struct variant *vari
 {
     const struct ports *inputs = &session->inputs;
     variant->batch = inputs->count && inputs->values[0].type.rank ? inputs->values[0].type.dims[0] : 1;
+    if (session_has_ranges(session) && inputs->values[0].type.rank)
+        variant->batch =
+            session_live_type(session, session->shapes->plan->programs[session->fit.program].inputs).dims[0];
     variant->tune = session_tuning(session);
 }
 

@@ -216,7 +216,8 @@ void choose_buckets(struct outliner *outliner, const struct setting *settings, s
         if (setting_to_range(&settings[i], &chooser.whole.ranges[chooser.n_ranges]))
             chooser.setting_of[chooser.n_ranges++] = i;
     LIST_PUSH(chooser.boxes, chooser.whole);
-    if (cut_at_comparisons(&chooser) && chooser.boxes.count < most)
+    bool takes_one_program = outliner->model->replaceable || outliner->model->n_gradients;
+    if (cut_at_comparisons(&chooser) && chooser.boxes.count < most && !takes_one_program)
         cut_for_speed(&chooser, most);
     qsort(chooser.boxes.items, chooser.boxes.count, sizeof *chooser.boxes.items, compare_boxes);
     for (size_t i = 0; i < chooser.boxes.count; i++)

@@ -504,6 +504,15 @@ static void mask_scatter(struct masking *masking)
     emit(masking);
 }
 
+static void mask_put(struct masking *masking)
+{
+    struct padded *values = masking->operands + 1, *indices = values + 1;
+    int along = (int)masking->attributes.axis;
+    match_parts(masking->graph, values, along, indices, along);
+    fill_axes(masking->graph, indices, 1 << along, -1);
+    emit(masking);
+}
+
 /* A row keeps its states through the steps that the mask leaves out. */
 static void mask_recurrent(struct masking *masking)
 {
@@ -575,6 +584,7 @@ static void mask(struct masking *masking)
     case OP_MATMUL: mask_matmul(masking); break;
     case OP_ATTENTION: mask_attention(masking); break;
     case OP_SCATTER_REDUCE: mask_scatter(masking); break;
+    case OP_PUT: mask_put(masking); break;
     case OP_RECURRENT: mask_recurrent(masking); break;
     default: mask_other(masking); break;
     }

@@ -242,6 +242,15 @@ static bool infer_scatter(struct inference *inference)
     return carry_operands(inference, 1 << 1) && agree(inference, &count, inference->model->inputs[1], 1);
 }
 
+static bool infer_put(struct inference *inference)
+{
+    const struct node *model = inference->model;
+    int along = (int)model->attributes.axis;
+    const struct extent *count = extent_of(inference->graph, model->inputs[1], along);
+    return are_fixed(inference, 0, -1) && are_fixed(inference, 1, ~(1 << along)) &&
+           are_fixed(inference, 2, ~(1 << along)) && agree(inference, &count, model->inputs[2], along);
+}
+
 /* The result's axes 1 and 2 are the steps and the rows. */
 static bool infer_recurrent(struct inference *inference)
 {
@@ -294,6 +303,7 @@ static bool infer(struct inference *inference)
     case OP_ATTENTION: return infer_attention(inference);
     case OP_ARGSORT: return infer_argsort(inference);
     case OP_SCATTER_REDUCE: return infer_scatter(inference);
+    case OP_PUT: return infer_put(inference);
     case OP_RECURRENT: return infer_recurrent(inference);
     case OP_GRADIENT: return carry_all_but(inference, 1, 0);
     default: return infer_other(inference);

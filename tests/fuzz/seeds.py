@@ -114,6 +114,7 @@ def plan() -> Iterator[bytes]:
         yield path.read_bytes()
     for layers, options in [
         ("a: conv2d(8, 3, padding = 1) |> relu", ["--set", "batch=1,4"]),
+        ("softmax(0)", ["--set", "batch=1..3,4..9"]),
         ("a: linear(8) |> gelu", ["--loss", "mse", "--optimizer", "sgd"]),
         (
             "a: linear(8)",

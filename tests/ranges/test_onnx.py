@@ -6,7 +6,10 @@ import pytest
 from onnx_text import run_onnxruntime, save
 from ranges import assert_same_outputs
 
-NUMBERS = {f"i{name}": np.array([value]) for name, value in {"0": 0, "1": 1, "2": 2, "3": 3, "m1": -1, "m2": -2}.items()}
+NUMBERS = {
+    f"i{name}": np.array([value])
+    for name, value in {"0": 0, "1": 1, "2": 2, "3": 3, "m1": -1, "m2": -2}.items()
+}
 NUMBERS |= {"zero": np.array(0), "one": np.array(1), "two": np.array(2), "far": np.array([2**63 - 1])}
 NUMBERS |= {"back": np.array([-(2**63)])}
 SIZES = "shape = Shape(x) b = Slice(shape, i0, i1) s = Slice(shape, i1, i2) n = Gather(shape, one) "
@@ -71,8 +74,19 @@ def compare(mpc, path, ranges, all_inputs, **options):
 def test_sequence_operators(mpc, rng, case):
     floats = {"table": (9, 2), "w": (2, 8, 4), "r_weight": (2, 8, 2)}
     floats = {name: rng.standard_normal(shape, np.float32) for name, shape in floats.items()}
-    path = save(mpc, SIZES + SEQUENCE_CASES[case], "float[B, S, 4] x, int64[B, S] ids", half=0.5, minus=np.array(-1), **NUMBERS, **floats)
-    inputs = [{"x": rng.standard_normal((b, s, 4), np.float32), "ids": rng.integers(0, 9, (b, s))} for b, s in [(1, 1), (2, 5)]]
+    path = save(
+        mpc,
+        SIZES + SEQUENCE_CASES[case],
+        "float[B, S, 4] x, int64[B, S] ids",
+        half=0.5,
+        minus=np.array(-1),
+        **NUMBERS,
+        **floats,
+    )
+    inputs = [
+        {"x": rng.standard_normal((b, s, 4), np.float32), "ids": rng.integers(0, 9, (b, s))}
+        for b, s in [(1, 1), (2, 5)]
+    ]
     compare(mpc, path, {"B": "1..3", "S": "1..7"}, inputs)
 
 
@@ -89,7 +103,10 @@ def test_a_past_may_be_empty_and_a_dimension_may_name_another(mpc, rng, target):
     body = "y, keys, values = Attention<is_causal=1>(x, x, x, , past, past)"
     path = save(mpc, body, "float[B, 2, S, 8] x, float[C, 2, P, 8] past", "y, keys", opset=23)
     inputs = [
-        {"x": rng.standard_normal((b, 2, s, 8), np.float32), "past": rng.standard_normal((b, 2, p, 8), np.float32)}
+        {
+            "x": rng.standard_normal((b, 2, s, 8), np.float32),
+            "past": rng.standard_normal((b, 2, p, 8), np.float32),
+        }
         for b, s, p in [(2, 3, 0), (1, 1, 4)]
     ]
     compare(mpc, path, {"B": "1..2", "C": "B", "S": "1..4", "P": "0..6"}, inputs, target=target)

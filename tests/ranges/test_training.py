@@ -56,7 +56,9 @@ def test_a_step_at_each_size(mpc, package, rng, target, case):
     for point in [(3, 7), (1, 5)]:
         batch, plan = make_batch(rng, *point), load(path)
         loss = plan.step(**batch)
-        expected = run_training(mpc, model, batch, set=dict(zip(ranges, point, strict=True)), steps=1, reference=True)
+        expected = run_training(
+            mpc, model, batch, set=dict(zip(ranges, point, strict=True)), steps=1, reference=True
+        )
         assert_same_step(loss, plan.state_dict(), expected)
 
 
@@ -66,7 +68,12 @@ def test_the_command_trains_at_the_files_sizes_and_the_largest_batch(mpc, rng, t
     options = {"set": ranges, "target": target, "precision": "fp32"}
     expected = run_training(mpc, IMAGES, batch, set={"size": 7}, steps=1, reference=True)
     plan = mpc.compile(IMAGES, buckets=2, train=True, evaluate=True, **options)
-    for run in [run_training(mpc, IMAGES, batch, steps=1, **options), run_training(mpc, plan, batch, steps=1)]:
+    for run in [
+        run_training(mpc, IMAGES, batch, steps=1, **options),
+        run_training(mpc, plan, batch, steps=1),
+    ]:
         assert_same_step(run.losses[0], run.weights, expected)
-    assert "expected x[1..4, 3, 5..12, 5..12]" in mpc.error("train", plan, "--steps=1", *mpc.inputs(image_batch(rng, 4, 13)))
+    assert "expected x[1..4, 3, 5..12, 5..12]" in mpc.error(
+        "train", plan, "--steps=1", *mpc.inputs(image_batch(rng, 4, 13))
+    )
     assert "FAILED" not in mpc("check", *mpc.arguments(IMAGES, buckets=1, train=True, **options)).stdout

@@ -3,6 +3,7 @@
 #include "compiler/analysis/report/output.h"
 #include "compiler/execute/executor.h"
 #include "runtime/plan/query.h"
+#include "runtime/plan/sizes.h"
 
 #include <math.h>
 #include <string.h>
@@ -202,7 +203,7 @@ json_t *explain_json(const struct study *study, const struct findings *findings)
     put(object, "", "precision", json_text(plan->precision));
     put(object, "", "target", json_text(study->target));
     put(object, "", "device", json_text(study->profile->device));
-    put(object, "", "inputs", tensors_json(program->inputs, program->n_inputs));
+    put(object, "", "inputs", tensors_json(program->inputs, plan_count_inputs(program)));
     put(object, "", "outputs", tensors_json(program->outputs, program->n_outputs));
     put(object, "", "launches", json_integer(program->n_steps));
     put(object, "", "needs", json_text(plan_needs(plan)));
