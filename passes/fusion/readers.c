@@ -101,13 +101,20 @@ static bool precedes_upsampling(const struct node *node, const struct expression
            (changes_layout || expression->n_operations > (expression->looks_up ? 8 : 2));
 }
 
+/* Storing it there costs no launch, and every block of a reader would repeat the work. */
+static bool follows_matvec(const struct fusion *fusion, const struct node *node)
+{
+    return is_matvec(fusion->groups.items[fusion->group_of[node->id]].members.items[0].node);
+}
+
 bool choose_recomputed(struct grouping *grouping)
 {
     struct readers *readers = find_readers(grouping);
     int64_t *n_lookups = count_lookups(grouping->graph);
     bool any = false;
     FOR_NODES (node, grouping->graph) {
-        if (grouping->roots.roles[node->id] == ROLE_SHARED && readers[node->id].groups.count) {
+        if (grouping->roots.roles[node->id] == ROLE_SHARED && readers[node->id].groups.count &&
+            !follows_matvec(grouping->fusion, node)) {
             struct expression expression = read_expression(&grouping->roots, node);
             if (!expression.loops && expression.n_operations <= 24 &&
                 !precedes_upsampling(node, &expression, n_lookups[node->id]) &&

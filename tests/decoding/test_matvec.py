@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import assert_close
+from harness import MODELS, assert_close
 from variants import floats
 
 # Only a step that attends to a cache gets these kernels for wide weights.
@@ -115,3 +115,13 @@ def test_the_guard_repeats_a_step_whose_operand_overflows(mpc, rng, target):
 def test_other_models_keep_their_libraries(mpc):
     steps = mpc.explain("input x: f32[1, 512]\noutput y = linear(x, 512)", target="host", precision="fp16")["steps"]
     assert "matvec" not in kinds(steps)
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_each_layer_of_llama_stores_its_residual_and_writes_its_cache_in_five_launches(mpc, quantize):
+    sizes = {"depth": 3, "width": 64, "heads": 4, "kv_heads": 2, "hidden": 96, "vocabulary": 128}
+    options = {"target": "host", "precision": "fp16", "quantize": quantize, "no_variants": True}
+    steps = mpc.explain(MODELS / "llama.net", entry="decode", set=sizes, **options)["steps"]
+    last = [step for step in steps if step["label"].startswith("model.layers.2.")]
+    assert kinds(last) == ["matvec", "attention", "matvec", "matvec", "matvec"]
+    assert [step["label"].count("linear") for step in last] == [3, 0, 1, 2, 1]

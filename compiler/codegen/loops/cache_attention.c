@@ -20,6 +20,13 @@ struct attention {
     const struct index *thread, *task, *split, *entry, *head, *first_query;
 };
 
+static bool is_stored_wide(const struct node *keys)
+{
+    while ((keys = node_under_views(keys))->op == OP_COPY)
+        keys = keys->inputs[0];
+    return dtype_bits(keys->type.dtype) > 16;
+}
+
 static void choose_shape(struct attention *job, int multiprocessors)
 {
     const int64_t *q = job->node->inputs[QUERY]->type.dims, *v = job->node->inputs[VALUE]->type.dims;
@@ -31,7 +38,8 @@ static void choose_shape(struct attention *job, int multiprocessors)
     job->queries = divide_up(job->all_queries, sets);
     job->n_tasks = v[0] * v[1] * sets;
     int64_t teams = DECODING_THREADS / job->lanes;
-    job->keys = MIN(job->queries > 4 ? 2 : 4, divide_up(job->n_keys, teams));
+    job->keys = MIN(job->queries > 4 || is_stored_wide(job->node->inputs[KEY]) ? 2 : 4,
+                    divide_up(job->n_keys, teams));
     job->splits = MIN(MIN(MAX(2 * (int64_t)multiprocessors / job->n_tasks, 1), MOST_SPLITS),
                       divide_up(job->n_keys, teams * job->keys));
 }

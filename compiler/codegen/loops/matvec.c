@@ -264,6 +264,18 @@ static void write_prefetches(const struct operands *operands, size_t first, stru
     }
 }
 
+/* Of a table that it looks up or writes into, the kernel touches only a few rows. */
+static void limit_traffic(const struct matvec *job, size_t first)
+{
+    struct operands *operands = job->emitter.operands;
+    for (size_t i = first; i < operands->list.count; i++) {
+        struct kernel_operand *operand = &operands->list.items[i];
+        if (operand->role == OPERAND_TENSOR)
+            operand->bytes =
+                MIN(operand->bytes, node_bytes(operand->node, job->all_rows * MAX(job->depth, job->columns)));
+    }
+}
+
 static void write_body(struct matvec *job, struct text *body)
 {
     struct emitter *emitter = &job->emitter;
@@ -281,6 +293,7 @@ static void write_body(struct matvec *job, struct text *body)
         if (emitter->context->fusion->stored[emitter->group->members.items[i].node->id])
             write_member(job, &emitter->group->members.items[i]);
     report_watches(emitter);
+    limit_traffic(job, n_weights);
     if (is_kernel)
         write_prefetches(emitter->operands, n_weights, body);
     text_format(body, "%s", text_string(statements) + start);
