@@ -10,7 +10,7 @@ static const struct tensor_case multistage_cases[] = {
     {WITH_BF16 | WITH_BIAS | WITH_F32_RESULT, .matmul = {1, 131, 40, 200, .gap = 8}},
     {WITH_RESIDUAL | WITH_RELU | WITH_NAN, .matmul = {3, 40, 136, 77, true}},
     {WITH_BIAS | WITH_RESIDUAL, .matmul = {2, 24, 16, 264, true, true, true}},
-    {WITH_TF32 | WITH_BIAS, .matmul = {1, 36, 72, 45, true}},
+    {WITH_TF32 | WITH_BIAS, .matmul = {1, 36, 68, 45, true}},
     {WITH_TF32 | WITH_RESIDUAL, .matmul = {1, 1, 136, 100, false, true, .gap = 4}},
     {WITH_FP32 | WITH_BIAS, .matmul = {2, 37, 24, 52, false, true}},
     /* batch, inputs, outputs, size, window, stride, pad, groups, dilation */
@@ -25,7 +25,7 @@ static const struct tensor_case multistage_cases[] = {
     {WITH_BF16, {3, 24, 40, 9, 3, 2, 1, .y_gap = 8}, .direction = CONV_FILTER},
     {0, {2, 256, 16, 6, 2, 1, 1, 2, 2, .x_gap = 8}, .direction = CONV_FILTER},
     {WITH_TF32, {3, 8, 12, 7, 1}, .direction = CONV_FILTER},
-    {WITH_FP32, {2, 4, 12, 7, 4, 1, 1}, .direction = CONV_FILTER},
+    {WITH_FP32, {2, 4, 12, 7, 3, 1, 1}, .direction = CONV_FILTER},
     {WITH_FP32, {2, 8, 12, 8, 5, 2, 2}, .direction = CONV_DATA},
     {WITH_INT8 | WITH_UNSIGNED, {2, 16, 24, 7, 3, 1, 2, 1, 2}},
     {WITH_INT8, .matmul = {2, 21, 40, 400, false, true}},

@@ -7,7 +7,7 @@
 #include "runtime/include/mpc.h"
 #include "runtime/plan/step_kind.h"
 
-enum { VECTOR = 8, FINISH_THREADS = 256, MOST_SPLITS = 256 };
+enum { FINISH_THREADS = 256, MOST_SPLITS = 256 };
 
 /* Without windows the kernel still names these, as those of one pixel. */
 static void define_windows(struct text *text, const struct multistage_problem *problem)
@@ -70,6 +70,7 @@ static void define_problem(struct text *text, const struct multistage_problem *p
         {"ROWS", problem->rows},
         {"COLUMNS", problem->columns},
         {"K", problem->k},
+        {"VECTOR", problem->vector},
         {"GROUPED", problem->conv.groups > 0},
         {"A_BATCH", problem->a.batch_stride},
         {"A_ROW", problem->a.row_stride},
@@ -88,7 +89,7 @@ static void define_problem(struct text *text, const struct multistage_problem *p
     define_windows(text, problem);
     define_epilogue(text, &problem->epilogue);
     define_operands(text, operands, COUNT_OF(operands));
-    define_generated_epilogue(text, problem->generated, VECTOR);
+    define_generated_epilogue(text, problem->generated, problem->vector);
 }
 
 struct tensor_kernel multistage_kernel(const struct multistage_problem *problem,
@@ -104,7 +105,8 @@ struct tensor_kernel multistage_kernel(const struct multistage_problem *problem,
     struct text text = {0};
     define_problem(&text, problem);
     define_all(&text, definitions, COUNT_OF(definitions));
-    int64_t vectors = tiling->splits > 1 ? problem->batch * problem->rows * problem->columns / VECTOR : 0;
+    int64_t vectors =
+        tiling->splits > 1 ? problem->batch * problem->rows * problem->columns / problem->vector : 0;
     return (struct tensor_kernel){
         arena_format(arena, "%s %dx%d, warps %dx%d, %d stages of %d bytes, %d split%s",
                      multistage_family.name, tiling->rows, tiling->columns, tiling->warps_m, tiling->warps_n,
@@ -145,8 +147,8 @@ static bool is_wanted(const struct multistage_problem *problem, const struct tar
     return target_has(target, GPU_ASYNC_COPY) &&
            (target->no_libraries ||
             !(target_has(target, GPU_WGMMA) || contraction_is_strict(&problem->math))) &&
-           (!epilogue || (epilogue->sources[VECTOR] && !epilogue->sums && epilogue_reads(epilogue) == 1 &&
-                          !is_filter_gradient(problem)));
+           (!epilogue || (epilogue->sources[problem->vector] && !epilogue->sums &&
+                          epilogue_reads(epilogue) == 1 && !is_filter_gradient(problem)));
 }
 
 static void offer_fused(const struct plan_step *step, const struct generated_epilogue *epilogue,

@@ -23,6 +23,7 @@ struct multistage_problem {
     bool has_windows;                           /* else both operands are plain matrices */
     bool f32_result;
     int64_t batch, rows, columns, k;
+    int vector;        /* the adjacent results that a thread finishes: 8, or 4 floats */
     int64_t phases[2]; /* see multistage_axes.cuh */
     struct multistage_operand a, b, y;
 };

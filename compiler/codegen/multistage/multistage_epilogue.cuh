@@ -1,14 +1,13 @@
 /* The epilogue of multistage_kernel.cuh. In each pass, every warp puts 16 rows of its accumulators into
- * shared memory. The block reads them back along the rows, a vector of 8 columns to a thread, so that every
+ * shared memory. The block reads them back along the rows, VECTOR columns to a thread, so that every
  * access to global memory is 16 bytes wide and coalesced. */
 
 enum {
-    VECTOR = 8,
-    VECTOR_WORDS = F32_RESULT ? 8 : 4,
+    VECTOR_WORDS = F32_RESULT ? VECTOR : VECTOR / 2,
     ROW_VECTORS = COLUMNS / VECTOR,
     ROW_THREADS = TILE_COLUMNS / VECTOR,
-    PASS_VECTORS = WARP_COLUMNS / 16, /* of a thread */
-    STAGED_PITCH = TILE_COLUMNS + 8   /* padded against bank conflicts */
+    PASS_VECTORS = WARP_COLUMNS / 2 / VECTOR, /* of a thread */
+    STAGED_PITCH = TILE_COLUMNS + 8           /* padded against bank conflicts */
 };
 
 #if HAS_GENERATED_EPILOGUE
@@ -43,7 +42,7 @@ typedef struct {
 
 DEVICE void move_vector(int element_bytes, void *to, const void *from)
 {
-    FOR_UNROLLED (i, element_bytes / 2)
+    FOR_UNROLLED (i, element_bytes * VECTOR / 16)
         MOVE(16, (char *)to + 16 * i, (const char *)from + 16 * i);
 }
 

@@ -22,7 +22,7 @@
  *     SWAPPED                      b is the step's first operand
  *     HAS_BIAS, HAS_RESIDUAL, HAS_RELU, HAS_GELU, HAS_GENERATED_EPILOGUE
  *     TILE_ROWS, TILE_COLUMNS, K_BYTES, SPLIT_TILES    a stage has K_BYTES of K, and a split that many stages
- *     FINISH_THREADS, RESIDENT_BLOCKS */
+ *     VECTOR, FINISH_THREADS, RESIDENT_BLOCKS */
 #include "compiler/codegen/device/async_copy.cuh"
 #include "compiler/codegen/device/mma.cuh"
 

@@ -123,7 +123,8 @@ static bool is_aligned(const struct multistage_problem *problem)
                        : conv->direction == CONV_DATA ? conv->w.dims[0] / conv->groups
                                                       : conv->w.dims[1];
     return problem->math.alignment % 16 == 0 && has_whole_copies(problem, &problem->a, problem->rows) &&
-           has_whole_copies(problem, &problem->b, problem->columns) && problem->columns % 8 == 0 &&
+           has_whole_copies(problem, &problem->b, problem->columns) &&
+           problem->columns % problem->vector == 0 &&
            channels % (problem->math.dtype == MPC_F32 ? 4 : 8) == 0 &&
            (problem->y.row_stride | problem->y.batch_stride) % (problem->f32_result ? 4 : 8) == 0;
 }
@@ -140,5 +141,6 @@ bool multistage_problem_of(const struct plan_step *step, struct multistage_probl
         return false;
     problem->factors = step_factors(step);
     problem->f32_result |= mpc_dtype_size((mpc_dtype)step_math(step)->dtype) == 4;
+    problem->vector = problem->f32_result && problem->columns % 8 ? 4 : 8;
     return is_aligned(problem) && (!step_has_8_bits(step) || (problem->a.k_major && problem->b.k_major));
 }
