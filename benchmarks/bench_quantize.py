@@ -26,7 +26,9 @@ class Losses(torch.nn.Module):
 def prose() -> str:
     """The paragraphs that are neither code nor tables."""
     paragraphs = (each for text in topics.values() for each in text.split("\n\n"))
-    return "\n\n".join(dict.fromkeys(" ".join(each.split()) for each in paragraphs if re.match(r"[A-Z][^|]{200}", each)))
+    return "\n\n".join(
+        dict.fromkeys(" ".join(each.split()) for each in paragraphs if re.match(r"[A-Z][^|]{200}", each))
+    )
 
 
 def main() -> None:
@@ -36,7 +38,9 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=128, help="of each passage")
     parser.add_argument("--passages", type=int, default=8)
     options = parser.parse_args()
-    tokens = AutoTokenizer.from_pretrained(options.model)(prose(), return_tensors="pt", verbose=False).input_ids
+    tokens = AutoTokenizer.from_pretrained(options.model)(
+        prose(), return_tensors="pt", verbose=False
+    ).input_ids
     starts = torch.linspace(0, tokens.shape[1] - options.length - 1, options.passages).long().tolist()
     passages = [tokens[:, start : start + options.length + 1].clone() for start in starts]
     module = Losses(AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)).eval()
@@ -46,7 +50,9 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     for name in options.formats:
         kind, _, group = name.partition(":")
-        plan = mpc.compile(module, passages[0], precision="fp16", quantize=kind, group_size=group or None, device=device)
+        plan = mpc.compile(
+            module, passages[0], precision="fp16", quantize=kind, group_size=group or None, device=device
+        )
         found = torch.cat([torch.as_tensor(plan(ids)) for ids in passages]).mean().exp()
         print(f"{name}: {found:.2f} ({found / exact - 1:+.1%})", flush=True)
 

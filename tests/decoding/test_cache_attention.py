@@ -49,7 +49,9 @@ QUICK = {"splits of grouped heads-fp16", "odd widths and several tokens-fp32"}
 @pytest.mark.parametrize(
     ("case", "precision"),
     [
-        pytest.param(case, precision, marks=[] if f"{case}-{precision}" in QUICK else pytest.mark.slow_on_host)
+        pytest.param(
+            case, precision, marks=[] if f"{case}-{precision}" in QUICK else pytest.mark.slow_on_host
+        )
         for case in SHAPES
         for precision in ["fp32", "fp16", "bf16"]
     ],
@@ -88,7 +90,9 @@ def test_the_guards_fallback_splits_the_keys_too(mpc, rng, target):
     shape = (8, 2, 1, 600, 64, 64)
     model = attention_model(2, *shape)
     inputs = attention_inputs(rng, [600, 140], *shape)
-    plan = mpc.compile(f"{model}\noutput z = ones([64, 1024]) * q[0, 0, 0, :, none] |> linear(4096)", target=target)
+    plan = mpc.compile(
+        f"{model}\noutput z = ones([64, 1024]) * q[0, 0, 0, :, none] |> linear(4096)", target=target
+    )
     inputs["v"] *= 1e6
     assert_close(mpc.run(plan, inputs)["y"], mpc.reference(model, inputs)["y"], "fp32")
 

@@ -51,7 +51,10 @@ def check(mpc, rng, model, precision, **options):
 
 def kinds(steps):
     notes = [" ".join(step["notes"]) for step in steps]
-    return ["matvec" if "matrix-vector kernel" in n else "attention" if "cache attention" in n else "other" for n in notes]
+    return [
+        "matvec" if "matrix-vector kernel" in n else "attention" if "cache attention" in n else "other"
+        for n in notes
+    ]
 
 
 @pytest.mark.parametrize(
@@ -66,18 +69,31 @@ def kinds(steps):
 def test_a_decoders_layer_takes_five_launches(mpc, rng, target, precision, rows, norm):
     model = (CACHE + LAYER).format(rows=rows, width=96, head=32, key_heads=1, hidden=136, norm=norm)
     steps = check(mpc, rng, model, precision, target=target)
-    assert [kind for kind in kinds(steps) if kind != "other"] == ["matvec", "attention", "matvec", "matvec", "matvec"]
+    assert [kind for kind in kinds(steps) if kind != "other"] == [
+        "matvec",
+        "attention",
+        "matvec",
+        "matvec",
+        "matvec",
+    ]
     assert kinds(steps).count("other") == 2  # the mask and the sines
 
 
 @pytest.mark.slow_on_host
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(1, 8, 1), (5, 200, 37), (8, 5000, 24), (1, 20008, 17), (2, 72, 8501), (7, 40, 70000)]
+    ("rows", "depth", "columns"),
+    [(1, 8, 1), (5, 200, 37), (8, 5000, 24), (1, 20008, 17), (2, 72, 8501), (7, 40, 70000)],
 )
 def test_odd_shapes(mpc, rng, target, precision, rows, depth, columns):
     model = (CACHE + STEP).format(rows=rows, depth=depth, head=8, key_heads=1)
-    steps = check(mpc, rng, f"{model}output y = x |> rms_norm |> fc: linear({columns}) |> relu", precision, target=target)
+    steps = check(
+        mpc,
+        rng,
+        f"{model}output y = x |> rms_norm |> fc: linear({columns}) |> relu",
+        precision,
+        target=target,
+    )
     assert kinds(steps).count("matvec") == 1
 
 
@@ -113,7 +129,9 @@ def test_the_guard_repeats_a_step_whose_operand_overflows(mpc, rng, target):
 
 
 def test_other_models_keep_their_libraries(mpc):
-    steps = mpc.explain("input x: f32[1, 512]\noutput y = linear(x, 512)", target="host", precision="fp16")["steps"]
+    steps = mpc.explain("input x: f32[1, 512]\noutput y = linear(x, 512)", target="host", precision="fp16")[
+        "steps"
+    ]
     assert "matvec" not in kinds(steps)
 
 

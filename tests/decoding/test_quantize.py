@@ -40,13 +40,20 @@ SHAPES = {
     "a ragged group": (2, 150, 40, 20, False),
     "many rows": (70, 96, 48, 32, False),
 }
-QUICK = {("int4", "groups", "fp16"), ("int8", "by channel", "fp16"), ("fp8", "groups", "fp32"), ("int4", "many rows", "fp16")}
+QUICK = {
+    ("int4", "groups", "fp16"),
+    ("int8", "by channel", "fp16"),
+    ("fp8", "groups", "fp32"),
+    ("int4", "many rows", "fp16"),
+}
 
 
 @pytest.mark.parametrize(
     ("kind", "case", "precision"),
     [
-        pytest.param(kind, case, precision, marks=[] if (kind, case, precision) in QUICK else pytest.mark.slow_on_host)
+        pytest.param(
+            kind, case, precision, marks=[] if (kind, case, precision) in QUICK else pytest.mark.slow_on_host
+        )
         for kind in ["fp8", "int8", "int4"]
         for case in SHAPES
         for precision in ["fp32", "fp16", "bf16"]
@@ -73,7 +80,9 @@ output y = x |> head: linear(1000, bias=false)
 """
 
 
-@pytest.mark.parametrize(("kind", "bits"), [("int4", 4.7), pytest.param("fp8", 8.2, marks=pytest.mark.slow_on_host)])
+@pytest.mark.parametrize(
+    ("kind", "bits"), [("int4", 4.7), pytest.param("fp8", 8.2, marks=pytest.mark.slow_on_host)]
+)
 def test_every_shape_and_a_tied_table_share_the_narrow_weights(mpc, target, kind, bits):
     plan = mpc.path(".plan")
     options = {"target": target, "precision": "fp16", "quantize": kind, "set": {"rows": "1,64"}}
@@ -98,7 +107,9 @@ def test_the_summary_gives_the_measured_error(mpc, rng, target, precision):
 
 
 def test_small_and_non_finite_weights_stay_wide(mpc, rng):
-    model = "input x: f32[1, 64]\noutput y = x |> a: linear(64, bias=false) |> tanh |> b: linear(8, bias=false)"
+    model = (
+        "input x: f32[1, 64]\noutput y = x |> a: linear(64, bias=false) |> tanh |> b: linear(8, bias=false)"
+    )
     weights = {"a.weight": floats(rng.normal(size=(64, 64))), "b.weight": floats(rng.normal(size=(8, 64)))}
     weights["a.weight"][3, 5] = np.inf
     inputs, plan = {"x": floats(rng.normal(size=(1, 64)))}, mpc.path(".plan")
@@ -114,7 +125,11 @@ def test_small_and_non_finite_weights_stay_wide(mpc, rng):
         (["--group-size", "32"], "--group-size needs --quantize", 2),
         (["--quantize", "int8", "--refit"], "weights can be replaced", 1),
         (["--quantize", "int8", "--precision", "fp8"], "leave out --quantize", 1),
-        (["--quantize", "int8", "--train", "--loss", "mse", "--optimizer", "sgd(lr=0.1)"], "is for inference", 1),
+        (
+            ["--quantize", "int8", "--train", "--loss", "mse", "--optimizer", "sgd(lr=0.1)"],
+            "is for inference",
+            1,
+        ),
     ],
 )
 def test_refusals(mpc, flags, message, status):

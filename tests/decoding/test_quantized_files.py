@@ -25,7 +25,11 @@ def check(mpc, path, inputs, target, precision):
 
 @pytest.mark.parametrize(
     ("bits", "has_zeros"),
-    [(4, True), pytest.param(4, False, marks=pytest.mark.slow_on_host), pytest.param(8, True, marks=pytest.mark.slow_on_host)],
+    [
+        (4, True),
+        pytest.param(4, False, marks=pytest.mark.slow_on_host),
+        pytest.param(8, True, marks=pytest.mark.slow_on_host),
+    ],
 )
 def test_two_matmul_n_bits_and_their_gate_take_one_launch(mpc, rng, target, bits, has_zeros):
     constants, lines = {}, []
@@ -35,7 +39,9 @@ def test_two_matmul_n_bits_and_their_gate_take_one_launch(mpc, rng, target, bits
         if has_zeros:
             constants[f"{name}_z"] = codes(rng, np.uint8, 24 * -(-3 * bits // 8))
         operands = ", ".join(key for key in constants if key[0] == name)
-        lines.append(f"{name} = com.microsoft.MatMulNBits<K=96, N=24, bits={bits}, block_size=32>(x, {operands})")
+        lines.append(
+            f"{name} = com.microsoft.MatMulNBits<K=96, N=24, bits={bits}, block_size=32>(x, {operands})"
+        )
     inputs = {"x": floats(rng.normal(size=(1, 2, 96)))}
     path = save(mpc, " ".join([*lines, "t = Tanh(g) y = Mul(t, u)"]), inputs, **constants)
     assert check(mpc, path, inputs, target, "fp16") == 1
@@ -72,4 +78,6 @@ def test_a_nan_among_fp8_weights_reaches_its_column(mpc, rng, target):
     constants["q"][5, 3] = np.nan
     inputs = {"x": floats(rng.normal(size=(1, 64)))}
     path = save(mpc, "w = DequantizeLinear(q, s) y = MatMul(x, w)", inputs, opset=21, **constants)
-    assert np.isnan(mpc.run(path, inputs, target=target, precision="fp32")["y"][0]).tolist() == [i == 3 for i in range(8)]
+    assert np.isnan(mpc.run(path, inputs, target=target, precision="fp32")["y"][0]).tolist() == [
+        i == 3 for i in range(8)
+    ]

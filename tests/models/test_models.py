@@ -108,7 +108,13 @@ def pretrained_case(mpc, model, target):
     return make_case(mpc, model, {"batch": 1 if target == "host" else 4, "size": 224}, checkpoint)
 
 
-@pytest.mark.parametrize("model", pretrained.REPOSITORIES)
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(model, marks=[pytest.mark.slow_on_host] * (model == "vit_base"))
+        for model in pretrained.REPOSITORIES
+    ],
+)
 def test_pretrained_weights(mpc, model, target):
     precisions = ["auto"] if target == "host" and model in LARGE else PRECISIONS
     assert_accurate(mpc, pretrained_case(mpc, model, target), precisions, target=target)

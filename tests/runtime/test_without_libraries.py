@@ -57,12 +57,16 @@ def test_results_need_no_library(mpc, target, precision, out_of_reach, rng):
     assert_close(outputs["y"], mpc.reference(model, inputs)["y"], precision)
 
 
-@pytest.mark.parametrize("precision", ["fp32", *(pytest.param(p, marks=pytest.mark.slow) for p in ("tf32", "bf16"))])
+@pytest.mark.parametrize(
+    "precision", ["fp32", *(pytest.param(p, marks=pytest.mark.slow) for p in ("tf32", "bf16"))]
+)
 def test_no_large_contraction_is_left_to_a_loop_kernel(mpc, precision):
     options = {"target": "sm_86", "precision": precision, "no_libraries": True, "train": True}
     model = NETWORK.replace("h + (h |> mix: multihead_attention(2))", "h")
     steps = mpc.explain(model, **options)["steps"]
-    in_loops = [step for step in steps if step["why_no_tensor_cores"] == "a loop kernel computes this contraction"]
+    in_loops = [
+        step for step in steps if step["why_no_tensor_cores"] == "a loop kernel computes this contraction"
+    ]
     assert sum(step["flops"] for step in in_loops) < 0.01 * sum(step["flops"] for step in steps)
 
 

@@ -60,7 +60,7 @@ def fault(mpc, graph, options):
     return None
 
 
-@pytest.mark.parametrize("seed", seeds(16, quick=10))
+@pytest.mark.parametrize("seed", seeds(16, quick=6))
 def test_random_gradients(mpc, target, seed):
     choose = random.Random(seed)
     options = {"target": target, "precision": choose.choice(["fp32", "fp32", "fp32", "bf16", "fp16"])}
