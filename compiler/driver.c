@@ -1,6 +1,7 @@
 #include "compiler/driver.h"
 
 #include "base/parallel.h"
+#include "compiler/analysis/calibration/inherited.h"
 #include "passes/pipeline.h"
 #include "passes/state/state.h"
 #include "runtime/plan/entries.h"
@@ -53,8 +54,11 @@ static struct compilation *calibrate_and_compile(struct graph *graph, struct com
     struct compilation *compilation = NULL;
     bool draws = graph->mode == GRAPH_INFERENCE && graph_count_results(graph) < graph->outputs.count &&
                  !changes_model_state(graph);
+    inherit_widths(graph, options.agreed);
     struct calibration *calibration = draws ? calibrate_on_first_draws(graph, &options, request, diag)
                                             : calibrate(graph, &options, request, &compilation, diag);
+    if (calibration)
+        bequeath_widths(graph, calibration, options.agreed);
     if (calibration && !compilation) {
         options.ranges = calibration->ranges;
         options.input_ranges = calibration->input_ranges;

@@ -2,6 +2,7 @@ analysis_sources = files(
   'calibration/calibrate.c',
   'calibration/calibration.c',
   'calibration/first_step.c',
+  'calibration/inherited.c',
   'calibration/offsets.c',
   'calibration/outcome.c',
   'calibration/probe.c',

@@ -4,7 +4,7 @@
 
 #include "compiler/shapes/smaller_batches.h"
 
-enum { USUAL_BUCKETS = 8 };
+enum { USUAL_BUCKETS = 12 };
 
 /* Each has as many settings as the model's options. */
 typedef LIST(struct setting *) bucket_list;

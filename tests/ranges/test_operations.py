@@ -18,29 +18,34 @@ SEQUENCE_CASES = {
     ],
     "norms": [
         "softmax(x, 1)", "log_softmax(x, 1)", "softmax(x, 0)", "softmax(x * arange(s)[:, none], 2)",
-        "layer_norm(x, [s, 4], elementwise_affine = false)", "rms_norm(x, [s, 4], elementwise_affine = false)",
-        "instance_norm(transpose(x))", "group_norm(transpose(x), 2, affine = false)", "normalize(x)",
+        "layer_norm(x, [s, 4], elementwise_affine = false)",
+        "rms_norm(x, [s, 4], elementwise_affine = false)", "instance_norm(transpose(x))",
+        "group_norm(transpose(x), 2, affine = false)", "normalize(x)",
     ],
     "order": [
-        "cumsum(x, 1)", "cumsum(ids, 0)", "cumprod(x, 1)", "cummax(x, 1)[1]", "sort(x, 1)[0]", "argsort(ids, 1, true)",
-        "topk(x, 1, 1)[0]", "topk(x, min(s, 3), 1, false)[1]", "flip(x, [0, 1])", "roll(x, 2, 1)",
+        "cumsum(x, 1)", "cumsum(ids, 0)", "cumprod(x, 1)", "cummax(x, 1)[1]", "sort(x, 1)[0]",
+        "argsort(ids, 1, true)", "topk(x, 1, 1)[0]", "topk(x, min(s, 3), 1, false)[1]", "flip(x, [0, 1])",
+        "roll(x, 2, 1)",
     ],
     "slices": [
-        "x[:, -1]", "x[-1, 0]", "x[:, s - 1]", "x[:, s // 2]", "x[:, 1:]", "x[:, :-1]", "x[:, -3:]", "x[:, ::2]",
-        "x[:, ::-2]", "x[:, :2]", "x[:, 2:5]", "sum(x[:, 1:] - x[:, :-1], 1)", "narrow(x, 1, 0, (s + 1) // 2)",
-        "x + weight('table', [9, 4])[:s]", "x[:, :0]", "chunk(concat([x, x * 2], 1), 2, 1)[1]",
+        "x[:, -1]", "x[-1, 0]", "x[:, s - 1]", "x[:, s // 2]", "x[:, 1:]", "x[:, :-1]", "x[:, -3:]",
+        "x[:, ::2]", "x[:, ::-2]", "x[:, :2]", "x[:, 2:5]", "sum(x[:, 1:] - x[:, :-1], 1)",
+        "narrow(x, 1, 0, (s + 1) // 2)", "x + weight('table', [9, 4])[:s]", "x[:, :0]",
+        "chunk(concat([x, x * 2], 1), 2, 1)[1]",
     ],
     "joins": [
-        "concat([x, x * 2], 1)", "concat([ones([b, 1, 4]), x], 1)", "concat([x, ones([b, 2, 4]), -x], 1)[:, -3:]",
-        "concat([x, x], 0)", "stack([x, -x], 1)", "pad(x, [0, 0, 1, 2], value = 3)", "pad(x, [0, 0, 0, 9 - s])",
-        "pad(x, [0, 0, -s % 4, 0])", "pad(transpose(x), [2, 3], 'replicate')", "repeat(x, 2, 3, 1)",
-        "repeat_interleave(x, 2, 1)", "repeat(x[:1, :1], b, s, 1)", "zeros([b, 7 - s]) + s",
+        "concat([x, x * 2], 1)", "concat([ones([b, 1, 4]), x], 1)",
+        "concat([x, ones([b, 2, 4]), -x], 1)[:, -3:]", "concat([x, x], 0)", "stack([x, -x], 1)",
+        "pad(x, [0, 0, 1, 2], value = 3)", "pad(x, [0, 0, 0, 9 - s])", "pad(x, [0, 0, -s % 4, 0])",
+        "pad(transpose(x), [2, 3], 'replicate')", "repeat(x, 2, 3, 1)", "repeat_interleave(x, 2, 1)",
+        "repeat(x[:1, :1], b, s, 1)", "zeros([b, 7 - s]) + s",
     ],
     "reshapes": [
         "reshape(x, b * s, 4)", "flatten(x)", "flatten(x, 0)", "reshape(x, s, b, 4)", "reshape(x, 2, -1)",
         "reshape(tanh(reshape(x, -1, 4) @ ones([4, 3])), b, s, 3)", "reshape(transpose(x), b, -1)",
-        "flatten(x, 0, 1) * arange(b * s)[:, none]", "cumsum(flatten(ids, 0), 0)", "softmax(flatten(x, 0, 1), 0)",
-        "flatten(x, 0, 1) - flatten(transpose(x, 0, 1), 0, 1)", "flatten(x, 0, 1)[-1]", "squeeze(x[:, :, :1], 2)",
+        "flatten(x, 0, 1) * arange(b * s)[:, none]", "cumsum(flatten(ids, 0), 0)",
+        "softmax(flatten(x, 0, 1), 0)", "flatten(x, 0, 1) - flatten(transpose(x, 0, 1), 0, 1)",
+        "flatten(x, 0, 1)[-1]", "squeeze(x[:, :, :1], 2)",
     ],
     "positions": [
         "x * arange(s)[:, none]", "arange(s, 2 * s)", "tril(x @ transpose(x))", "x / s", "x * s ** -0.5",
@@ -50,7 +55,8 @@ SEQUENCE_CASES = {
     "lookups": [
         "ids |> words: embedding(9, 3)", "gather(x, 1, (ids % s)[:, :, none])", "x[0][ids % s]",
         "index(x, [arange(b), ids[:, 0] % s])", "arange(s + 2)[cumsum(ids * 0 + 1, 1)]",
-        "scatter_reduce(zeros([b, 9]), 1, ids, x[:, :, 0], 'sum')", "scatter(x[:, :, 0], 1, ids[:, :1] % s, x[:, :1, 1])",
+        "scatter_reduce(zeros([b, 9]), 1, ids, x[:, :, 0], 'sum')",
+        "scatter(x[:, :, 0], 1, ids[:, :1] % s, x[:, :1, 1])",
         "scatter_reduce(x[:, :, 0], 1, ids % s, x[:, :, 1], 'amax')", "bincount(flatten(ids, 0), 9)",
     ],
     "products": [
@@ -61,13 +67,15 @@ SEQUENCE_CASES = {
         "attention(x, x[:, -2:], x[:, -2:], is_causal = true)",
     ],
     "recurrences": [
-        "(x |> a: lstm(3, batch_first = true, bidirectional = true))[0]", "(x |> c: gru(3, bidirectional = true))[1]",
+        "(x |> a: lstm(3, batch_first = true, bidirectional = true))[0]",
+        "(x |> c: gru(3, bidirectional = true))[1]",
         "(x |> d: lstm(3, batch_first = true, lengths = ids[:, 0] % (s + 1)))[2]",
     ],
     "poison": [
         "sum(log(s - arange(s))[:, none] * x, 1)", "mean(x / (s - arange(s))[:, none], 1)",
         "transpose(where(arange(s)[:, none] < s, x, nan)) @ x", "arange(s)[arange(s)] + ids",
-        "require(x, arange(s) < s, 'padding was checked')", "sum(where(arange(s)[:, none] == s - 1, nan, x)[:, :-1], 1)",
+        "require(x, arange(s) < s, 'padding was checked')",
+        "sum(where(arange(s)[:, none] == s - 1, nan, x)[:, :-1], 1)",
         "attention(x, x, x / (s - cumsum(ones([s, 1]), 0) + 1))", "amax(where(x > 0, inf, -inf), 1)",
     ],
 }  # fmt: skip
@@ -78,15 +86,19 @@ input x: f32[b, 2, h, w]
 """
 IMAGE_CASES = {
     "convolutions": [
-        "x |> a: conv2d(3, 3, padding = 1) |> relu |> c: conv2d(2, 3, 2, 1) |> d: conv2d(2, 3, padding = 2, dilation = 2)",
+        "x |> a: conv2d(3, 3, 1, 1) |> relu |> c: conv2d(2, 3, 2, 1) |> d: conv2d(2, 3, 1, 2, dilation = 2)",
         "x |> e: conv2d(2, 3) |> mean([2, 3])", "x |> f: conv2d(2, [2, 4], padding = 'same', groups = 2)",
-        "x |> g: conv2d(2, 3, padding = 1, padding_mode = 'reflect')", "x |> i: conv_transpose2d(2, 3, 2, 1, 1)",
-        "x[:, :, 0] |> j: conv1d(2, 3, 2, 1) |> k: conv_transpose1d(2, 4, 2)", "x |> l: conv2d(2, 1, 2) |> log",
+        "x |> g: conv2d(2, 3, padding = 1, padding_mode = 'reflect')",
+        "x |> i: conv_transpose2d(2, 3, 2, 1, 1)",
+        "x[:, :, 0] |> j: conv1d(2, 3, 2, 1) |> k: conv_transpose1d(2, 4, 2)",
+        "x |> l: conv2d(2, 1, 2) |> log",
     ],
     "pools": [
-        "max_pool2d(x - 9, 3, 2, 1)", "max_pool2d(x, 2, ceil_mode = true)", "max_pool2d(x, 3, 2, 1, return_indices = true)[1]",
-        "avg_pool2d(x, 3, 2, 1, count_include_pad = false)", "avg_pool2d(x, 3, 3, 1, true)", "avg_pool2d(x, 2)",
-        "adaptive_avg_pool2d(x, 1)", "adaptive_avg_pool2d(x, [2, 3])", "adaptive_max_pool2d(x, 3)",
+        "max_pool2d(x - 9, 3, 2, 1)", "max_pool2d(x, 2, ceil_mode = true)",
+        "max_pool2d(x, 3, 2, 1, return_indices = true)[1]",
+        "avg_pool2d(x, 3, 2, 1, count_include_pad = false)", "avg_pool2d(x, 3, 3, 1, true)",
+        "avg_pool2d(x, 2)", "adaptive_avg_pool2d(x, 1)", "adaptive_avg_pool2d(x, [2, 3])",
+        "adaptive_max_pool2d(x, 3)",
     ],
     "resizes": [
         "interpolate(x, scale_factor = 2)", "interpolate(x, scale_factor = 1.5, mode = 'bilinear')",

@@ -12,19 +12,21 @@ from ranges import compare_sizes
 # axes, and `y` is an earlier tensor.
 STEPS = [
     "tanh({x}) * 2", "relu({x}) - 0.5", "log(abs({x}) + 1)", "1 / ({x} * {x} + 0.5)", "exp(-abs({x}))",
-    "{x} + mean({x}, {a}, true)", "{x} - amax({x}, {a}, true)", "sum({x}, {a}, true) / 2", "amin({x}, [{a}, {c}], true)",
-    "softmax({x}, {a}) * 3", "log_softmax({x}, {a})", "cumsum({x}, {a}) / 2", "flip({x}, {a})", "roll({x}, 2, {a})",
-    "transpose({x}, {a}, {c})", "sort({x}, {a})[0]", "topk({x}, min(2, {x}.shape[{a}]), {a})[0]",
-    "layer_norm({x}, {x}.shape[1:], 0.1, false)", "rms_norm({x}, eps = 0.1, elementwise_affine = false)",
-    "concat([{x}, -{x}], {a})", "concat([amax({x}, {a}, true), {x}], {a})", "{x}[:, -2:]", "{x}[::2]", "{x}[..., ::-2]",
-    "{x}[-1:]", "narrow({x}, {a}, {x}.shape[{a}] // 2, ({x}.shape[{a}] + 1) // 2)", "pad({x}, [1, 2, 0, 1], value = 0.5)",
+    "{x} + mean({x}, {a}, true)", "{x} - amax({x}, {a}, true)", "sum({x}, {a}, true) / 2",
+    "amin({x}, [{a}, {c}], true)", "softmax({x}, {a}) * 3", "log_softmax({x}, {a})", "cumsum({x}, {a}) / 2",
+    "flip({x}, {a})", "roll({x}, 2, {a})", "transpose({x}, {a}, {c})", "sort({x}, {a})[0]",
+    "topk({x}, min(2, {x}.shape[{a}]), {a})[0]", "layer_norm({x}, {x}.shape[1:], 0.1, false)",
+    "rms_norm({x}, eps = 0.1, elementwise_affine = false)", "concat([{x}, -{x}], {a})",
+    "concat([amax({x}, {a}, true), {x}], {a})", "{x}[:, -2:]", "{x}[::2]", "{x}[..., ::-2]", "{x}[-1:]",
+    "narrow({x}, {a}, {x}.shape[{a}] // 2, ({x}.shape[{a}] + 1) // 2)", "pad({x}, [1, 2, 0, 1], value = 0.5)",
     "pad({x}, [2, 1], 'replicate')", "flatten({x}, 0, 1)[:, none]", "flatten({x}, 1, 2)[..., none]",
     "reshape({x}, {x}.shape[::-1])", "reshape(tanh(flatten({x}, 0)), {x}.shape)", "{x} / {x}.shape[{a}]",
     "{x} * cos(arange({x}.shape[1]))[:, none]", "tril({x})", "{x} @ transpose({x}) / {x}.shape[2]",
     "softmax({x} @ transpose({x})) @ {x}", "attention({x}, {x}, {x}, scale = 0.5)",
     "attention({x}, {x}, {x}, is_causal = true, scale = 0.5)", "max_pool1d({x}, 3, 2, 1)",
     "avg_pool1d({x}, 3, 2, 1, true, false)", "{x} + mean({y})", "{x} * ({x} > amin({y}) / 2)",
-    "reshape({x}, -1, 1, {x}.shape[2]) |> {label}: conv1d(2, 3, 2, 1)", "index_select({x}, {a}, argsort(sum({x}, [{c}, 3 - {a} - {c}])))",
+    "reshape({x}, -1, 1, {x}.shape[2]) |> {label}: conv1d(2, 3, 2, 1)",
+    "index_select({x}, {a}, argsort(sum({x}, [{c}, 3 - {a} - {c}])))",
     "interpolate({x}[:, :, :6], scale_factor = 1.5, mode = 'linear')",
 ]  # fmt: skip
 HEADER = "param b = 2, s = 3\ninput t0: f32[b, s, 3]\ninput t1: f32[2, b + 1, 2 * s]\n"
