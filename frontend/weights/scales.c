@@ -40,7 +40,8 @@ static struct node *build_scaled(struct graph *graph, struct node *codes, const 
         return build_dequantize(graph, codes, (struct quantization){build_scalar(graph, DTYPE_F32, scale)});
     }
     struct type grid = scale_grid(&scales->type);
-    int64_t rows = codes->type.dims[0], columns = grid.dims[1], height = block_size(rows, grid.dims[0]);
+    int64_t rows = codes->type.dims[0], columns = grid.dims[1],
+            height = MAX(block_size(rows, grid.dims[0]), 1);
     float *values = arena_allocate(&graph->arena, (size_t)(rows * columns), sizeof *values);
     for (int64_t i = 0; i < rows * columns; i++)
         values[i] = (float)tensor_float_at(scales, i / columns / height * columns + i % columns);

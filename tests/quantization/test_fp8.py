@@ -62,8 +62,10 @@ def test_the_summary_gives_the_measured_error(mpc, fp8, model, expected):
     said = float((result.stdout + result.stderr).split("checked    error ")[1].split()[0])
     outputs, fell_back = run_plan(mpc, plan, sample)
     error = relative_error(outputs["y"], mpc.reference(model, sample)["y"])
-    assert maths(mpc, plan) == expected and not fell_back
-    assert 0.01 < error < 0.1 and said == pytest.approx(error, rel=0.2)
+    assert maths(mpc, plan) == expected
+    assert not fell_back
+    assert 0.01 < error < 0.1
+    assert said == pytest.approx(error, rel=0.2)
 
 
 @pytest.mark.parametrize("family", ["mma", pytest.param("wgmma", marks=pytest.mark.slow_on_host)])

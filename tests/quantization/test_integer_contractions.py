@@ -20,7 +20,7 @@ def maths(mpc, path, **options):
 
 
 def integer_matmuls(mpc):
-    """Every pair of types, with odd sizes, batches, and zero points for the tensor, its rows and its columns."""
+    """Every pair of types, with odd sizes, batches, and zero points by tensor, row and column."""
     inputs, constants, lines = {}, {}, []
     for i, (a, b) in enumerate(
         [(np.uint8, np.int8), (np.int8, np.int8), (np.uint8, np.uint8), (np.int8, np.uint8)]
@@ -38,7 +38,7 @@ def integer_matmuls(mpc):
 
 
 def integer_convolutions(mpc):
-    """Padding must stand for the zero point, which may be the lowest code, another, or known only at run time."""
+    """Padding must stand for the zero point, be it the lowest code, another, or known only at run time."""
     inputs = {"x": codes(np.uint8, 2, 5, 9, 8), "z": np.uint8(77), "line": codes(np.uint8, 2, 16, 11)}
     constants = {
         "w": codes(np.uint8, 8, 5, 3, 2),
@@ -92,9 +92,11 @@ def qdq_network(mpc, dtype=np.int8):
     constants["bias"] = np.int32(codes(np.int8, 16))
     body = """
         qx = QuantizeLinear(x, s, z) dx = DequantizeLinear(qx, s, z) da = DequantizeLinear<axis=0>(a, sa)
-        shift = DequantizeLinear<axis=0>(bias, sa) h = Conv<pads=[1, 1, 1, 1], strides=[2, 2]>(dx, da, shift) r = Relu(h)
+        shift = DequantizeLinear<axis=0>(bias, sa)
+        h = Conv<pads=[1, 1, 1, 1], strides=[2, 2]>(dx, da, shift) r = Relu(h)
         qh = QuantizeLinear(r, t, low) dh = DequantizeLinear(qh, t, low) db = DequantizeLinear<axis=0>(b, sb)
-        g = Conv<pads=[1, 1, 1, 1], strides=[2, 2]>(dh, db) qg = QuantizeLinear(g, t, z) dg = DequantizeLinear(qg, t, z)
+        g = Conv<pads=[1, 1, 1, 1], strides=[2, 2]>(dh, db)
+        qg = QuantizeLinear(g, t, z) dg = DequantizeLinear(qg, t, z)
         flat = Flatten(dg) dc = DequantizeLinear<axis=0>(c, sc) y = Gemm<transB=1>(flat, dc)"""
     inputs = {"x": normal(3, 3, 12, 12)}
     return save(mpc, body, inputs, opset=21, **constants), inputs
@@ -125,7 +127,8 @@ def test_fp8_pairs(mpc):
 
 def test_scales_along_k_stay_floats(mpc, target):
     inputs = {"x": normal(40, 32)}
-    body = "q = QuantizeLinear(x, s) a = DequantizeLinear(q, s) b = DequantizeLinear<axis=0>(w, t) y = MatMul(a, b)"
+    body = """q = QuantizeLinear(x, s) a = DequantizeLinear(q, s)
+        b = DequantizeLinear<axis=0>(w, t) y = MatMul(a, b)"""
     path = save(mpc, body, inputs, s=0.02, w=codes(np.int8, 32, 16), t=scales(32))
     assert_as_onnxruntime(mpc, path, inputs, target)
     assert "int8" not in maths(mpc, path)

@@ -115,7 +115,8 @@ def test_onnx_runtimes_operators(mpc, target):
     for name, value in run_onnxruntime(path, inputs).items():
         if value.dtype == np.uint8:
             difference = np.abs(np.int32(actual[name]) - value)
-            assert difference.max() <= 1 and difference.mean() < 0.05, name
+            assert difference.max() <= 1, name
+            assert difference.mean() < 0.05, name
         else:
             assert_close(actual[name], value, "fp32", name)
 
