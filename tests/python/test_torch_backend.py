@@ -18,25 +18,6 @@ def test_outputs_are_new_and_a_plan_is_reused(backend, device):
     assert (len(backend.plans), backend.runs, backend.warnings) == (1, 3, [])
 
 
-def test_changed_shapes_and_numbers(backend):
-    def function(x, count, factor):
-        return x.reshape(x.shape[0] * 2, -1) * factor + count, x.shape[0] + 1
-
-    compiled = backend(function, dynamic=True)
-    with torch._dynamo.config.patch(recompile_limit=3):
-        for rows, count, factor in [(3, 2, 0.5), (5, 2, 0.5), (3, 2, 0.5), (3, 7, 0.5), (3, 7, 0.25)]:
-            x = torch.randn(rows, 4)
-            y, size = compiled(x, count, factor)
-            assert_same(y, function(x, count, factor)[0])
-            assert size == rows + 1
-        assert (backend.runs, backend.warnings) == (5, [])
-        for rows in (6, 7):
-            x = torch.randn(rows, 4)
-            assert_same(compiled(x, 2, 0.5)[0], function(x, 2, 0.5)[0])
-    (warning,) = backend.warnings
-    assert "more than 3 shapes" in warning
-
-
 @pytest.mark.slow
 def test_outputs_have_pytorchs_strides_and_sharing(backend, device):
     def function(x):

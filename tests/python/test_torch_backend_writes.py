@@ -1,5 +1,7 @@
 """Graphs that change their arguments at inference, as transformers' generate does with a static cache."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -101,7 +103,7 @@ def generate(model, prompts, cache):
 )
 def test_generate(backend, device, cache, lengths, plans):
     model, prompts = tiny_llama(device), [torch.randint(3, 40, (1, n), device=device) for n in lengths]
-    expected = generate(model, prompts, cache)
+    expected = generate(copy.deepcopy(model), prompts, cache)  # which remembers its longest cache
     model.forward = backend(model.forward)
     assert generate(model, prompts, cache) == expected
     assert (len(backend.plans), backend.runs, backend.warnings) == (plans, 8 * len(lengths), [])

@@ -62,8 +62,8 @@ def test_a_loop_with_a_last_smaller_batch_and_validation(backend, device, contex
 
     assert_same(train(compiled), train(theirs))
     assert_same_model(ours, theirs)
-    # One context for each plan: the first shape's, and both shapes' once Dynamo has made them symbolic.
-    assert (ours[1].num_batches_tracked, len(contexts), backend.warnings) == (6, 3, [])
+    # One context for each plan: the first shape's, and a range's once Dynamo has made the batch symbolic.
+    assert (ours[1].num_batches_tracked, len(contexts), backend.warnings) == (6, 2, [])
 
 
 def test_accumulation_two_forward_passes_and_a_retained_graph(backend, device, contexts):

@@ -1,5 +1,6 @@
 """Walks an FX graph: its operators, its blocks under no_grad and autocast, its branches and its numbers."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -295,7 +296,9 @@ def _refusal(node: Any, example: Callable[[Any], Any], training: bool) -> str | 
         torch.Tensor, lambda x: Cell(Value(Expression("input", ""), x)), (arguments, keywords)
     )
     try:
-        cells = translator.record(function, *given)
+        # What a rule assumes of a size here must not make Dynamo trace again.
+        with mode.shape_env.suppress_guards() if mode and mode.shape_env else contextlib.nullcontext():
+            cells = translator.record(function, *given)
     except Exception as error:
         return _describe(node.target, error)
     if isinstance(cells, list | tuple) and all(user.target is operator.getitem for user in node.users):

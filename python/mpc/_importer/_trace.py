@@ -66,8 +66,8 @@ def _refuse(places: Mapping[str, Sequence[str]]) -> Unsupported:
 class Trace:
     """One captured program, translated.
 
-    A buffer outside the state_dict is taken for a constant, and at inference none is taken for a state, unless
-    it is among the `variables`. Those that then turn out to be written are listed as `mistaken`.
+    A buffer outside the state_dict is taken for a constant, and at inference none is taken for a state,
+    unless it is among the `variables`. Those that then turn out to be written are listed as `mistaken`.
     """
 
     def __init__(
@@ -221,7 +221,7 @@ class Trace:
             self.body.updates.append((leaf, new.source))
         elif not self.mode.training:
             raise Error(
-                f"the model changes {weight.name!r} in eval mode, which the evaluation of a training plan cannot"
+                f"the model changes {weight.name!r} in eval mode, which a training plan cannot evaluate"
             )
         elif new.weight is not weight and not any(weight in each.declares[-1:] for each in self.body.effects):
             if weight.kind == "weight":
