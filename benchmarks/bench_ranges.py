@@ -60,7 +60,7 @@ class Bench:
 
     def write_inputs(self, plan: Path) -> list[str]:
         """Integers are all 1, which serves as an index and as a mask."""
-        flags = []
+        flags: list[str] = []
         for tensor in json.loads(self.mpc("explain", plan, "--json", "--no-variants"))["inputs"]:
             dtype, path = np.dtype(DTYPES.get(tensor["dtype"], "float32")), self.folder / f"{len(flags)}.npy"
             values = np.random.default_rng(0).standard_normal(tensor["shape"])

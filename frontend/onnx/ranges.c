@@ -50,7 +50,7 @@ static const struct extent *truncated(struct graph *graph, const struct extent *
 
 static const struct extent *quotient(struct graph *graph, const struct extent *a, const struct extent *b)
 {
-    if (b->least <= 0 && b->most >= 0)
+    if (!a || !b || (b->least <= 0 && b->most >= 0))
         return NULL;
     return a->least >= 0 && b->least > 0 ? extent_floor_divide(graph, a, b)
                                          : truncated(graph, extent_apply(graph, FORMULA_DIVIDE, a, b));
@@ -58,6 +58,8 @@ static const struct extent *quotient(struct graph *graph, const struct extent *a
 
 static const struct extent *chosen(struct graph *graph, const struct extent *const *x)
 {
+    if (!x[0] || !x[1] || !x[2])
+        return NULL;
     if (!extent_varies(x[0]))
         return x[x[0]->number != 0 ? 1 : 2];
     if (!(fmax(fmax(-x[1]->least, x[1]->most), fmax(-x[2]->least, x[2]->most)) <= 0x1p52))

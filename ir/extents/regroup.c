@@ -30,12 +30,13 @@ struct node *padded_places(struct graph *graph, struct node *numbers, const stru
         first++;
     struct node *places = NULL;
     double stride = 1;
-    for (int i = count - 1; i >= first; stride *= (double)factors[i--].capacity) {
+    for (int i = count - 1; i >= first; i--) {
         struct node *size = size_of(graph, factors[i]);
         struct node *part =
             build_with_scalar(graph, OP_MUL, build_binary(graph, OP_REM, numbers, size), stride);
         places = places ? build_binary(graph, OP_ADD, places, part) : part;
         numbers = build_binary(graph, OP_DIV, numbers, size);
+        stride *= (double)factors[i].capacity;
     }
     return places ? build_binary(graph, OP_ADD, places, build_with_scalar(graph, OP_MUL, numbers, stride))
                   : numbers;

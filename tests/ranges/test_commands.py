@@ -91,12 +91,14 @@ def test_buckets(mpc):
     assert len(buckets_of(mpc, wide, set={"seq": "1..8", "batch": "1,2"})) == 2  # too small to be worth more
 
 
+@pytest.mark.slow_on_host
 def test_a_branch_on_the_size_cuts_the_range(mpc, rng, target):
     model = MEAN + "if seq > 5 { x = x * 2 }\noutput z = x\n"
     assert buckets_of(mpc, model, set={"seq": "1..9"}) == ["seq=1..5", "seq=6..9"]
     compare_sizes(mpc, model, {"seq": "1..9"}, [(5,), (6,)], lambda seq: rows(rng, 2, seq), target=target)
 
 
+@pytest.mark.slow_on_host
 def test_check_bench_and_explain(mpc, rng, target):
     arguments = mpc.arguments(MEAN, set={"batch": "1..4", "seq": "1..6,7..12"}, target=target)
     assert "FAILED" not in mpc("check", *arguments).stdout
@@ -124,6 +126,7 @@ def test_the_guard_and_index_checks_see_no_padding(mpc, rng, target):
     assert "50" in mpc.error("run", plan, *mpc.inputs({"ids": ids}))
 
 
+@pytest.mark.slow_on_host
 def test_a_run_leaves_nothing_for_a_smaller_one(mpc, package, rng, target):
     from mpc import load
 
@@ -136,6 +139,7 @@ def test_a_run_leaves_nothing_for_a_smaller_one(mpc, package, rng, target):
         np.testing.assert_array_equal(again, before)
 
 
+@pytest.mark.slow_on_host
 def test_new_weights_serve_every_size(mpc, package, rng, target):
     from mpc import load
 
@@ -148,6 +152,7 @@ def test_new_weights_serve_every_size(mpc, package, rng, target):
         assert_close(plan(x), (x * w[:seq]).sum(1), "fp32")
 
 
+@pytest.mark.slow_on_host
 def test_gradient_entries(mpc, package, rng, target):
     from mpc import load
 

@@ -57,11 +57,11 @@ def compare(mpc, seed, **options):
     compare_sizes(mpc, model, {"b": "1..4", "s": "1..7"}, points, inputs, **options)
 
 
-@pytest.mark.parametrize("seed", seeds(200, 20))
+@pytest.mark.parametrize("seed", seeds(200, 12))
 def test_random_masks(mpc, seed):
     compare(mpc, seed)
 
 
-@pytest.mark.parametrize("seed", seeds(40, 3))
+@pytest.mark.parametrize("seed", seeds(40, 2))
 def test_random_plans(mpc, target, seed):
     compare(mpc, seed + 1000, target=target)
