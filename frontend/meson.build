@@ -35,6 +35,7 @@ frontend_sources = files(
   'gradients.c',
   'model.c',
   'onnx/blocks.c',
+  'onnx/cache.c',
   'onnx/call.c',
   'onnx/counts.c',
   'onnx/exporter.c',

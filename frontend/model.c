@@ -175,6 +175,21 @@ static bool make_replaceable(struct graph *graph, const struct weights *weights,
     return true;
 }
 
+/* A merged decoder lists the inputs of both of its branches. */
+static void drop_unused_inputs(struct graph *graph)
+{
+    size_t n_kept = 0;
+    for (size_t i = 0; i < graph->inputs.count; i++) {
+        struct node *input = graph->inputs.items[i];
+        if (input->n_users)
+            graph->inputs.items[n_kept++] = input;
+        else
+            input->op = OP_CONSTANT; /* which may be dead */
+    }
+    graph->inputs.count = n_kept;
+    graph_remove_dead(graph);
+}
+
 static struct graph *read_onnx(const char *path, const struct model_options *options, struct diag *diag)
 {
     struct weights states = {0};
@@ -186,6 +201,8 @@ static struct graph *read_onnx(const char *path, const struct model_options *opt
     }
     if (graph && !options->train)
         graph_remove_dead(graph);
+    if (graph && graph->entry)
+        drop_unused_inputs(graph);
     weights_release(&states);
     return graph;
 }
@@ -204,9 +221,12 @@ static struct graph *read_text(const char *path, const struct model_options *opt
     return graph;
 }
 
-void model_list_entries(const char *path, struct arena *arena, entry_list *entries)
+void model_list_entries(const char *path, const struct model_options *options, struct arena *arena,
+                        entry_list *entries)
 {
-    if (!has_extension(path, ".onnx") && !has_extension(path, ".ir"))
+    if (has_extension(path, ".onnx"))
+        onnx_list_entries(path, options, entries);
+    else if (!has_extension(path, ".ir"))
         program_list_entries(path, arena, entries);
 }
 
@@ -215,6 +235,10 @@ struct graph *model_load(const char *path, const struct model_options *options, 
     bool is_onnx = has_extension(path, ".onnx");
     if (options->n_trainable && !is_onnx) {
         diag_error(diag, "--trainable is for ONNX files; %s says itself which weights are parameters", path);
+        return NULL;
+    }
+    if (options->kv_cache && !is_onnx) {
+        diag_error(diag, "--kv-cache is for ONNX files; %s declares its state itself", path);
         return NULL;
     }
     if (options->operators_path && !is_onnx) {

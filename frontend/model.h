@@ -69,7 +69,8 @@ struct model_options {
 typedef LIST(const char *) entry_list;
 
 /* Adds the names of the entry points that the model declares, if any. The arena holds them. */
-void model_list_entries(const char *path, struct arena *arena, entry_list *entries);
+void model_list_entries(const char *path, const struct model_options *options, struct arena *arena,
+                        entry_list *entries);
 
 /* Reads a .net or .onnx file, or an IR dump (.ir). The caller destroys the graph. */
 struct graph *model_load(const char *path, const struct model_options *options, struct diag *diag);

@@ -1,6 +1,8 @@
 /* For each operation, the counts of its result, and what its operands' padding must hold. */
 #include "ir/count_rules.h"
 
+#include "ir/lookups.h"
+
 #include <math.h>
 
 /* A node that is about to be added. While there is one, graph_add leaves counts alone. */
@@ -171,12 +173,40 @@ static struct node *count_pad(struct counting *counting)
     return add(counting);
 }
 
+/* The state of which a concatenation's first part is the counted front, if the second just fills its room. */
+static struct node *find_extended_state(const struct node *concat)
+{
+    const struct node *front = concat->inputs[0], *slice = front->op == OP_RESHAPE ? front->inputs[0] : front;
+    if (concat->n_inputs != 2 || concat->inputs[1]->counts || !node_count(front, concat->attributes.axis) ||
+        slice->op != OP_SLICE || slice->counts)
+        return NULL;
+    struct node *state = slice->inputs[0];
+    return state->op == OP_STATE && type_same_shape(&state->type, &concat->type) &&
+                   state->type.dtype == concat->type.dtype
+               ? state
+               : NULL;
+}
+
+static struct node *count_extension(struct counting *counting, struct node *state)
+{
+    struct graph *graph = counting->graph;
+    int axis = (int)counting->model.attributes.axis;
+    struct node *start = node_count(counting->model.inputs[0], axis), *values = counting->model.inputs[1];
+    struct node *places = build_binary(graph, OP_ADD, count_positions(graph, &values->type, axis), start);
+    struct node *put = build_put(graph, state, values, places, axis);
+    counting->counts[axis] = build_binary(graph, OP_ADD, start, integer(graph, values->type.dims[axis]));
+    return graph_add(graph, OP_RESHAPE, &put, 1, NULL, &state->type);
+}
+
 /* Along a counted axis, a lookup skips the padding between the parts. */
 static struct node *count_concat(struct counting *counting)
 {
     struct graph *graph = counting->graph;
     const struct node *model = &counting->model;
     int along = (int)model->attributes.axis;
+    struct node *state = find_extended_state(model);
+    if (state)
+        return count_extension(counting, state);
     bool has_gaps = false;
     for (int i = 0; i < model->n_inputs; i++) {
         has_gaps |= node_count(model->inputs[i], along) != NULL;
@@ -269,8 +299,9 @@ static struct node *count_matmul(struct counting *counting)
     counting->counts[last] = node_count(b, b_last);
     for (int axis = 0; axis < b_last - 1; axis++)
         join_counts(counting->graph, &counting->counts[axis], node_count(b, axis));
-    for (int i = 0; i < 2; i++)
-        fill_operand(counting, i, -1, integer(counting->graph, 0));
+    fill_operand(counting, 0, -1, integer(counting->graph, 0));
+    if (node_under_views(b)->op != OP_PUT) /* a cache's padding is finite, and meets zeros or stays padding */
+        fill_operand(counting, 1, -1, integer(counting->graph, 0));
     return add(counting);
 }
 

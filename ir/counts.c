@@ -85,6 +85,14 @@ struct node *build_counted(struct graph *graph, struct node *x, int64_t axis, st
     return with_counts(graph, x, counts);
 }
 
+struct node *build_counted_as_it_is(struct graph *graph, struct node *x, int64_t axis, struct node *count)
+{
+    struct node *counts[MAX_RANK] = {0};
+    counts[axis] = count;
+    return x && count ? with_counts(graph, graph_add(graph, OP_RESHAPE, &x, 1, NULL, &x->type), counts)
+                      : NULL;
+}
+
 struct node *build_uncounted(struct graph *graph, struct node *x, int64_t axes, struct node *filler)
 {
     if (!x || !filler)

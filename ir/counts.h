@@ -21,6 +21,8 @@ static inline struct node *node_count(const struct node *node, int64_t axis)
 struct node *build_count(struct graph *graph, const struct node *x, int64_t axis);
 /* The first `count` entries along the axis. The run fails where there is no room for them. */
 struct node *build_counted(struct graph *graph, struct node *x, int64_t axis, struct node *count);
+/* The same for a count that is known to fit, and padding that is finite, so that nothing is computed. */
+struct node *build_counted_as_it_is(struct graph *graph, struct node *x, int64_t axis, struct node *count);
 /* All of the capacity along the axes of this set, with `filler` as the padding. */
 struct node *build_uncounted(struct graph *graph, struct node *x, int64_t axes, struct node *filler);
 /* x[start:end:step] along an axis, by Python's rules, for bounds that are nodes and a positive step. */

@@ -30,6 +30,22 @@ struct node *build_scattered_elements(struct graph *graph, struct node *table, s
                        build_scalar(graph, table->type.dtype, 0));
 }
 
+struct node *build_zero_state(struct graph *graph, const char *name, const struct type *type,
+                              enum constant_role role)
+{
+    static const int64_t zero;
+    union attributes attributes = {0};
+    struct tensor scalar = tensor_wrap(&(struct type){type->dtype}, &zero);
+    attributes.constant.value = tensor_broadcast(&scalar, type);
+    attributes.constant.role = role;
+    struct node *state = graph_add(graph, OP_STATE, NULL, 0, &attributes, type);
+    if (state) {
+        state->name = arena_format(&graph->arena, "%s", name);
+        LIST_PUSH(graph->states, (struct graph_state){state->name, state, role});
+    }
+    return state;
+}
+
 struct node *build_put(struct graph *graph, struct node *table, struct node *values, struct node *indices,
                        int64_t axis)
 {

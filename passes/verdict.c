@@ -37,6 +37,17 @@ void add_test(struct tests *tests, struct node *holds, const char *message)
     LIST_PUSH(tests->causes, cause);
 }
 
+/* Undoes what build_required does to its condition. */
+static struct node *before_reduction(struct node *holds)
+{
+    const struct node *least = holds->op == OP_CAST ? node_under_views(holds->inputs[0]) : holds;
+    if (least->op == OP_REDUCE_MIN && type_count(&least->type) == 1)
+        least = least->inputs[0];
+    else if (type_count(&least->type) != 1)
+        return holds;
+    return least->op == OP_CAST && least->inputs[0]->type.dtype == DTYPE_BOOL ? least->inputs[0] : holds;
+}
+
 /* A gather reports a bad index by itself, as a check does its failure, but to the host, where no later kernel
  * sees it. */
 void test_indices(struct tests *tests, size_t n_nodes, const bool *cannot_fail)
@@ -51,7 +62,8 @@ void test_indices(struct tests *tests, size_t n_nodes, const bool *cannot_fail)
         if (cannot_fail && cannot_fail[id])
             continue;
         if (node->op == OP_CHECK && node->name)
-            add_test(tests, node->inputs[0], node->name);
+            add_test(tests, tests->joins_reductions ? before_reduction(node->inputs[0]) : node->inputs[0],
+                     node->name);
         if (node->op != OP_GATHER || !varies[node->inputs[1]->id] || !type_count(&node->inputs[1]->type) ||
             has_valid_indices(node))
             continue;

@@ -11,6 +11,7 @@ struct tests {
     struct graph *graph;
     LIST(const char *) messages; /* of cause 1, 2, ... */
     LIST(struct node *) causes;  /* one i32 tensor for each shape */
+    bool joins_reductions;       /* a check that all of a tensor holds is a test of that tensor */
 };
 
 int64_t cause_number(struct tests *tests, const char *message);

@@ -92,6 +92,7 @@ const struct flag flag_table[] = {
     {"--seed", "N", parse_count, FIELD(seed), EVERY, false,
      "for weights and inputs that are not given (default: 0)"},
     {"--weights", "FILE", parse_path, FIELD(weights), EVERY, true, "a safetensors file or its shard index"},
+    {"--kv-cache", "N", parse_count, FIELD(kv_cache), EVERY, true, "keep an ONNX model's past and present as state, with room for N tokens"},
     {"--operators", "FILE.net", parse_path, FIELD(operators), EVERY, true,
      "blocks that define operators of an ONNX model"},
     {"--set", "NAME=VALUE", parse_setting, FIELD(settings), EVERY, true,

@@ -74,7 +74,7 @@ struct options {
     struct weight_format quantize;
     struct optional_count group_size;
     struct optional_tune tune;
-    struct optional_count seed, kernel, buckets;
+    struct optional_count seed, kernel, buckets, kv_cache;
     struct optional_real tolerance;
     struct pass_set disabled, dumped, chosen;
     bool eager, reference, no_eager, json, brief, help, version;

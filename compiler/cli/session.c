@@ -19,6 +19,7 @@ struct model_options session_model_options(const struct options *options)
                                   .n_settings = options->settings.count,
                                   .buckets = MIN(options->buckets.value, MAX_SHAPES),
                                   .entry = options->entry,
+                                  .kv_cache = (int64_t)MIN(options->kv_cache.value, MAX_ELEMENTS),
                                   .weights_path = options->weights,
                                   .seed = options->seed.value,
                                   .fresh = options->fresh.items,

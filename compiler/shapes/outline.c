@@ -305,7 +305,7 @@ bool outline_model(const char *path, const struct model_options *model, bool eve
                    struct outline *outline, struct diag *diag)
 {
     entry_list entries = {0};
-    model_list_entries(path, &outline->arena, &entries);
+    model_list_entries(path, model, &outline->arena, &entries);
     bool outlined = choose_entries(path, model->entry, every_entry, &entries, diag) &&
                     outline_entries(path, model, &entries, outline, diag);
     free((void *)entries.items);

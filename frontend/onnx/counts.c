@@ -182,9 +182,37 @@ static void fix_size(struct call *call, const struct counted_sizes *shape)
     call->x = front ? front : call->x;
 }
 
+/* How far an element of `end` lies behind that of `start`, if both move but that does not; else -1. */
+static int64_t fixed_distance(const struct counted_sizes *start, const struct counted_sizes *end,
+                              int64_t index)
+{
+    if (!varies(start, index) || !varies(end, index) || dtype_is_float(start->full.type.dtype))
+        return -1;
+    double full = tensor_float_at(&end->full, index) - tensor_float_at(&start->full, index);
+    double empty = tensor_float_at(&end->empty, index) - tensor_float_at(&start->empty, index);
+    return full == empty && full > 0 && full <= MAX_ELEMENTS ? (int64_t)full : -1;
+}
+
+/* The places from start up to end, as those of a decoder's new tokens. */
+static struct node *moving_window(struct graph *graph, const struct counted_sizes *start,
+                                  const struct counted_sizes *end, int64_t index)
+{
+    int64_t size = fixed_distance(start, end, index);
+    struct node *first = element(graph, start->actual, index);
+    struct node *distance = build_binary(graph, OP_SUB, element(graph, end->actual, index), first);
+    first = build_required(graph, first, build_with_scalar(graph, OP_EQUAL, distance, (double)size),
+                           "a size depends on the data in a way that mpc did not foresee");
+    return first ? build_binary(graph, OP_ADD,
+                                build_iota(graph, &(struct type){first->type.dtype, 1, {size}}, 0), first)
+                 : NULL;
+}
+
 static struct node *count_range(struct call *call, struct node *result, const struct counted_sizes *inputs)
 {
     struct graph *graph = call->graph;
+    if (fixed_distance(&inputs[0], &inputs[1], 0) > 0 && !any_varies(&inputs[2]) &&
+        input_integer(call, 2, 1) == 1)
+        return moving_window(graph, &inputs[0], &inputs[1], 0);
     if (any_varies(&inputs[0]) || any_varies(&inputs[2]))
         return refuse(call, any_varies(&inputs[0]) ? 0 : 2);
     struct node *distance =
@@ -214,6 +242,11 @@ static struct node *slice_counted(struct call *call, const struct counted_sizes 
         if (step <= 0)
             return refuse(call, 0);
         int64_t most = x->type.dims[axis];
+        if (call->importer->options->kv_cache && step == 1 && !node_count(x, axis) &&
+            fixed_distance(&inputs[1], &inputs[2], i) > 0) {
+            x = build_gather(call->graph, x, moving_window(call->graph, &inputs[1], &inputs[2], i), axis);
+            continue;
+        }
         if (!start_varies && starts.at[i] < 0)
             most = MIN(most, -MAX(starts.at[i], -most));
         if (ends.at[i] >= 0 && !(end_varies && tensor_integer_at(&inputs[2].empty, i) < 0))

@@ -37,6 +37,19 @@ struct knowledge {
     struct tensor value;      /* without data until it is needed */
 };
 
+/* See cache.h. */
+struct cached_pair {
+    struct node *state, *past;
+    const char *present;
+    int open_axis;
+};
+
+struct kv_cache {
+    LIST(struct cached_pair) pairs;
+    struct node *length, *checked_length; /* NULL until an axis is open */
+    int64_t n_tokens;
+};
+
 struct importer {
     struct graph *graph;
     struct diag *diag;
@@ -46,6 +59,7 @@ struct importer {
     const struct model_options *options;
     struct evidence *evidence; /* of a training step: about each initialiser, by node id */
     struct operator_blocks *blocks;
+    struct kv_cache cache;
     struct map capacities;            /* int64_t, by the node that import_size made */
     struct map extents;               /* struct extent_list, by node */
     int64_t capacity;                 /* of every selection, from --set; 0 leaves the default */

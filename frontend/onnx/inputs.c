@@ -1,6 +1,6 @@
 /* A model's inputs, and the --set values of their symbolic dimensions and of those with one element. */
 #include "base/suggest.h"
-#include "frontend/onnx/importer.h"
+#include "frontend/onnx/cache.h"
 #include "ir/extents/shapes.h"
 #include "ir/quantize.h"
 
@@ -11,6 +11,7 @@
 struct symbols {
     struct importer *importer;
     const struct model_options *options;
+    const char *cache_switch;
     LIST(const char *) names;
     struct map seen, sizes; /* the second has extents, by name */
     struct text unbound, advice;
@@ -51,15 +52,22 @@ static const struct extent *size_from(struct symbols *symbols, const struct sett
     return *slot;
 }
 
-/* A dimension with neither a size nor a name goes by INPUT.AXIS. An unbound one is 1 until it is reported. */
+/* A dimension with neither a size nor a name goes by INPUT.AXIS. */
+static const char *dimension_name(const struct symbols *symbols, const char *input, int axis,
+                                  const Onnx__Dimension *dimension)
+{
+    return *dimension->symbol && strcmp(dimension->symbol, "?") != 0
+               ? dimension->symbol
+               : arena_format(&symbols->importer->scratch, "%s.%d", input, axis);
+}
+
+/* An unbound one is 1 until it is reported. */
 static const struct extent *dimension_size(struct symbols *symbols, const char *input, int axis,
                                            const Onnx__Dimension *dimension)
 {
     if (dimension->has_size && dimension->size >= 0)
         return extent_number(symbols->importer->graph, (double)dimension->size);
-    const char *name = *dimension->symbol && strcmp(dimension->symbol, "?") != 0
-                           ? dimension->symbol
-                           : arena_format(&symbols->importer->scratch, "%s.%d", input, axis);
+    const char *name = dimension_name(symbols, input, axis, dimension);
     const struct setting *setting = find_setting(symbols->options, name);
     void **seen = map_slot(&symbols->seen, name, strlen(name));
     if (!*seen)
@@ -71,6 +79,23 @@ static const struct extent *dimension_size(struct symbols *symbols, const char *
     }
     *seen = symbols;
     return setting ? size_from(symbols, setting) : extent_number(symbols->importer->graph, 1);
+}
+
+/* Under --kv-cache, the axis of a past or of a mask that has no size; else -1. */
+static int find_open_axis(const struct symbols *symbols, const Onnx__Port *port, bool is_past,
+                          enum dtype dtype)
+{
+    const Onnx__TensorType *declared = port->type->tensor;
+    bool may_grow = is_past || ((!dtype_is_float(dtype) || strstr(port->name, "mask")) &&
+                                symbols->importer->graph->inputs.count);
+    for (int axis = (int)declared->shape->n_dims - 1; symbols->options->kv_cache && may_grow && axis > 0;
+         axis--) {
+        const Onnx__Dimension *dimension = declared->shape->dims[axis];
+        if (!(dimension->has_size && dimension->size >= 0) &&
+            !find_setting(symbols->options, dimension_name(symbols, port->name, axis, dimension)))
+            return axis;
+    }
+    return -1;
 }
 
 static bool names_dimension(const Onnx__Graph *source, const char *name)
@@ -119,16 +144,30 @@ static struct node *declare_input(struct symbols *symbols, const Onnx__Graph *so
         return graph_fail(graph, "a tensor has at most %d axes, not %zu", MAX_RANK, declared->shape->n_dims);
     type.rank = (int)declared->shape->n_dims;
     import_layer(symbols->importer, "input", port->name);
+    const Onnx__Port *present = find_present(symbols->importer, source, port->name);
+    int open_axis = find_open_axis(symbols, port, present, dtype);
     struct sizes sizes = {type.rank};
     for (int axis = 0; axis < type.rank; axis++) {
-        if (!(sizes.at[axis] = dimension_size(symbols, port->name, axis, declared->shape->dims[axis])))
+        sizes.at[axis] = axis == open_axis
+                             ? extent_number(graph, (double)symbols->options->kv_cache)
+                             : dimension_size(symbols, port->name, axis, declared->shape->dims[axis]);
+        if (!sizes.at[axis])
             return NULL;
         type.dims[axis] = extent_capacity(sizes.at[axis]);
     }
+    if (symbols->options->kv_cache && sizes_vary(&sizes))
+        return graph_fail(graph, "--kv-cache takes no range; list the sizes");
+    if (present)
+        return declare_past(symbols->importer, port->name, present->name, &type, open_axis);
+    if (symbols->cache_switch && !strcmp(port->name, symbols->cache_switch))
+        return settle_input(symbols, &(struct setting){port->name, decodes(symbols->options) ? "1" : "0"},
+                            &type);
     const struct setting *setting = find_setting(symbols->options, port->name);
     struct node *input = setting && !names_dimension(source, port->name)
                              ? settle_input(symbols, setting, &type)
                              : build_sized_input(graph, port->name, type.dtype, &sizes);
+    if (open_axis >= 0)
+        input = count_as_present(symbols->importer, input, open_axis);
     return dtype == type.dtype
                ? input
                : build_quantize(graph, input, (struct quantization){build_scalar(graph, DTYPE_F32, 1)},
@@ -171,7 +210,7 @@ static bool check_symbols(const struct symbols *symbols)
 bool import_inputs(struct importer *importer, struct scope *scope, const Onnx__Graph *source,
                    const struct model_options *options)
 {
-    struct symbols symbols = {importer, options};
+    struct symbols symbols = {importer, options, find_cache_switch(source, options)};
     bool declared = true;
     for (size_t i = 0; i < source->n_inputs && declared; i++) {
         const char *name = source->inputs[i]->name;

@@ -1,5 +1,6 @@
 #include "frontend/onnx/onnx.h"
 
+#include "frontend/onnx/cache.h"
 #include "frontend/onnx/exporter.h"
 #include "frontend/onnx/training.h"
 #include "frontend/weights/weights.h"
@@ -89,7 +90,8 @@ static bool import_outputs(struct importer *importer, const struct scope *scope,
     struct map added = {0};
     bool imported = true;
     for (size_t i = 0; i < source->n_outputs && imported; i++)
-        imported = add_output(importer, scope, source->outputs[i], &added) ||
+        imported = is_present(importer, source->outputs[i]->name) ||
+                   add_output(importer, scope, source->outputs[i], &added) ||
                    import_failed(importer, "output", source->outputs[i]->name);
     map_release(&added);
     return imported;
@@ -101,6 +103,8 @@ static bool import_model(struct importer *importer, struct scope *scope, const s
         return diag_error_at(
             importer->diag, (struct location){importer->file},
             "--fresh needs a .net model, since ONNX does not say how to initialise a weight");
+    if (options->kv_cache && options->train)
+        return diag_error(importer->diag, "--kv-cache is for inference");
     const Onnx__Model *model = open_model(importer, options->decoded);
     if (!model || !open_blocks(importer))
         return false;
@@ -124,10 +128,23 @@ static bool import_model(struct importer *importer, struct scope *scope, const s
         declare_states(importer, scope, source);
     return import_inputs(importer, scope, source, options) &&
            import_nodes(importer, scope, source->nodes, source->n_nodes) &&
-           import_outputs(importer, scope, source) &&
+           import_outputs(importer, scope, source) && store_presents(importer, scope) &&
            (!options->train || options->evaluate || trains_all_initialisers(options) ||
             check_doubts(importer)) &&
            finish_draws(importer);
+}
+
+void onnx_list_entries(const char *path, const struct model_options *options, entry_list *entries)
+{
+    struct diag quiet = {0};
+    struct graph *graph = graph_create();
+    struct importer importer = {
+        .graph = graph, .diag = &quiet, .file = &(struct source_file){path}, .reader = {graph, path}};
+    const Onnx__Model *model = options->kv_cache ? open_model(&importer, NULL) : NULL;
+    for (size_t i = 0; model && find_cache_switch(model->graph, options) && i < COUNT_OF(cache_entries); i++)
+        LIST_PUSH(*entries, cache_entries[i]);
+    graph_destroy(graph);
+    diag_clear(&quiet);
 }
 
 struct graph *onnx_import(const char *path, const struct model_options *options, struct weights *states,
@@ -142,6 +159,7 @@ struct graph *onnx_import(const char *path, const struct model_options *options,
                                 .file = arena_copy(&graph->arena, &file, sizeof file),
                                 .reader = {graph, file.path, .files = diag->files}};
     struct scope scope = {0};
+    graph->entry = options->entry ? cache_entries[decodes(options)] : NULL;
     bool imported = import_model(&importer, &scope, options);
     close_blocks(&importer);
     map_release(&scope.names);
@@ -150,6 +168,7 @@ struct graph *onnx_import(const char *path, const struct model_options *options,
     map_release(&importer.extents);
     map_release(&importer.reader.side_files);
     free(importer.knowledge.items);
+    free(importer.cache.pairs.items);
     arena_release(&importer.scratch);
     if (!imported) {
         graph_destroy(graph);

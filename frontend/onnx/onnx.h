@@ -13,5 +13,7 @@
  * are states, and are listed in `states`. The caller destroys the graph. */
 struct graph *onnx_import(const char *path, const struct model_options *options, struct weights *states,
                           struct diag *diag);
+/* For model_list_entries. Errors are left to the import. */
+void onnx_list_entries(const char *path, const struct model_options *options, entry_list *entries);
 
 #endif

@@ -198,7 +198,8 @@ static void weigh_use(const struct call *call, const struct onnx_operator *row, 
 
 bool assign_roles(struct call *call, const struct onnx_operator *row)
 {
-    if (!strcmp(row->name, "Identity")) /* only another name for its input */
+    if (!call->importer->options->train ||
+        !strcmp(row->name, "Identity")) /* only another name for its input */
         return true;
     for (int i = 0; i < call->n_inputs; i++) {
         weigh_use(call, row, i);

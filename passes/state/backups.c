@@ -22,19 +22,12 @@ static const char *slice_name(struct graph *graph, const struct node *state, con
 
 static void add_backup(struct graph *graph, const char *name, struct node *value)
 {
-    static const int64_t zero;
     if (!value)
         return;
-    union attributes attributes = {0};
-    struct tensor scalar = tensor_wrap(&(struct type){value->type.dtype}, &zero);
-    attributes.constant.value = tensor_broadcast(&scalar, &value->type);
-    attributes.constant.role = ROLE_BACKUP;
-    struct node *backup = graph_add(graph, OP_STATE, NULL, 0, &attributes, &value->type);
-    if (!backup)
-        return;
-    backup->name = arena_format(&graph->arena, "%s|%s", name, type_name(&value->type).text);
-    LIST_PUSH(graph->states, (struct graph_state){backup->name, backup, ROLE_BACKUP});
-    graph_add_next(graph, backup, value);
+    name = arena_format(&graph->arena, "%s|%s", name, type_name(&value->type).text);
+    struct node *backup = build_zero_state(graph, name, &value->type, ROLE_BACKUP);
+    if (backup)
+        graph_add_next(graph, backup, value);
 }
 
 void back_up_state(struct graph *graph, struct node *state)

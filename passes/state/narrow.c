@@ -19,6 +19,7 @@ enum { FEWEST_ELEMENTS = 1 << 16 };
 struct use {
     enum dtype converted; /* the type of its readers' copies */
     bool is_read_wide, has_puts;
+    enum dtype written;       /* the type of the values that it is given */
     const struct node *whole; /* the value that replaces all of it */
     const struct node *unfit; /* a value for it that FP16 may not hold */
 };
@@ -42,6 +43,8 @@ static void find_updates(const struct graph *graph, struct use *uses, bool *is_g
             uses[update->state->id].has_puts = true;
         else
             uses[update->state->id].whole = is_gate[next->id] ? next->inputs[1] : next;
+        uses[update->state->id].written =
+            (next->op == OP_PUT || is_gate[next->id] ? next->inputs[1] : next)->type.dtype;
     }
 }
 
@@ -71,7 +74,7 @@ static enum dtype wanted_dtype(const struct node *state, const struct use *use)
         return DTYPE_F32;
     if (dtype_is_half(use->converted))
         return use->converted;
-    return use->whole && dtype_is_half(use->whole->type.dtype) ? use->whole->type.dtype : DTYPE_F32;
+    return dtype_is_half(use->written) ? use->written : DTYPE_F32;
 }
 
 static bool first_value_fits(const struct node *state)

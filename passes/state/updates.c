@@ -68,9 +68,25 @@ static bool *find_late(const struct updating *updating)
     return late;
 }
 
+/* `require` gives zeros in a run that fails. An update that such a run leaves out need not wait for that. */
+static struct node *without_requirements(struct node *x)
+{
+    while (x->op == OP_WHERE && node_under_views(x->inputs[0])->op == OP_CHECK &&
+           type_same_shape(&x->type, &x->inputs[1]->type))
+        x = x->inputs[1];
+    return x;
+}
+
+/* The verdict reports the checks that were there before it. */
+static struct node *drop_earlier_check(struct graph *graph, struct node *node, void *verdict_layer)
+{
+    (void)graph;
+    return node->op == OP_CHECK && node->name && node->layer != verdict_layer ? node->inputs[0] : NULL;
+}
+
 static struct node *build_verdict(struct graph *graph)
 {
-    struct tests tests = {graph};
+    struct tests tests = {graph, .joins_reductions = true};
     bool *safe = find_safe_gathers(graph);
     test_indices(&tests, graph->nodes.count, safe);
     free(safe);
@@ -123,6 +139,7 @@ static struct node *prepare_put(struct graph *graph, struct node *node, void *co
     struct updating *updating = context;
     if (node->op != OP_PUT)
         return NULL;
+    node->inputs[2] = without_requirements(node->inputs[2]);
     if (updating->passed && !updating->is_late) {
         struct node *indices =
             build_where(graph, updating->passed, node->inputs[2], build_integer(graph, DTYPE_I64, -1));
@@ -167,7 +184,8 @@ static struct node *finish_whole(const struct updating *updating, struct node *s
         back_up_state(graph, state);
     }
     graph->layer = value->layer;
-    return updating->passed ? build_where(graph, updating->passed, value, state) : value;
+    return updating->passed ? build_where(graph, updating->passed, without_requirements(value), state)
+                            : value;
 }
 
 static void finish_updates(const struct updating *updating, size_t first, size_t end)
@@ -200,7 +218,8 @@ bool settle_updates(struct graph *graph, const struct pass_context *context)
     struct updating updating = {graph, context->precision == PRECISION_AUTO && has_products(graph) &&
                                            pass_enabled(context, "guard")};
     struct layer layer = {"", "check", graph->outputs.items[first].state->layer->location};
-    graph->layer = arena_copy(&graph->arena, &layer, sizeof layer);
+    struct layer *verdict_layer = arena_copy(&graph->arena, &layer, sizeof layer);
+    graph->layer = verdict_layer;
     updating.passed = build_verdict(graph);
     bool *late = find_late(&updating);
     updating.is_late = updating.passed && late[updating.passed->id];
@@ -216,6 +235,7 @@ bool settle_updates(struct graph *graph, const struct pass_context *context)
     graph_rotate_outputs(graph, first, end); /* a backup is written before its state */
     map_release(&updating.saving);
     graph->layer = outside;
+    graph_rewrite(graph, drop_earlier_check, verdict_layer);
     eliminate_common_subexpressions(graph, context);
     return true;
 }

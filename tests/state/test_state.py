@@ -43,7 +43,9 @@ def assert_fails_harmlessly(plan, message, *inputs):
     np.testing.assert_equal(states_of(plan), before)
 
 
-@pytest.mark.parametrize("options", [{}, pytest.param({"eager": True}, marks=pytest.mark.slow_on_host)])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"disable": ["fuse", "simplify"]}, marks=pytest.mark.slow_on_host)]
+)
 def test_each_row_appends_at_its_own_place(load, rng, options):
     plan = load(APPEND, **options)
     expected, lengths = np.full((2, 5, 4), -1, np.float32), np.zeros(2, np.int64)
