@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "compiler/autotune/gpu_lock.h"
 #include "compiler/execute/host/functions.h"
+#include "runtime/plan/entries.h"
 #include "runtime/plan/query.h"
 #include "runtime/plan/sizes.h"
 
@@ -200,6 +201,15 @@ bool executor_get_state(struct executor *executor, const struct plan_state *stat
                         struct diag *diag)
 {
     return transfer(executor, (struct port){"state", &state->tensor, state, false}, value, diag);
+}
+
+bool executor_keeps_state(const struct executor *executor)
+{
+    for (uint32_t i = 0; !executor->plan->training && i < executor->plan->n_states; i++)
+        if (executor->plan->states[i].kind == PLAN_STATE_BUFFER &&
+            strcmp(plan_entry_name(executor->plan, executor->program), "evaluate") != 0)
+            return true;
+    return false;
 }
 
 bool executor_reset_states(struct executor *executor, struct diag *diag)

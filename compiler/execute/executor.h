@@ -29,6 +29,8 @@ bool executor_set_state(struct executor *executor, const struct plan_state *stat
                         struct diag *diag);
 bool executor_get_state(struct executor *executor, const struct plan_state *state, const struct tensor *value,
                         struct diag *diag);
+/* Whether it is an inference plan whose model has states. */
+bool executor_keeps_state(const struct executor *executor);
 bool executor_reset_states(struct executor *executor, struct diag *diag);
 
 /* The context of a plan that runs on a GPU, for runtime/device.h; NULL on the host. */

@@ -18,25 +18,45 @@ struct timing timing_absent(void)
     return (struct timing){NAN, {NAN, NAN, NAN}, NAN, NAN};
 }
 
-/* Thousands of training steps on one batch may diverge, but a step that fails takes as long as any other. */
+/* Thousands of training steps on one batch may diverge, but a step that fails takes as long as any other.
+ * Inference starts each batch from its first state, since a cache fills up. */
 static bool time_runs(struct executor *executor, int count, double *seconds, struct diag *diag)
 {
+    if (executor_keeps_state(executor) && !executor_reset_states(executor, diag))
+        return false;
     double start = seconds_now();
     bool ran = executor_run(executor, count, diag);
     *seconds = seconds_now() - start;
     return ran || executor_take_failed_step(executor, diag);
 }
 
+/* How many runs in a row succeed from the first state, down to a power of two. They are tried one at a time,
+ * since a run that fails may be slow. */
+static int find_room(struct executor *executor, double batch_seconds, struct diag *diag)
+{
+    int room = 1, done = 0;
+    double start = seconds_now();
+    bool ok = executor_reset_states(executor, diag);
+    while (ok && room < MOST_RUNS_IN_BATCH && seconds_now() - start < 4 * batch_seconds) {
+        ok = executor_run(executor, 1, diag);
+        room = ok && ++done == 2 * room ? done : room;
+    }
+    diag_clear(diag);
+    return room;
+}
+
 /* Doubles the batch until it is at least half as long as wanted, which also warms the device up. */
 static bool warm_up(struct executor *executor, double batch_seconds, struct steady_state *steady,
                     struct diag *diag)
 {
+    int room = executor_keeps_state(executor) ? find_room(executor, batch_seconds, diag) : 0;
     for (int count = 1;; count *= 2) {
         double seconds;
         if (!time_runs(executor, count, &seconds, diag))
             return false;
-        if (seconds >= batch_seconds / 2 || count == MOST_RUNS_IN_BATCH) {
-            steady->runs_in_batch = (int)fmin(ceil(count * batch_seconds / seconds), MOST_RUNS_IN_BATCH);
+        if (seconds >= batch_seconds / 2 || count == MOST_RUNS_IN_BATCH || count == room) {
+            steady->runs_in_batch =
+                (int)fmin(ceil(count * batch_seconds / seconds), room ? count : MOST_RUNS_IN_BATCH);
             steady->batches = count == 1 && seconds > 2 * batch_seconds ? SLOW_BATCHES : BATCHES;
             return true;
         }
@@ -69,13 +89,17 @@ static bool time_batches(struct executor *executor, struct steady_state *steady,
 
 /* Times single runs for as long as the batches took, since a GPU that meets its power limit slows down for a
  * tenth of a second at a time. */
-static bool time_single_runs(struct device_context *gpu, struct timing *timing, struct diag *diag)
+static bool time_single_runs(struct executor *executor, struct timing *timing, struct diag *diag)
 {
+    struct device_context *gpu = executor_gpu(executor);
     double queued[MOST_SINGLE_RUNS], finished[MOST_SINGLE_RUNS];
     int count = MIN((timing->steady.runs_in_batch * timing->steady.batches) | 1, MOST_SINGLE_RUNS);
     struct device_copies none = {0};
     struct failure failure;
     for (int i = 0; i < count; i++) {
+        if (executor_keeps_state(executor) && i % timing->steady.runs_in_batch == 0 &&
+            !executor_reset_states(executor, diag))
+            return false;
         double start = seconds_now();
         bool ok = device_enqueue(gpu, device_stream(gpu), none, none, &failure);
         queued[i] = seconds_now() - start;
@@ -101,7 +125,8 @@ static bool time_while_locked(struct executor *executor, double seconds, struct 
         timing->steady = (struct steady_state){.batches = SLOW_BATCHES, .runs_in_batch = 1};
     else if (!warm_up(executor, seconds / BATCHES, &timing->steady, diag))
         return false;
-    return time_batches(executor, &timing->steady, diag) && (!gpu || time_single_runs(gpu, timing, diag));
+    return time_batches(executor, &timing->steady, diag) &&
+           (!gpu || time_single_runs(executor, timing, diag));
 }
 
 bool time_executor(struct executor *executor, double seconds, struct timing *timing, struct diag *diag)
@@ -109,7 +134,7 @@ bool time_executor(struct executor *executor, double seconds, struct timing *tim
     struct gpu_lock lock = executor_gpu(executor) ? gpu_lock_acquire() : (struct gpu_lock){.file = -1};
     bool timed = time_while_locked(executor, seconds, timing, diag);
     gpu_lock_release(lock);
-    return timed;
+    return timed && (!executor_keeps_state(executor) || executor_reset_states(executor, diag));
 }
 
 struct plan_program program_without_casts(const struct plan_program *program, struct arena *arena)
