@@ -22,7 +22,7 @@ struct block {
     alignas(max_align_t) char data[];
 };
 
-static atomic_size_t bytes_in_memory, bytes_in_files;
+static atomic_size_t bytes_in_memory, largest_file;
 
 static struct block *block_of(void *data)
 {
@@ -37,12 +37,12 @@ static double memory_limit(void)
     return (text && end != text && !*end ? given : DEFAULT_MEMORY_MB) * 0x1p20;
 }
 
-/* The plan may have to go to the same disk, and is no larger than all of these files. */
+/* The plan may have to go to the same disk, and its weights are one of these files. */
 static bool leaves_room(int file, size_t size)
 {
     struct statvfs disk;
-    return !fstatvfs(file, &disk) &&
-           (double)disk.f_bavail * (double)disk.f_frsize >= (double)bytes_in_files + 2 * (double)size;
+    return !fstatvfs(file, &disk) && (double)disk.f_bavail * (double)disk.f_frsize >=
+                                         (double)size + (double)(size > largest_file ? size : largest_file);
 }
 
 /* /tmp is often memory itself. The blocks are reserved now, since a full disk would be a SIGBUS later. */
@@ -73,7 +73,10 @@ void *bulk_allocate(size_t size)
         return NULL;
     block->size = size;
     block->in_file = mapped != NULL;
-    atomic_fetch_add(mapped ? &bytes_in_files : &bytes_in_memory, size);
+    if (!mapped)
+        atomic_fetch_add(&bytes_in_memory, size);
+    else if (size > largest_file)
+        largest_file = size;
     return block->data;
 }
 
@@ -92,9 +95,10 @@ void bulk_free(void *data)
     if (!data)
         return;
     struct block *block = block_of(data);
-    atomic_fetch_sub(block->in_file ? &bytes_in_files : &bytes_in_memory, block->size);
-    if (block->in_file)
+    if (block->in_file) {
         munmap(block, block->size);
-    else
-        free(block);
+        return;
+    }
+    atomic_fetch_sub(&bytes_in_memory, block->size);
+    free(block);
 }
