@@ -48,3 +48,10 @@ def test_a_stored_training_step_trains_as_it_did(mpc):
     run = run_training(mpc, STORED / "training_plan/version-1.plan", training_inputs(), steps=5)
     expected = losses_in((STORED / "training_plan/losses.txt").read_text())
     assert run.steps == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(2, 5), (3, 11)])
+def test_a_stored_plan_takes_its_ranges(mpc, shape):
+    x = waves(*shape)
+    outputs = mpc.run(STORED / "ranges_plan/version-1.plan", {"x": x})
+    assert_close(outputs["y"], (x - x.mean(1, keepdims=True))[:, ::2], "fp32")
