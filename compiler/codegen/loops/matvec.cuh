@@ -40,7 +40,7 @@ struct matvec_thread {
 #define INLINED DEVICE __attribute__((always_inline))
 #endif
 
-/* Arithmetic on the two FP16 values of a word. */
+/* The first two work on the two FP16 values of a word. */
 #ifdef __CUDA_ARCH__
 DEVICE unsigned subtract_halves(unsigned a, unsigned b)
 {
@@ -52,6 +52,13 @@ DEVICE unsigned multiply_halves(unsigned a, unsigned b)
 {
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
+}
+
+/* (word & mask) ^ flips. With two constants, the compiler would take two instructions. */
+DEVICE unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flips)
+{
+    asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flips));
+    return word;
 }
 
 DEVICE void prefetch_constant(const void *constant, int bytes, int thread)
@@ -70,6 +77,11 @@ DEVICE unsigned multiply_halves(unsigned a, unsigned b)
 {
     return to_f16(from_f16_pair(a, 0) * from_f16_pair(b, 0)) |
            (unsigned)to_f16(from_f16_pair(a, 1) * from_f16_pair(b, 1)) << 16;
+}
+
+DEVICE unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flips)
+{
+    return (word & mask) ^ flips;
 }
 
 DEVICE void prefetch_constant(const void *constant, int bytes, int thread)
@@ -225,7 +237,7 @@ INLINED unsigned exact_pair(struct matvec shape, unsigned word, int pair, int ze
     }
     unsigned mask = shape.bits == 4 ? 0x000F000Fu : 0x00FF00FFu;
     unsigned origin = 0x6400 + (shape.type == TYPE_I4 ? 8 : shape.type == TYPE_I8 ? 128 : 0);
-    return subtract_halves((word >> pair * shape.bits & mask) ^ origin * 0x10001u,
+    return subtract_halves(mask_and_flip(word >> pair * shape.bits, mask, origin * 0x10001u),
                            (origin + zero) * 0x10001u);
 }
 
