@@ -128,6 +128,12 @@ def test_the_guard_repeats_a_step_whose_operand_overflows(mpc, rng, target):
     assert_close(mpc.run(plan, inputs)["y"], mpc.reference(model, inputs)["y"], "fp16")
 
 
+@pytest.mark.slow_on_host
+def test_a_plan_with_replaceable_weights(mpc, rng, target):
+    model = (CACHE + LAYER).format(rows=2, width=64, head=16, key_heads=2, hidden=72, norm="rms_norm")
+    assert kinds(check(mpc, rng, model, "fp16", target=target, refit=True)).count("matvec") == 4
+
+
 def test_other_models_keep_their_libraries(mpc):
     steps = mpc.explain("input x: f32[1, 512]\noutput y = linear(x, 512)", target="host", precision="fp16")[
         "steps"

@@ -71,6 +71,28 @@ def test_weights_on_the_grid_are_kept(mpc, rng, target, kind, case, precision):
     assert any("matrix-vector kernel" in note for note in notes) == in_registers
 
 
+@pytest.mark.slow_on_host
+@pytest.mark.parametrize("rows", [2, 40])
+def test_the_guards_fallback_reads_the_narrow_weights(mpc, rng, target, rows):
+    weight = grid_weights(rng, "int4", 4096, 2048, 32)
+    model = f"input x: f32[{rows}, 2048]\noutput y = x |> fc: linear(4096, bias=false)"
+    plan = mpc.compile(model, target=target, quantize="int4", weights={"fc.weight": weight})
+    x = floats(rng.normal(size=(rows, 2048)) * 1e6)
+    assert mpc.explain(plan)["steps"][-1]["label"] == "guard"
+    assert_close(mpc.run(plan, {"x": x})["y"], x.astype(float) @ weight.T, "fp32")
+
+
+@pytest.mark.slow_on_host
+def test_a_range_of_rows_spans_both_ways_to_widen(mpc, rng, target):
+    weight = grid_weights(rng, "int8", 80, 64, 64)
+    model = "param rows = 1\ninput x: f32[rows, 64]\noutput y = x |> fc: linear(80, bias=false)"
+    options = {"precision": "fp16", "quantize": "int8", "weights": {"fc.weight": weight}, "set": {"rows": "1..100"}}
+    plan = mpc.compile(model, target=target, **options)
+    for rows in [3, 77]:
+        x = floats(rng.normal(size=(rows, 64)))
+        assert_close(mpc.run(plan, {"x": x})["y"], x @ weight.T, "fp16")
+
+
 TIED = """
 param rows = 1
 input ids: i64[rows]
