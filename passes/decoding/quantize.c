@@ -167,7 +167,9 @@ static struct node *quantize_node(struct graph *graph, struct node *node, void *
     struct node **weight = &node->inputs[!is_table];
     struct tensor source = is_table ? (*weight)->attributes.constant.value : by_columns(*weight);
     const struct rounding *rounding = *rounding_of(quantizing, &source);
-    struct node *wide = rounding ? build_rounded(graph, rounding, (*weight)->type.dtype) : NULL;
+    if (!rounding)
+        return NULL;
+    struct node *wide = build_rounded(graph, rounding, (*weight)->type.dtype);
     wide = is_table ? wide : build_swap_axes(graph, wide, 0, 1);
     if (wide) {
         *weight = wide;

@@ -17,7 +17,9 @@ input x: f32[{rows}, 1, {width}]
 input angle: f32[{rows}, 1, 1, {head}]
 cosine, sine = [cos(angle), sin(angle)]
 block heads(x) {{ return transpose(reshape(x, {rows}, 1, -1, {head}), 1, 2) }}
-block rotate(x, cosine, sine) {{ return x * cosine + concat([-x[..., {head} // 2:], x[..., :{head} // 2]], -1) * sine }}
+block rotate(x, cosine, sine) {{
+  return x * cosine + concat([-x[..., {head} // 2:], x[..., :{head} // 2]], -1) * sine
+}}
 n = x |> before: {norm}
 q = n |> q: linear({width}) |> heads |> rotate(cosine, sine)
 output k = n |> k: linear({key_heads} * {head}) |> heads |> rotate(cosine, sine)

@@ -1,4 +1,4 @@
-"""--quantize. Most weights here lie on the narrow type's grid, so the usual tolerances hold against the reference."""
+"""--quantize. Most weights here lie on the narrow type's grid, so the usual tolerances hold."""
 
 import re
 
@@ -86,7 +86,12 @@ def test_the_guards_fallback_reads_the_narrow_weights(mpc, rng, target, rows):
 def test_a_range_of_rows_spans_both_ways_to_widen(mpc, rng, target):
     weight = grid_weights(rng, "int8", 80, 64, 64)
     model = "param rows = 1\ninput x: f32[rows, 64]\noutput y = x |> fc: linear(80, bias=false)"
-    options = {"precision": "fp16", "quantize": "int8", "weights": {"fc.weight": weight}, "set": {"rows": "1..100"}}
+    options = {
+        "precision": "fp16",
+        "quantize": "int8",
+        "weights": {"fc.weight": weight},
+        "set": {"rows": "1..100"},
+    }
     plan = mpc.compile(model, target=target, **options)
     for rows in [3, 77]:
         x = floats(rng.normal(size=(rows, 64)))
