@@ -123,9 +123,12 @@ static bool check_input(struct call *call, const struct onnx_operator *row, int 
     bool must_be_known = row->known & bit && !(row->sized & bit && input_varies(call, index));
     const struct node *source =
         input->tensor && must_be_known ? runtime_source(call->importer, input->tensor) : NULL;
-    return !source ||
-           graph_fail(call->graph, "'%s' must be known at compile time, but depends on the values of %s%s",
-                      name, describe_source(call->importer, source), settling_advice(call->importer, source));
+    if (!source)
+        return true;
+    const char *advice = settling_advice(call->importer, source);
+    return graph_fail(call->graph, "'%s' must be known at compile time, but depends on the values of %s%s",
+                      name, describe_source(call->importer, source),
+                      *advice ? advice : "; export the model with a constant in its place");
 }
 
 bool check_inputs(struct call *call, const struct onnx_operator *row)

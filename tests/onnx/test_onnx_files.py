@@ -151,7 +151,7 @@ def test_unsupported_operators_are_listed_together(mpc):
         (
             "s = Cast<to=7>(x) y = Reshape(x, s)",
             18,
-            "known at compile time, but depends on the values of input 'x'",
+            "known at compile time, but depends on the values of input 'x'; export the model with a constant",
         ),
         ('y = Einsum<equation="ij,ij,ij">(x, x)', 18, "does not fit the inputs"),
         ("y, m, v = BatchNormalization(x, c, c, c, c)", 13, "training mode is not supported"),

@@ -37,6 +37,7 @@ BY_OPSET = {
         "Upsample<scales=[1.0, 1.0, 2.0, 1.5]>(x)",
         'Upsample<scales=[1.0, 1.0, 2.5, 2.0], mode="linear">(x)',
         "BatchNormalization<spatial=1>(x, c, c, c, c)",
+        "BatchNormalization<spatial=0>(x, each, each, each, each)",
     ],
     9: [*BEFORE_10, "Upsample(x, up)", "OneHot(two, three, pair)", "Scatter(c, two, half)"],
     10: ["Resize(x, up)", "Resize(x, mixed)", 'Resize<mode="linear">(x, mixed)'],
@@ -49,6 +50,7 @@ def test_old_forms(mpc, rng, opset):
     nodes = {f"y{i}": node for i, node in enumerate(EVERY + BY_OPSET[opset])}
     constants = {"w": rng.standard_normal((3, 2, 3, 3), np.float32), "c": [1.0, 2.0, 3.0], "half": [0.5]}
     constants |= {"up": [1, 1, 3, 1.7], "mixed": [1, 1, 0.6, 1.5], "pair": [2.0, 5.0], "one": [1], "two": [2]}
+    constants["each"] = rng.random((3, 5, 7), np.float32) + 0.5
     body = "\n".join(f"{name} = {node}" for name, node in nodes.items())
     assert_as_onnxruntime(
         mpc, save(mpc, body, inputs, ", ".join(nodes), opset, three=[3], **constants), inputs

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness import assert_close
-from onnx_text import run_onnxruntime, save
+from onnx_text import assert_as_onnxruntime, run_onnxruntime, save
 from steps import WAYS, train, way_options
 
 STEPS, ROWS, FEATURES, UNITS = 4, 3, 2, 5
@@ -85,3 +85,10 @@ def test_a_file_trains(mpc, rng):
         ahead, behind = (loss(weights | {name: start + step * gradient}) for step in (0.1, -0.1))
         np.testing.assert_allclose((ahead - behind) / 0.2, np.sum(gradient**2), rtol=1e-2)
         assert gradient.any()
+
+
+def test_sequences_are_reversed_up_to_their_lengths(mpc, rng, target):
+    inputs = {"x": rng.standard_normal((STEPS, ROWS, FEATURES), np.float32), "lengths": np.int64([4, 0, 2])}
+    body = """y = ReverseSequence(x, lengths) rows = Transpose<perm=[1, 0, 2]>(x)
+        z = ReverseSequence<batch_axis=0, time_axis=1>(rows, lengths)"""
+    assert_as_onnxruntime(mpc, save(mpc, body, inputs, "y, z"), inputs, target)

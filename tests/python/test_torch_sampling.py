@@ -120,6 +120,17 @@ def test_roi_align_keeps_nan_and_infinities_to_their_bins(device):
     torch.testing.assert_close(actual.cpu(), model(x, boxes), equal_nan=True)
 
 
+@pytest.mark.slow_on_host
+def test_roi_align_has_pytorch_s_gradients_beside_an_infinite_pixel(device):
+    def pooled(x, boxes):
+        x = x + torch.where(x == 7, torch.inf, 0)
+        return [roi_align(x, boxes, size).clamp(max=5) for size in (2, 3)]
+
+    x = torch.randn(1, 2, 9, 11)
+    x[0, 0, 4, 5] = 7
+    assert_right_with_gradients(device, pooled, [x], [torch.tensor([[0, 0.2, 0.1, 9.6, 7.8]])])
+
+
 def transforms(x, window):
     like = {"dtype": x.dtype, "device": x.device}
     spectra = torch.stft(x, 64, 16, 48, window, normalized=True, return_complex=True)

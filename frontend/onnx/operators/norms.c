@@ -3,6 +3,7 @@
 #include "frontend/onnx/training.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static double epsilon_of(struct call *call)
 {
@@ -53,20 +54,37 @@ static struct node *moved_toward(struct call *call, int index, struct node *stat
     return next;
 }
 
+/* Before opset 9, a batch norm may have values for each element of a sample. */
+static bool is_per_element(struct call *call)
+{
+    const struct type *x = &call->x->type;
+    bool fits = !call_integer(call, "spatial", 1) && x->rank > 2;
+    for (int i = 1; fits && i < 5; i++) {
+        const struct type *values = &call_input(call, i)->type;
+        fits =
+            values->rank == x->rank - 1 && !memcmp(values->dims, x->dims + 1, values->rank * sizeof *x->dims);
+    }
+    return fits;
+}
+
 /* At inference, one multiplication and one addition by constants, which fold into a convolution. */
 static struct node *batch_norm(struct call *call)
 {
     struct graph *graph = call->graph;
     struct node *x = call->x, *given[5] = {0};
     int rank = x->type.rank;
+    bool per_element = is_per_element(call);
     for (int i = 1; i < 5; i++)
-        given[i] = per_channel(call, i, rank > 1 ? x->type.dims[1] : 1, rank);
+        given[i] =
+            per_element ? call_input(call, i) : per_channel(call, i, rank > 1 ? x->type.dims[1] : 1, rank);
     call_ignore(call, "momentum");
-    call_ignore(call, "spatial"); /* without it, the inputs have other shapes */
     if (call->opset < 14 && call->n_outputs > 1)
         return graph_fail(graph, "training mode is not supported before opset 14");
     bool exported = call->opset >= 14 && call_integer(call, "training_mode", 0);
     if (uses_batch_statistics(call, 3, exported)) {
+        if (per_element)
+            return graph_fail(graph, "with spatial = 0 its statistics cannot be trained; --freeze '%s'",
+                              call->source->inputs[3]);
         int64_t axes = axes_from(0, rank) & ~2;
         call_output(call, 1, moved_toward(call, 3, build_reduce(graph, OP_MEAN, x, axes)));
         call_output(call, 2, moved_toward(call, 4, build_reduce(graph, OP_VARIANCE, x, axes)));

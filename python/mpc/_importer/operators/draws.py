@@ -45,7 +45,11 @@ def _randn(call: Call, *_: Any, **__: Any) -> Any:
 
 @rule(aten.bernoulli)
 def _bernoulli(call: Call, x: Value, chance: Any = None, *, generator: Any) -> Expression:
-    return _drawn(call, net.rand(call.shape) < (x if chance is None else chance))
+    chance = x if chance is None else chance
+    coins = net.rand(call.shape) < chance
+    if isinstance(chance, Value):
+        coins = net.require(coins, net.clamp(chance, 0, 1) == chance, "a probability must be from 0 to 1")
+    return _drawn(call, coins)
 
 
 @rule(aten.multinomial)

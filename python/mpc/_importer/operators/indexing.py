@@ -32,6 +32,12 @@ def _index(call: Call, x: Value, indices: list[Value | None]) -> Expression:
     return net.index(x, indices)
 
 
+@rule(aten.one_hot)
+def _one_hot(call: Call, x: Value, classes: int) -> Any:
+    """PyTorch's decomposition gives zeros for a class that does not exist."""
+    return NotImplemented if classes < 0 else net.one_hot(x, classes)
+
+
 @rule(aten.index_put, aten._unsafe_index_put)
 def _index_put(call: Call, x: Value, indices: list[Value | None], values: Value, accumulate: bool) -> Any:
     if any(map(_is_mask, indices)):
