@@ -17,7 +17,7 @@ enum { QUERY, KEY, VALUE };
 enum { MOST_TOKENS = 8, WIDEST_HEAD = 256 };
 
 /* What a node is made of. The first two hold through nodes that only move elements. */
-enum { KEPT_STATE = 1, KEPT_INPUT = 2, VARIES = 4, COMPARES_POSITIONS = 8 };
+enum { KEPT_CACHE = 1, KEPT_INPUT = 2, VARIES = 4, COMPARES_POSITIONS = 8, MULTIPLIED = 16 };
 
 static bool moves_elements(const struct node *node)
 {
@@ -31,21 +31,24 @@ static int origin_of(const struct node *node, const int *origins)
         return node->op == OP_CONSTANT || node->role == INPUT_PARAMETER ? 0
                : !dtype_is_float(node->type.dtype)
                    ? VARIES
-                   : VARIES | (node->op == OP_STATE ? KEPT_STATE : KEPT_INPUT);
+                   : VARIES | (node->op == OP_STATE ? KEPT_CACHE : KEPT_INPUT);
     int origin = 0;
     for (int i = 0; i < node->n_inputs; i++)
         origin |= origins[node->inputs[i]->id];
     if ((node->op == OP_LESS || node->op == OP_LESS_EQUAL) && origin & VARIES)
         origin |= COMPARES_POSITIONS;
-    return moves_elements(node) ? origin
-                                : origin & (node_multiplies(node) ? VARIES : VARIES | COMPARES_POSITIONS);
+    if (node->op == OP_WHERE && origin & KEPT_INPUT && origin & MULTIPLIED) /* as a scatter is spelled */
+        origin |= KEPT_CACHE;
+    if (node_multiplies(node))
+        return (origin & VARIES) | MULTIPLIED;
+    return moves_elements(node) ? origin : origin & ~(KEPT_CACHE | KEPT_INPUT);
 }
 
-/* Keys that the caller hands in count as a cache only under a mask that moves. */
+/* Keys that the caller hands in count as a cache if this run writes into them, or under a mask that moves. */
 static bool reads_cache(const struct node *node, const int *origins)
 {
     int keys = origins[node->inputs[KEY]->id], bias = attention_bias_index(node);
-    return keys & KEPT_STATE ||
+    return keys & KEPT_CACHE ||
            (keys & KEPT_INPUT && bias && origins[node->inputs[bias]->id] & COMPARES_POSITIONS);
 }
 

@@ -100,3 +100,23 @@ def test_the_guards_fallback_splits_the_keys_too(mpc, rng, target):
 def test_many_queries_keep_the_tensor_core_kernels(mpc):
     assert uses_kernel(mpc, attention_model(1, 2, 2, 8, 32, 16, 16), precision="fp16")
     assert not uses_kernel(mpc, attention_model(1, 2, 2, 9, 32, 16, 16), precision="fp16")
+
+
+WRITTEN_CACHE = """
+input x: f32[1, 1, 64]
+input keys: f32[1, 2, 200, 16]
+input at: i64[1]
+input mask: bool[1, 1, 1, 200]
+output k = index_copy(keys, 2, at, x |> k: linear(32) |> split_heads(2))
+output y = attention(x |> q: linear(64) |> split_heads(4), k, k, mask, enable_gqa=true)
+"""
+
+
+@pytest.mark.slow_on_host
+def test_a_cache_that_the_caller_keeps_and_masks(mpc, rng, target):
+    inputs = {"x": floats(rng.normal(size=(1, 1, 64))), "keys": floats(rng.normal(size=(1, 2, 200, 16)))}
+    inputs |= {"at": np.array([150]), "mask": np.arange(200).reshape(1, 1, 1, -1) <= 150}
+    assert uses_kernel(mpc, WRITTEN_CACHE, precision="fp32")
+    actual = mpc.run(WRITTEN_CACHE, inputs, target=target, precision="fp32")
+    for name, expected in mpc.reference(WRITTEN_CACHE, inputs).items():
+        assert_close(actual[name], expected, "fp32", name)

@@ -43,7 +43,6 @@ SHAPES = {
 QUICK = {
     ("int4", "groups", "fp16"),
     ("int8", "by channel", "fp16"),
-    ("fp8", "groups", "fp32"),
     ("int4", "many rows", "fp16"),
 }
 
