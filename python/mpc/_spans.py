@@ -80,7 +80,8 @@ class Sizing:
                 table |= {(position, i): _expression(x) for i, x in enumerate(numbers) if _is_symbolic(x)}
 
     def of(self, form: Form) -> Callable[[Any], Any]:
-        known = {x: form[i].strides[axis] for (i, axis), x in self._strides.items()}
+        # An axis of size 1 may have any stride, so only those count that are symbols of their own.
+        known = {x: form[i].strides[axis] for (i, axis), x in self._strides.items() if x.is_Symbol}
         known |= {x: _shape(form[i])[axis] for (i, axis), x in self.sizes.items()}
         given = {expression: sympy.Integer(value) for expression, value in known.items()}
 
@@ -103,7 +104,7 @@ class Span:
         self, sizing: Sizing, axes: Mapping[Place, tuple[str, int]], form: Form, work: float
     ) -> None:
         self.sizing, self.axes, self.work = sizing, dict(axes), work
-        self.form = form
+        self._form = form
         self._family: Family | None = None
         self._orders: dict[int, Sequence[int]] = {}
         tensors = {x: place for place, x in sizing.sizes.items() if isinstance(form[place[0]], TensorForm)}
@@ -175,7 +176,7 @@ class Span:
             for i, order in self._orders.items()
         ]
         return bool(self._family and self._family.takes(shapes)) and self._outline(form) == self._outline(
-            self.form
+            self._form
         )
 
 

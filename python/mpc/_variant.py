@@ -12,7 +12,7 @@ from ._compile import compile_translation
 from ._importer import translate
 from ._layouts import Layouts, apart, copy_with_strides, is_dense, memory_order
 from ._native import Error
-from ._spans import Form, Span
+from ._spans import Form, Span, form_of
 from ._watch import Watch
 from ._writes import Loans, Writes
 
@@ -145,7 +145,7 @@ class Variant:
         if self._span:
             examples = [*self._span.sizing.examples, *map(value_of, graph.graph.output_node().args[0])]
             self._resized = self._span.resizer(lambda value: layouts.resized(examples, value))
-            layouts.check_same(self._resized(self._span.form))
+            layouts.check_same(self._resized(tuple(map(form_of, arguments))))
 
     def run(self, arguments: Sequence[Any], form: Form) -> list[Any] | None:
         """None if the weights have changed so much that they need a plan of their own."""

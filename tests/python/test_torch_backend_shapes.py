@@ -33,6 +33,16 @@ def test_lengths_share_a_plan_until_they_outgrow_it(backend, device):
 
 
 @pytest.mark.slow
+def test_two_modules_of_one_class_at_the_default_precision(backend, device):
+    models = [Mixer().to(device) for _ in range(2)]
+    compiled = [torch.compile(each, backend="mpc", dynamic=True, options={"tune": "off"}) for each in models]
+    for which, length in [(0, 5), (1, 9), (0, 12), (1, 3)]:
+        x = torch.randn(2, length, 4, device=device)
+        assert_same(compiled[which](x), models[which](x), "auto")
+    assert (len(backend.plans), backend.runs, backend.warnings) == (2, 4, [])
+
+
+@pytest.mark.slow
 def test_a_marked_range_is_one_plan(backend):
     compiled = backend(model := Mixer())
     for length in (3, 300, 77):
@@ -42,6 +52,7 @@ def test_a_marked_range_is_one_plan(backend):
     assert (len(backend.plans), backend.runs, backend.warnings) == (1, 3, [])
 
 
+@pytest.mark.slow
 def test_numbers_views_and_gaps(backend):
     def function(x, count, factor):
         y = x.exp() * factor + count

@@ -18,8 +18,9 @@ def attend(cache, length, x):
     return (cache * x[:, None]).sum(1), cache[0]
 
 
-def test_a_cache_is_written_where_it_lies_and_only_its_new_rows_leave_the_plan(backend, device):
-    compiled = backend(attend)
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("auto", marks=pytest.mark.slow)])
+def test_a_cache_is_written_where_it_lies_and_only_its_new_rows_leave_the_plan(backend, device, precision):
+    compiled = torch.compile(attend, backend="mpc", options={"precision": precision, "tune": "off"})
     caches = [(torch.zeros(2, 6, 3, device=device), torch.tensor(0, device=device)) for _ in range(4)]
     for which in [0, 0, 0, 1, 0, 1, 1, 1]:
         (ours, length), theirs = caches[which], caches[which + 2]
@@ -27,7 +28,7 @@ def test_a_cache_is_written_where_it_lies_and_only_its_new_rows_leave_the_plan(b
         theirs[0][0, 5] += 1
         x = torch.randn(2, 3, device=device)
         y, row = compiled(ours, length, x)
-        assert_same(y, attend(*theirs, x)[0])
+        assert_same(y, attend(*theirs, x)[0], precision)
         assert row.data_ptr() == ours.data_ptr()
         torch.testing.assert_close(caches[:2], caches[2:], rtol=0, atol=0)
     assert (len(backend.plans), backend.runs, backend.warnings) == (1, 8, [])

@@ -10,7 +10,7 @@ import torch
 from .._aliases import value_of
 from .._layouts import Layouts, is_dense
 from .._native import Error
-from .._spans import Form, Span, Spans
+from .._spans import Form, Span, Spans, form_of
 from .._watch import picker
 from .._writes import SHARED, share_memory
 from ._build import Built, Ports, build
@@ -59,7 +59,7 @@ class _Variant:
         if span:
             examples = [*span.sizing.examples, *map(value_of, rehearsal.results)]
             self._resized = span.resizer(functools.partial(_resized, built, rehearsal.layouts, examples))
-            rehearsal.layouts.check_same(self._resized(span.form)[1])
+            rehearsal.layouts.check_same(self._resized(tuple(map(form_of, arguments)))[1])
         self._writes = [built.positions[i] for i in built.written if i not in signature.updated]
         self._written = [built.positions[i] for i in built.written]
         self._pick_inputs = picker(built.positions)

@@ -33,9 +33,8 @@ class WindowsAsNarrow(torch.overrides.TorchFunctionMode):
     def __init__(self, module: Any) -> None:
         super().__init__()
         self._module = module
-        self._sums: dict[
-            int, tuple[Any, Any, Any, Any]
-        ] = {}  # by id: a sum, its two terms and their versions
+        # By its id, a sum with its two terms, and the versions of the two tensors.
+        self._sums: dict[int, tuple[Any, ...]] = {}
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function in _SUBSCRIPTS:
