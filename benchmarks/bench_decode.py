@@ -78,7 +78,7 @@ def build_plan(model: Llama, batch: int, capacity: int, device: str, options: di
 
 
 def time_plan(plan: mpc.Plan, ids: torch.Tensor, tokens: int, device: str) -> float:
-    """The cache grows through 1,024 positions, its mean. Each token stays on the GPU, and is the next input."""
+    """The cache has 1,024 positions on average. Each token stays on the GPU, and is the next input."""
     api, context, token = plan._api, plan._context.select(b"decode"), ids.clone()
     api.mpc_set_input(context, b"input_ids", token.data_ptr(), token.nbytes)
     api.mpc_set_output(context, b"next_ids", token.data_ptr(), token.nbytes)

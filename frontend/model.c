@@ -169,7 +169,7 @@ static bool make_replaceable(struct graph *graph, const struct weights *weights,
             return false;
     for (size_t i = 0; options->replaceable && i < weights->all.count; i++) {
         const struct weight *weight = weights->all.items[i];
-        if (!is_fixed(weights, weight->owner, options))
+        if (weight->owner->node->op == OP_CONSTANT && !is_fixed(weights, weight->owner, options))
             recipe_add_weight(graph, weight->name, weight->owner->node);
     }
     return true;

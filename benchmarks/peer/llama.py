@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 EPS, ROPE_THETA = 1e-5, 500_000.0
@@ -48,10 +47,12 @@ class Layer(nn.Module):
         parts = self.qkv(self.input_layernorm(x)).split(self.parts, -1)
         q, k, v = (part.unflatten(-1, (-1, self.size)).transpose(1, 2) for part in parts)
         self.keys[:, :, position], self.values[:, :, position] = rotate(k, angles), v
-        y = F.scaled_dot_product_attention(rotate(q, angles), self.keys, self.values, mask, enable_gqa=True)
+        y = nn.functional.scaled_dot_product_attention(
+            rotate(q, angles), self.keys, self.values, mask, enable_gqa=True
+        )
         x = x + self.out(y.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(self.post_attention_layernorm(x)).chunk(2, -1)
-        return x + self.down(F.silu(gate) * up)
+        return x + self.down(nn.functional.silu(gate) * up)
 
     def checkpoint(self) -> dict[str, Tensor]:
         names = [f"self_attn.{part}_proj" for part in "qkvo"] + [

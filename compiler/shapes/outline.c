@@ -224,7 +224,7 @@ static void drop_unused_lists(struct outliner *outliner, struct model_options *m
             shape.settings[k].value = plain_value(&shape.settings[k], arena);
         graph_destroy(outliner_load(outliner, shape.settings, &quiet));
     }
-    for (size_t i = 0; !diag_failed(&quiet) && i < model->n_settings; i++)
+    for (size_t i = 0; shape.settings && !diag_failed(&quiet) && i < model->n_settings; i++)
         if (model->is_read[i])
             shape.settings[i] = model->settings[i];
     model->settings = diag_failed(&quiet) ? model->settings : shape.settings;

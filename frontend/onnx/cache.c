@@ -82,6 +82,52 @@ struct node *count_as_present(struct importer *importer, struct node *input, int
         build_with_scalar(importer->graph, OP_ADD, length, (double)importer->cache.n_tokens));
 }
 
+/* Of a tensor whose only counted axis is its last one of more than one entry, the room along that; else 0. */
+static int64_t row_capacity(const struct node *x)
+{
+    int last = x->type.rank - 1;
+    while (last > 0 && x->type.dims[last] == 1)
+        last--;
+    for (int axis = 0; axis < last; axis++)
+        if (node_count(x, axis))
+            return 0;
+    return node_count(x, last) ? x->type.dims[last] : 0;
+}
+
+static struct node *joined_rows(struct graph *graph, struct node *x, int rank)
+{
+    int64_t capacity = row_capacity(x), rows = type_count(&x->type) / capacity;
+    x = build_reshape(graph, x, 2, (int64_t[]){rows, capacity});
+    if (!x)
+        return NULL;
+    struct node *count = node_count(x, 1), *own = compose_positions(graph, rows * capacity, 0, rank);
+    struct node *row =
+        build_with_scalar(graph, OP_MINIMUM, build_binary(graph, OP_DIV, own, count), (double)rows - 1);
+    struct node *places = build_binary(graph, OP_ADD, build_with_scalar(graph, OP_MUL, row, (double)capacity),
+                                       build_binary(graph, OP_REM, own, count));
+    struct node *flat =
+        compose_along(graph, build_uncounted(graph, x, 2, build_integer(graph, DTYPE_I64, 0)), 0, 1);
+    return build_counted(graph, build_gather(graph, flat, places, 0), 0,
+                         build_with_scalar(graph, OP_MUL, count, (double)rows));
+}
+
+struct node *flatten_mask(struct call *call)
+{
+    struct kv_cache *cache = &call->importer->cache;
+    bool reshapes = !strcmp(call->source->kind, "Reshape"), flattens = !strcmp(call->source->kind, "Flatten");
+    if (reshapes && call->x == cache->flattened)
+        call->x = call->inputs[0].tensor = cache->unflattened;
+    if (!(reshapes || flattens) || !row_capacity(call->x))
+        return NULL;
+    struct integers shape = reshapes ? input_integers(call, 1) : (struct integers){0};
+    if (reshapes ? shape.count != 1 || shape.at[0] != -1
+                 : call_integer(call, "axis", 1) != call->x->type.rank)
+        return NULL;
+    call_ignore(call, "allowzero");
+    cache->unflattened = call->x;
+    return cache->flattened = joined_rows(call->graph, call->x, reshapes ? 1 : 2);
+}
+
 bool is_present(const struct importer *importer, const char *output)
 {
     for (size_t i = 0; i < importer->cache.pairs.count; i++)

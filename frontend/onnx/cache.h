@@ -15,6 +15,10 @@ struct node *declare_past(struct importer *importer, const char *name, const cha
                           const struct type *type, int open_axis);
 /* For another input with an open axis, such as a mask over the past tokens and the new ones. */
 struct node *count_as_present(struct importer *importer, struct node *input, int open_axis);
+/* Exporters look a mask up by flattening it, and flatten and reshape what they find. Returns the result of
+ * such a Flatten or Reshape, without padding between its rows, or else NULL. It may change the call's
+ * operand. */
+struct node *flatten_mask(struct call *call);
 
 bool is_present(const struct importer *importer, const char *output);
 /* After the ordinary outputs: makes the presents the next values. */

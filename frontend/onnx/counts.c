@@ -5,6 +5,7 @@
  * axis of the result, and the input itself its count. */
 #include "frontend/onnx/counts.h"
 
+#include "frontend/onnx/cache.h"
 #include "frontend/onnx/operators/compose.h"
 #include "frontend/onnx/ranges.h"
 #include "ir/counts.h"
@@ -307,6 +308,10 @@ static struct node *import_with_sizes(struct call *call, const struct onnx_opera
     if (is_kind(call, "Slice") && call->n_inputs > 2 && (!is_fixed || call->x->counts))
         return any_varies(&inputs[3]) || any_varies(&inputs[4]) ? refuse(call, varying)
                                                                 : slice_counted(call, inputs);
+    struct node *flat =
+        call->importer->options->kv_cache && call->x && call->x->counts ? flatten_mask(call) : NULL;
+    if (flat)
+        return flat;
     if (is_kind(call, "Pad") && varying == 1)
         return pad_counted(call, &inputs[1]);
     if (is_kind(call, "Reshape") && call->x->counts)

@@ -48,6 +48,7 @@ struct kv_cache {
     LIST(struct cached_pair) pairs;
     struct node *length, *checked_length; /* NULL until an axis is open */
     int64_t n_tokens;
+    struct node *flattened, *unflattened; /* by the latest flatten_mask */
 };
 
 struct importer {

@@ -127,7 +127,7 @@ class Plan:
         self._write(info, np.full(info.shape, rate, info.dtype))
 
     def new_context(self) -> "Plan":
-        """The plan as it was loaded, with state and memory of its own, over the same weights on the device."""
+        """The plan as it was loaded, with its own state and memory, over the same weights on the device."""
         other = Plan.__new__(Plan)
         other._attach(Context(self._api, self._plan, self._context.gpu, []))
         other._ready()
@@ -144,17 +144,19 @@ class Plan:
 
     def write_state(self, name: str, value: Any) -> None:
         """Replaces a state. The value is a number or an array that broadcasts to its shape."""
-        info = self._state(name)
-        given = _arrays.to_numpy(value)
+        self._write(self._state(name), self._as_state(name, value))
+
+    def _as_state(self, name: str, value: Any) -> NDArray[Any]:
+        info, given = self._state(name), _arrays.to_numpy(value)
         try:
             given = np.broadcast_to(given, info.shape)
         except ValueError:
             raise ValueError(f"state {name!r} must have shape {info.shape}, not {given.shape}") from None
-        self._write(info, _arrays.convert(given, info, "state"))
+        return _arrays.convert(given, info, "state")
 
     def reset_state(self, *names: str) -> None:
         """Gives these states, or else all, the values that they had when the plan was loaded."""
-        chosen = [encode(self._state(name).name) for name in names]
+        chosen: list[bytes | None] = [encode(self._state(name).name) for name in names]
         with self._context.lock:
             for name in chosen or [None]:
                 self._api.mpc_reset_state(self._ready(), name)
@@ -170,7 +172,13 @@ class Plan:
         An inference plan must have been compiled with `refit=True`.
         """
         if not self._is_training:
-            _refit.load_weights(self._context, state)
+            buffers = {name: self._as_state(name, state[name]) for name in state if name in self.states}
+            with self._context.lock:
+                _refit.load_weights(
+                    self._context, {name: state[name] for name in state if name not in buffers}
+                )
+                for name, array in buffers.items():
+                    self._write(self._state(name), array)
             return
         known, weights = self._states(True), self._states(False)
         unknown = [name for name in state if name not in known]

@@ -54,6 +54,7 @@ def greedy_in_pytorch(model, prompts, count):
     results = [
         model.generate(
             torch.tensor([prompt]),
+            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
             max_new_tokens=count,
             do_sample=False,
             eos_token_id=None,

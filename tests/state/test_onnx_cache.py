@@ -11,12 +11,14 @@ from pretrained import folder_of
 
 pytestmark = pytest.mark.usefixtures("package")
 
-# One head of attention with positions and a mask, and a running sum whose size is fixed.
+# Attention with positions, a mask that is looked up as transformers does it, and a sum of fixed size.
 DECODER = """
 <ir_version: 8, opset_import: ["": 17]>
-decoder (float[batch, seq, 4] x, int64[batch, total] mask, float[batch, past, 4] "past.k", float[batch, 1, 4] past_sum)
+decoder (float[batch, seq, 4] x, int64[batch, total] mask, float[batch, past, 4] "past.k",
+         float[batch, 1, 4] past_sum)
     => (float[batch, seq, 4] y, float[batch, total, 4] "present.k", float[batch, 1, 4] present_sum)
-    <int64[1] axis = {1}, int64 one = {1}, int64 zero = {0}, float hidden = {-1e9}, int64[1] last = {-1}> {
+    <int64[1] axis = {1}, int64 one = {1}, int64 zero = {0}, float hidden = {-1e9}, int64[1] last = {-1},
+     int64[2, 1] row_numbers = {0, 1}> {
   past_shape = Shape("past.k")
   start = Gather(past_shape, one)
   shape = Shape(x)
@@ -32,7 +34,16 @@ decoder (float[batch, seq, 4] x, int64[batch, total] mask, float[batch, past, 4]
   scores = MatMul(x, keys)
   slots = Range(zero, end, one)
   causal = LessOrEqual(slots, column)
-  kept = Cast<to = 9>(mask)
+  bits = Cast<to = 9>(mask)
+  flat = Flatten<axis = 2>(bits)
+  mask_shape = Shape(mask)
+  columns = Gather(mask_shape, one)
+  firsts = Mul(row_numbers, columns)
+  places = Add(firsts, slots)
+  found = Gather(flat, places)
+  line = Reshape(found, last)
+  places_shape = Shape(places)
+  kept = Reshape(line, places_shape)
   rows = Unsqueeze(kept, axis)
   seen = And(causal, rows)
   masked = Where(seen, scores, hidden)
@@ -98,8 +109,9 @@ def test_whisper_decodes_with_its_cache(mpc, target, precision):
     path = mpc.path(".plan")
     mpc(*arguments, *mpc.inputs({"encoder_hidden_states": audio.numpy()}), "-o", path)
     plan = package_api.load(path)
-    logits = [plan.entries["prefill"](ids[:, :1].numpy(), audio.numpy())]
-    logits += [plan.entries["decode"](ids[:, at : at + 1].numpy()) for at in range(1, ids.shape[1])]
-    for at, each in enumerate(logits):
+    outputs = [plan.entries["prefill"](ids[:, :1].numpy(), audio.numpy())]
+    outputs += [plan.entries["decode"](ids[:, at : at + 1].numpy()) for at in range(1, ids.shape[1])]
+    for at, (each, *_) in enumerate(outputs):
         assert_close(each[:, 0], expected[:, at], precision, f"token {at}")
-    assert plan.read_state("length") == ids.shape[1] and plan.fallback_runs == 0
+    assert plan.read_state("length") == ids.shape[1]
+    assert plan.fallback_runs == 0

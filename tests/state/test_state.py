@@ -63,7 +63,8 @@ def test_each_row_appends_at_its_own_place(load, rng, options):
     plan(x, np.array([0, 1]))
     np.testing.assert_array_equal(plan.read_state("cache")[1, 4], x[1, 0])
     plan.reset_state("length")
-    assert not plan.read_state("length").any() and (plan.read_state("cache") != -1).all()
+    assert not plan.read_state("length").any()
+    assert (plan.read_state("cache") != -1).all()
     plan.reset_state()
     assert (plan.read_state("cache") == -1).all()
     with pytest.raises(ValueError, match="no state 'cash'"):
@@ -74,7 +75,8 @@ def test_each_row_appends_at_its_own_place(load, rng, options):
 
 def test_only_the_slice_is_touched(mpc):
     model = """input x: f32[8, 1, 64], at: i64[8]
-               update(state("cache", [8, 4096, 64]), scatter(state("cache", [8, 4096, 64]), 1, expand(at[:, none, none], x.shape), x))"""
+               cache = state("cache", [8, 4096, 64])
+               update(cache, scatter(cache, 1, expand(at[:, none, none], x.shape), x))"""
     steps = mpc.explain(model, target="host", no_variants=True)["steps"]
     assert sum(step["bytes"] for step in steps) < 8 * 4096
 
@@ -192,3 +194,19 @@ def test_entries_share_weights_and_state(mpc, target):
 )
 def test_refusals(mpc, model, message):
     assert message in mpc.error("run", *mpc.arguments("input x: f32[2]\n" + model, target="host"))
+
+
+@pytest.mark.slow_on_host
+def test_new_weights_and_state_load_together(load):
+    model = """total = buffer("total", [2], writable = true); input x: f32[2]
+               update(total, total + x * weight("gain", [2])); output y = latest(total)"""
+    plan = load(model, refit=True)
+    plan.load_state_dict({"gain": np.float32([2, 3]), "total": np.float32([10, 20])})
+    np.testing.assert_array_equal([plan(np.ones(2)), plan(np.ones(2))], [[12, 23], [14, 26]])
+
+
+@pytest.mark.slow_on_host
+def test_bench_does_not_fill_the_cache(mpc, target):
+    model = """input x: f32[1]; at = state("at", [], 0, i64); update(at, at + 1)
+               output y = sum(update_slice(state("cache", [5]), x, at, 0))"""
+    assert "against eager" in mpc("bench", *mpc.arguments(model, target=target, seconds=0.05)).stdout

@@ -1,5 +1,6 @@
 #include "compiler/analysis/calibration/samples.h"
 
+#include "compiler/analysis/calibration/probe.h"
 #include "ir/sample.h"
 #include "passes/state/state.h"
 
@@ -12,8 +13,8 @@ static const double most_growth = 4, most_shrinking = 64;
 static const double smallest_usable_rms = 1e-5;
 /* A few seeded values may all be small by chance, but stand for any from the normal distribution. */
 static const double seeded_magnitude = 3;
-/* A first run says little of a model with state. */
-enum { FEWEST_STATEFUL_RUNS = 8 };
+/* A first run says little of a model with state, so it gets some more within this much work. */
+static const double stateful_runs = 8, stateful_work = 1e10;
 
 static int64_t row_count(const struct type *type)
 {
@@ -95,6 +96,13 @@ static bool add_batch_for_zeros(struct samples *samples, const struct graph *gra
     return true;
 }
 
+static size_t fewest_batches(const struct graph *graph)
+{
+    return changes_model_state(graph)
+               ? (size_t)fmin(stateful_work / fmax(graph_work(graph), 1), stateful_runs)
+               : 1;
+}
+
 bool samples_make(struct samples *samples, const struct graph *graph, const struct tensor *given,
                   uint64_t seed, size_t most_batches, struct arena *arena, struct diag *diag)
 {
@@ -103,7 +111,7 @@ bool samples_make(struct samples *samples, const struct graph *graph, const stru
         n_given = MAX(n_given, batches_of(graph, given, i));
         n_seeded = MAX(n_seeded, (size_t)sample_rounds(graph, graph->inputs.items[i]));
     }
-    size_t wanted = MAX(n_given ? n_given : n_seeded, changes_model_state(graph) ? FEWEST_STATEFUL_RUNS : 1);
+    size_t wanted = MAX(n_given ? n_given : n_seeded, fewest_batches(graph));
     size_t n_batches = MIN(wanted, most_batches), room = (n_batches + 1) * n_inputs;
     *samples = (struct samples){n_inputs, n_batches, arena_allocate(arena, room, sizeof(struct tensor)),
                                 arena_allocate(arena, room, sizeof(bool)), n_given > 0};

@@ -87,6 +87,15 @@ static void state_is_read_and_written_by_name(void **state)
     assert_ok(mpc_write_state(context, "totals", written, sizeof written));
     assert_ok(mpc_read_state(context, "totals", found, sizeof found));
     assert_memory_equal(found, written, sizeof found);
+    assert_ok(mpc_write_state(context, "step", &(int64_t){7}, sizeof step));
+    assert_ok(mpc_reset_state(context, "step"));
+    assert_ok(mpc_read_state(context, "step", &step, sizeof step));
+    assert_ok(mpc_read_state(context, "totals", found, sizeof found));
+    assert_true(step == 0 && found[7] == 8);
+    assert_ok(mpc_reset_state(context, NULL));
+    assert_ok(mpc_read_state(context, "totals", found, sizeof found));
+    assert_memory_not_equal(found, written, sizeof found);
+    assert_status(mpc_reset_state(context, "total"), MPC_ERROR_ARGUMENT, "no state 'total'");
     assert_status(mpc_read_state(context, "total", found, sizeof found), MPC_ERROR_ARGUMENT,
                   "no state 'total'");
     assert_status(mpc_write_state(context, "totals", found, 4), MPC_ERROR_ARGUMENT,
