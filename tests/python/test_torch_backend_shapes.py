@@ -67,6 +67,7 @@ def test_numbers_views_and_gaps(backend):
     assert (len(backend.plans), backend.runs, backend.warnings) == (2, 5, [])
 
 
+@pytest.mark.slow
 def test_a_graph_that_takes_no_range_gets_a_plan_for_each_shape(backend, monkeypatch):
     from mpc._importer._rules import RULES
     from mpc._importer._syntax import net

@@ -38,6 +38,7 @@ def test_each_path_through_the_model_is_a_case(mpc):
         )
 
 
+@pytest.mark.slow
 def test_an_export_has_one_body_for_all_sizes_and_refuses_others(mpc, tmp_path):
     model = nn.Sequential(nn.Conv1d(2, 3, 3, padding=1), nn.MaxPool1d(3, 2, 1), nn.Flatten())
     package_.export(model, torch.ones(2, 2, 4), path := tmp_path / "a.net", dynamic_shapes=[{2: SEQ}])
