@@ -94,9 +94,9 @@ static int64_t row_capacity(const struct node *x)
     return node_count(x, last) ? x->type.dims[last] : 0;
 }
 
-static struct node *joined_rows(struct graph *graph, struct node *x, int rank)
+static struct node *joined_rows(struct graph *graph, struct node *x, int64_t capacity, int rank)
 {
-    int64_t capacity = row_capacity(x), rows = type_count(&x->type) / capacity;
+    int64_t rows = type_count(&x->type) / capacity;
     x = build_reshape(graph, x, 2, (int64_t[]){rows, capacity});
     if (!x)
         return NULL;
@@ -117,7 +117,8 @@ struct node *flatten_mask(struct call *call)
     bool reshapes = !strcmp(call->source->kind, "Reshape"), flattens = !strcmp(call->source->kind, "Flatten");
     if (reshapes && call->x == cache->flattened)
         call->x = call->inputs[0].tensor = cache->unflattened;
-    if (!(reshapes || flattens) || !row_capacity(call->x))
+    int64_t capacity = row_capacity(call->x);
+    if (!(reshapes || flattens) || !capacity)
         return NULL;
     struct integers shape = reshapes ? input_integers(call, 1) : (struct integers){0};
     if (reshapes ? shape.count != 1 || shape.at[0] != -1
@@ -125,7 +126,7 @@ struct node *flatten_mask(struct call *call)
         return NULL;
     call_ignore(call, "allowzero");
     cache->unflattened = call->x;
-    return cache->flattened = joined_rows(call->graph, call->x, reshapes ? 1 : 2);
+    return cache->flattened = joined_rows(call->graph, call->x, capacity, reshapes ? 1 : 2);
 }
 
 bool is_present(const struct importer *importer, const char *output)
