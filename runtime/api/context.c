@@ -31,6 +31,14 @@ struct call {
     bool has_sent_words;                /* in the latest run of this entry */
 };
 
+enum { SENT_SLOTS = 128 };
+
+/* The words that queued runs may still have to copy. CUDA does not promise to have read them on return. */
+struct sent_words {
+    int32_t *slots; /* SENT_SLOTS of `stride` words */
+    size_t stride, n_used;
+};
+
 struct mpc_context {
     mpc_plan *owner;
     const struct plan *plan;
@@ -38,6 +46,7 @@ struct mpc_context {
     struct call *calls, *call; /* one for each entry, and the selected one */
     uint32_t latest;           /* the program that ran last, plus one; 0 if none has, or it failed */
     int64_t latest_sizes[MOST_RANGES];
+    struct sent_words sent;
     char *notes; /* the plan's, then the device's */
 };
 
@@ -84,8 +93,19 @@ static void release_call(struct call *call)
     free(call->words);
 }
 
+static bool prepare_sent(struct sent_words *sent, const struct plan *plan, struct failure *failure)
+{
+    for (uint32_t i = 0; i < plan->n_programs; i++)
+        if (plan->programs[i].bucket.n_formulas > sent->stride)
+            sent->stride = plan->programs[i].bucket.n_formulas;
+    sent->slots = calloc(SENT_SLOTS * sent->stride + 1, sizeof *sent->slots);
+    return sent->slots || failure_out_of_memory(failure);
+}
+
 static bool prepare(mpc_context *context, int device, void *arena, struct failure *failure)
 {
+    if (!prepare_sent(&context->sent, context->plan, failure))
+        return false;
     context->call = context->calls = calloc(context->owner->n_entries, sizeof *context->calls);
     if (!context->calls)
         return failure_out_of_memory(failure);
@@ -161,6 +181,7 @@ void mpc_context_free(mpc_context *context)
     for (uint32_t i = 0; context->calls && i < context->owner->n_entries; i++)
         release_call(&context->calls[i]);
     free(context->calls);
+    free(context->sent.slots);
     free(context->notes);
     mpc_plan_free(context->owner->loaded);
     free(context);
@@ -428,18 +449,44 @@ static size_t padding_of(const struct plan_program *program, const struct plan_t
     return size && (!program->bucket.n_ranges || whole->low > 0) ? plan_tensor_size(whole) - size : 0;
 }
 
-/* The sizes stay on the device until they change or another program runs. They are pageable, so the copy has
- * read them when it returns. */
-static void list_sizes(mpc_context *context, struct device_copies *inputs)
+/* A copy of the words that lasts until the queued runs have ended. NULL on failure. */
+static const int32_t *keep_words(mpc_context *context, size_t size, struct failure *failure)
 {
-    const struct call *call = context->call;
-    const struct plan_program *program = call->program;
-    bool are_there = call->has_sent_words && program - context->plan->programs + 1 == context->latest;
+    struct sent_words *sent = &context->sent;
+    int32_t *next = sent->slots + sent->n_used * sent->stride;
+    if (sent->n_used && memcmp(next - sent->stride, context->call->words, size) == 0)
+        return next - sent->stride;
+    if (sent->n_used == SENT_SLOTS) { /* a read waits, and leaves failed checks to mpc_wait */
+        if (!api_device->read(context->device, SPACE_IO, 0, sent->slots, 0, failure))
+            return NULL;
+        next = sent->slots;
+        sent->n_used = 0;
+    }
+    sent->n_used++;
+    return memcpy(next, context->call->words, size);
+}
+
+/* The sizes stay on the device until they change or another program runs. */
+static bool list_sizes(mpc_context *context, struct device_copies *inputs, struct failure *failure)
+{
+    const struct plan_program *program = context->call->program;
+    bool are_there =
+        context->call->has_sent_words && program - context->plan->programs + 1 == context->latest;
     if (!program->bucket.n_ranges || program->follows || are_there)
-        return;
+        return true;
     const struct plan_tensor *sizes = &program->inputs[program->n_inputs - 1];
+    const int32_t *words = keep_words(context, plan_tensor_size(sizes), failure);
     inputs->items[inputs->count++] = (struct device_copy){
-        api_device->address(context->device, SPACE_IO, sizes->offset), call->words, plan_tensor_size(sizes)};
+        api_device->address(context->device, SPACE_IO, sizes->offset), words, plan_tensor_size(sizes)};
+    return words;
+}
+
+static bool wait_for_runs(mpc_context *context, struct failure *failure)
+{
+    bool ok = api_device->wait(context->device, failure);
+    if (ok)
+        context->sent.n_used = 0;
+    return ok;
 }
 
 static bool list_copies(mpc_context *context, enum side side, struct device_copies *copies,
@@ -471,12 +518,11 @@ static mpc_status run(mpc_context *context, mpc_stream stream, bool wait)
     struct failure failure, later;
     struct device_copies inputs = {0}, outputs = {0};
     if (!select_program(context, &failure) || !list_copies(context, INPUT, &inputs, &failure) ||
-        !list_copies(context, OUTPUT, &outputs, &failure))
+        !list_copies(context, OUTPUT, &outputs, &failure) || !list_sizes(context, &inputs, &failure))
         return api_report(&failure);
-    list_sizes(context, &inputs);
     bool ok = api_device->enqueue(context->device, stream, inputs, outputs, &failure);
     /* Waits after a failure too, since the caller may free its buffers as soon as this returns. */
-    if (wait && !api_device->wait(context->device, ok ? &failure : &later))
+    if (wait && !wait_for_runs(context, ok ? &failure : &later))
         ok = false;
     context->latest = ok ? (uint32_t)(context->call->program - context->plan->programs) + 1 : 0;
     context->call->has_sent_words = ok;
@@ -499,7 +545,7 @@ mpc_status mpc_wait(mpc_context *context)
     if (!context)
         return api_null_argument(__func__);
     struct failure failure;
-    return api_device->wait(context->device, &failure) ? MPC_OK : api_report(&failure);
+    return wait_for_runs(context, &failure) ? MPC_OK : api_report(&failure);
 }
 
 static const struct plan_state *find_named_state(const mpc_context *context, const char *name,

@@ -108,6 +108,54 @@ static void the_graph_copies_device_buffers(void **state)
     mpc_context_free(context);
 }
 
+/* The sample's larger program, with a range for y. The output "size" is the word that the run was sent. */
+static struct plan *plan_with_a_range(void)
+{
+    static const struct size_range range = {"n", 1, 8, 1};
+    static const struct formula size = {FORMULA_SIZE};
+    struct plan *plan = sample_plan(&arena);
+    struct plan_program *program = ++plan->programs;
+    struct plan_tensor word = {"size", MPC_I32, 1, {1}, 768};
+    struct plan_tensor tensors[] = {program->inputs[0], program->inputs[1], word, word};
+    tensors[1].words[0] = 1;
+    tensors[2].name = SIZES_INPUT;
+    tensors[2].holds_sizes = true;
+    program->inputs = arena_copy(&arena, tensors, sizeof tensors);
+    program->n_inputs = 3;
+    program->outputs = program->inputs + 3;
+    program->io_bytes = 768 + sizeof(int32_t);
+    program->bucket = (struct bucket){&range, &size, 1, 1};
+    plan->n_programs = 1;
+    return plan;
+}
+
+static void queued_runs_keep_their_own_sizes(void **state)
+{
+    (void)state;
+    int32_t sizes[400];
+    mpc_context *context = open_context(plan_with_a_range());
+    int n_allocations = gpu.n_allocations;
+    gpu.stalled = true;
+    assert_ok(mpc_set_input(context, "x", xs, sizeof xs));
+    for (int on_device = 0; on_device < 2; on_device++) {
+        memset(sizes, 0, sizeof sizes);
+        put_on_device(sizes, on_device ? sizeof sizes : 0);
+        for (int run = 0; run < (int)COUNT_OF(sizes); run++) {
+            int64_t count = 1 + run / 2 % 7;
+            assert_ok(mpc_set_input_shape(context, "y", &count, 1));
+            assert_ok(mpc_set_input(context, "y", ys, (size_t)count * sizeof *ys));
+            assert_ok(mpc_set_output(context, "size", &sizes[run], sizeof *sizes));
+            assert_ok(mpc_enqueue(context, NULL));
+            assert_true(run > 100 || sizes[0] == 0); /* it has not waited */
+        }
+        assert_ok(mpc_wait(context));
+        for (int run = 0; run < (int)COUNT_OF(sizes); run++)
+            assert_int_equal(sizes[run], 1 + run / 2 % 7);
+    }
+    assert_int_equal(gpu.n_allocations, n_allocations);
+    mpc_context_free(context);
+}
+
 static void entries_share_state_and_keep_their_buffers(void **state)
 {
     (void)state;
@@ -311,6 +359,7 @@ int main(void)
         GPU_TEST(own_buffers_are_not_copied),
         GPU_TEST(the_graph_copies_device_buffers),
         GPU_TEST(calls_copy_what_the_graph_cannot),
+        GPU_TEST(queued_runs_keep_their_own_sizes),
         GPU_TEST(entries_share_state_and_keep_their_buffers),
         GPU_TEST(an_entry_goes_on_from_the_latest_run),
         GPU_TEST(the_steps_use_lent_buffers),
