@@ -360,14 +360,19 @@ struct node *build_mean(struct graph *graph, struct node *x, int64_t axes)
     struct node *sum = build_reduce(graph, OP_REDUCE_SUM, as_kind(graph, x, DTYPE_F32), axes);
     if (!x || !sum)
         return NULL;
+    enum dtype dtype = sum->type.dtype;
     int64_t count = 1;
-    for (int axis = 0; axis < x->type.rank; axis++)
-        if (axes >> axis & 1 && x->counts && x->counts[axis])
-            sum = build_binary(graph, OP_DIV, sum, x->counts[axis]);
-        else if (axes >> axis & 1 && axis_varies(x, axis))
-            sum = build_binary(graph, OP_DIV, sum, build_extent(graph, x->extents[axis], DTYPE_I32));
-        else if (axes >> axis & 1)
+    for (int axis = 0; axis < x->type.rank; axis++) {
+        if (!(axes >> axis & 1))
+            continue;
+        struct node *size = x->counts && x->counts[axis] ? x->counts[axis]
+                            : axis_varies(x, axis)       ? build_extent(graph, x->extents[axis], DTYPE_I32)
+                                                         : NULL;
+        if (size)
+            sum = build_binary(graph, OP_DIV, sum, build_size_as(graph, size, dtype));
+        else
             count *= x->type.dims[axis];
+    }
     return build_with_scalar(graph, OP_DIV, sum, (double)count);
 }
 

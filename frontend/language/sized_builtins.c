@@ -212,13 +212,12 @@ static struct value sized_conv(struct interpreter *in, const struct value *argum
     for (int i = 0; i < 8; i++)
         fields[i / 2][i % 2] = list_item(arguments[2 + i / 2], i % 2).integer;
     conv->groups = arguments[6].integer;
-    struct node *operands[] = {arguments[0].node, arguments[1].node};
+    struct node *x = arguments[0].node, *filters = arguments[1].node;
     struct sizes sizes;
     if (!value_to_sizes(in, arguments[7], &sizes))
         return ABSENT;
-    return built(in,
-                 graph_add_sized(in->graph, OP_CONV_DATA, operands, 2, &attributes,
-                                 dtype_promote(operands[0]->type.dtype, operands[1]->type.dtype), &sizes));
+    return built(in, build_sized_conv_data(in->graph, x, filters, &attributes,
+                                           dtype_promote(x->type.dtype, filters->type.dtype), &sizes));
 }
 
 /* (updates, indices, rows, the reduction's name) */
@@ -297,6 +296,7 @@ static const char *const followers[] = {"_along",
                                         "_einsum",
                                         "_exact_matmul",
                                         "_is_updated_in_place",
+                                        "_leaf_values",
                                         "_normalize",
                                         "_operator",
                                         "_put",

@@ -40,13 +40,8 @@ static struct node *size_beside(struct graph *graph, struct value size, enum dty
     if (!dtype_is_float(dtype) && !(holds_integer(dtype, (int64_t)size.extent->least) &&
                                     holds_integer(dtype, (int64_t)size.extent->most)))
         dtype = DTYPE_I64;
-    if (!dtype_is_half(dtype))
-        return build_extent(graph, size.extent, dtype);
-    struct node *wide = build_extent(graph, size.extent, DTYPE_F32),
-                *copy = graph_add(graph, OP_COPY, &wide, 1, NULL, NULL);
-    if (copy) /* unlike a cast, this need not round */
-        copy->type.dtype = dtype;
-    return copy;
+    return dtype_is_half(dtype) ? build_size_as(graph, build_extent(graph, size.extent, DTYPE_F32), dtype)
+                                : build_extent(graph, size.extent, dtype);
 }
 
 struct node *operand_beside(struct interpreter *in, struct value value, struct value other)

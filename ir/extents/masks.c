@@ -80,7 +80,8 @@ static bool holds_zeros(const struct padded *x, int axis)
     return x->axes[axis].is_zero || (is_scalar(x->node, &value) && value == 0);
 }
 
-/* The zeros that a softmax leaves are followed to its matmul, so that the two stay an attention. */
+/* The zeros that a softmax leaves are followed to its matmul, so that the two stay an attention. In a row of
+ * NaNs they are NaN too, which does no harm while the live ones remain. */
 static bool keeps_zeros(const struct masking *masking, int axis)
 {
     const struct padded *x = masking->operands;
@@ -131,10 +132,15 @@ static void mask_elementwise(struct masking *masking)
     join_all_but(masking, 0);
     tame_operands(masking);
     join_all_but(masking, 0);
-    for (int axis = 0; axis < MAX_RANK; axis++)
-        masking->result.axes[axis].is_zero =
-            masking->result.axes[axis].is_loose && keeps_zeros(masking, axis);
+    int64_t unsure = 0; /* a loose condition may drop a row's live NaNs, and keep those of its padding */
+    for (int axis = 0; axis < MAX_RANK; axis++) {
+        bool is_kept = masking->result.axes[axis].is_loose && keeps_zeros(masking, axis);
+        bool is_unsure = is_kept && masking->node->op == OP_WHERE && masking->operands->axes[axis].is_loose;
+        masking->result.axes[axis].is_zero = is_kept && !is_unsure;
+        unsure |= is_unsure << axis;
+    }
     emit(masking);
+    fill_axes(masking->graph, &masking->result, unsure, 0);
 }
 
 /* A number belongs to its place among the live entries, as in a plan of just that size. */
@@ -211,8 +217,10 @@ static void mask_pad(struct masking *masking)
         bool before = node->attributes.pad.before[axis], after = node->attributes.pad.after[axis];
         if (before || after)
             compact(masking->graph, masking->operands, axis);
-        if (after)
+        if (after) {
+            masking->operands->axes[axis].is_zero = false; /* see keeps_zeros: these become live */
             fill_axes(masking->graph, masking->operands, 1 << axis, node->attributes.pad.value);
+        }
         join_axis(masking, axis, 1);
         if (before || after)
             set_axis(masking, axis, !after && masking->operands->axes[axis].is_loose);
@@ -337,7 +345,7 @@ static void mask_statistic(struct masking *masking)
     masking->result.node = build_cast(graph, result, node->type.dtype);
 }
 
-/* A loose row may be all -inf, which gives NaN. */
+/* A loose row may be all -inf, which gives NaN. So is every row where the axis is empty. */
 static void mask_softmax(struct masking *masking)
 {
     struct padded *x = masking->operands;
@@ -349,7 +357,7 @@ static void mask_softmax(struct masking *masking)
     fill_axes(masking->graph, x, 1 << along, -INFINITY);
     join_all_but(masking, 0);
     emit(masking);
-    if (masking->node->op == OP_LOG_SOFTMAX)
+    if (masking->node->op == OP_LOG_SOFTMAX || axis_extent(masking->graph, x, along)->least == 0)
         fill_axes(masking->graph, &masking->result, 1 << along, 0);
     masking->result.axes[along].is_zero = own.n_parts;
 }

@@ -330,6 +330,17 @@ struct node *append_sized(struct graph *graph, struct node model, const struct s
     return graph_append(graph, &model);
 }
 
+struct node *build_sized_conv_data(struct graph *graph, struct node *x, struct node *filters,
+                                   const union attributes *attributes, enum dtype dtype,
+                                   const struct sizes *sizes)
+{
+    struct node *operands[] = {x, filters}, model = {OP_CONV_DATA, .inputs = operands, .n_inputs = 2};
+    struct inference inference = {graph, &model};
+    return x && filters && are_fixed(&inference, 0, 1 << 1) && are_fixed(&inference, 1, -1)
+               ? graph_add_sized(graph, OP_CONV_DATA, operands, 2, attributes, dtype, sizes)
+               : NULL;
+}
+
 struct node *add_with_extents(struct graph *graph, const struct node *model)
 {
     struct inference inference = {graph, model, {model->type.rank}};

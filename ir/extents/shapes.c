@@ -87,6 +87,17 @@ struct node *build_extent(struct graph *graph, const struct extent *extent, enum
                                  : build_scalar(graph, dtype, extent->number);
 }
 
+struct node *build_size_as(struct graph *graph, struct node *size, enum dtype dtype)
+{
+    if (!dtype_is_half(dtype))
+        return build_cast(graph, size, dtype);
+    struct node *wide = build_cast(graph, size, DTYPE_F32),
+                *copy = graph_add(graph, OP_COPY, &wide, 1, NULL, NULL);
+    if (copy) /* unlike a cast, this need not round */
+        copy->type.dtype = dtype;
+    return copy;
+}
+
 const struct extent *node_as_extent(const struct graph *graph, const struct node *node)
 {
     if (!graph->extents || node->op != OP_SLICE || node->inputs[0] != graph->extents->sizes)

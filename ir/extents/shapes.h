@@ -46,6 +46,8 @@ const char *sized_name(struct graph *graph, const struct node *x);
 
 /* The extent as a scalar. */
 struct node *build_extent(struct graph *graph, const struct extent *extent, enum dtype dtype);
+/* A size as an operand beside floats of this type. It is not rounded to 16 bits, which may not hold it. */
+struct node *build_size_as(struct graph *graph, struct node *size, enum dtype dtype);
 /* The extent that a node of build_extent's is a view or a cast of. NULL for any other node. */
 const struct extent *node_as_extent(const struct graph *graph, const struct node *node);
 /* graph_add for an operation whose result is given. */
@@ -74,6 +76,10 @@ struct node *build_sized_argsort(struct graph *graph, struct node *x, int axis, 
 
 /* rules.c */
 
+/* A transposed convolution with a result of these sizes. The channels and the filters must be fixed. */
+struct node *build_sized_conv_data(struct graph *graph, struct node *x, struct node *filters,
+                                   const union attributes *attributes, enum dtype dtype,
+                                   const struct sizes *sizes);
 /* For graph_add: adds a node like this one, of which an operand has extents. */
 struct node *add_with_extents(struct graph *graph, const struct node *model);
 /* Appends the node with these sizes, whatever its operands' are. */

@@ -5,6 +5,7 @@ import pytest
 
 from onnx_text import run_onnxruntime, save
 from ranges import assert_same_outputs
+from steps import run_training
 
 NUMBERS = {
     f"i{name}": np.array([value])
@@ -45,6 +46,12 @@ SEQUENCE_CASES = {
     "tuples": "places = Mod(ids, s) deep = Unsqueeze(places, i2) y = GatherND<batch_dims=1>(x, deep)",
     "branch": "long = Greater(n, two) y = If(long)<then_branch=yes () => (r) { r = Neg(x) }, "
     "else_branch=no () => (r) { r = Abs(x) }>",
+    "no_values": "none = Slice(x, i0, i0, i2) y = ReduceMax(none, i2)",
+    "trees": 'rows = Flatten<axis=2>(x) y = ai.onnx.ml.TreeEnsembleRegressor<n_targets=1, '
+    'nodes_modes=["BRANCH_LT", "LEAF", "LEAF"], nodes_treeids=[0, 0, 0], nodes_nodeids=[0, 1, 2], '
+    "nodes_featureids=[2, 0, 0], nodes_values=[0.0, 0.0, 0.0], nodes_truenodeids=[1, 0, 0], "
+    "nodes_falsenodeids=[2, 0, 0], target_treeids=[0, 0], target_nodeids=[1, 2], target_ids=[0, 0], "
+    "target_weights=[1.0, 2.0]>(rows)",
     "lstm": 'all, y = LSTM<hidden_size=2, direction="bidirectional">(x, w, r_weight)',
 }  # fmt: skip
 
@@ -117,3 +124,28 @@ def test_an_operator_that_cannot_follow_a_range_is_named(mpc):
     error = mpc.error(path, "--set", "S=1..8", "-o", "m.plan")
     assert "NonZero node 'pick'" in error
     assert "list the sizes" in error
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs"),
+    [
+        ("y = Attention(x, x, x)", "float[1, 2, 3, N] x"),
+        ("y = ConvTranspose(x, w)", "float[1, 2, 3, 3] x, float[2, 2, N, N] w"),
+        ("y = ConvTranspose(x, w)", "float[1, N, 3, 3] x, float[N, 2, 2, 2] w"),
+    ],
+    ids=["head_size", "window", "channels"],
+)
+def test_a_capacity_never_stands_for_a_size(mpc, body, inputs):
+    path = save(mpc, body, inputs, opset=23)
+    error = mpc.error(path, "--set", "N=2..8", "--target", "host", "-o", "m.plan")
+    assert "list the sizes" in error
+
+
+def test_a_global_maximum_trains(mpc, rng):
+    body = "h = Conv(x, w) pooled = GlobalMaxPool(h) y = Flatten(pooled)"
+    path = save(mpc, body, "float[2, 2, H, W] x", w=rng.standard_normal((3, 2, 2, 2), np.float32))
+    batch = {"x": rng.standard_normal((2, 2, 4, 3), np.float32), "target": np.array([0, 2])}
+    options = {"loss": "cross_entropy", "optimizer": "sgd(lr = 0.5)", "steps": 1, "reference": True}
+    ranged = run_training(mpc, path, batch, set={"H": "2..6", "W": "2..6"}, buckets=1, **options)
+    fixed = run_training(mpc, path, batch, set={"H": 4, "W": 3}, **options)
+    assert_same_outputs(ranged.weights, fixed.weights, "fp32", "the weights")

@@ -77,6 +77,9 @@ SEQUENCE_CASES = {
         "require(x, arange(s) < s, 'padding was checked')",
         "sum(where(arange(s)[:, none] == s - 1, nan, x)[:, :-1], 1)",
         "attention(x, x, x / (s - cumsum(ones([s, 1]), 0) + 1))", "amax(where(x > 0, inf, -inf), 1)",
+        "softmax(x @ transpose(x[:, 4:])) @ x[:, 4:]", "pad(softmax(where(x > 1, x, -inf), 1), [0, 0, 0, 2])",
+        "where(arange(s) < ids[:, :, none] + 1, 0, "
+        "softmax(where(arange(s) < ids[:, :, none] + 1, -inf, x @ transpose(x)))) @ x",
     ],
 }  # fmt: skip
 
@@ -150,3 +153,12 @@ def test_compiled_sequences(mpc, rng, target, group):
 @pytest.mark.parametrize("group", IMAGE_CASES)
 def test_compiled_images(mpc, rng, target, group):
     compare_images(mpc, rng, group, [(3, 10, 11), (1, 3, 4), (2, 7, 8)], target=target)
+
+
+def test_a_mean_of_halves_divides_by_the_exact_size(mpc, target):
+    model = "param s = 2\ninput x: f32[s]\noutput y = cast(mean(cast(x, f16)), f32)\n"
+    plan = mpc.compile(model, set={"s": "2..70001"}, buckets=1, target=target)
+    assert mpc.run(plan, {"x": np.full(66000, 0.5, np.float32)})["y"] == 0.5
+    model = model.replace("cast(x, f16)", "compress(cast(x, f16), x > 0)")
+    x = np.float32(np.arange(70001) < 66000) / 2
+    assert mpc.run(model, {"x": x}, set={"s": 70001}, target=target)["y"] == 0.5

@@ -138,6 +138,8 @@ static struct node *attention(struct call *call)
     union attributes attributes = {0};
     attributes.attention.scale =
         call_real(call, "scale", 1 / sqrt((double)MAX(operands[QUERY]->type.dims[3], 1)));
+    if (axis_varies(operands[QUERY], 3) && isnan(call_real(call, "scale", NAN)))
+        return graph_fail(graph, "the heads' size has a range, so it needs 'scale'; or list the sizes");
     scores.at[3] = extent_of(graph, operands[KEY], 2);
     double cap = call_real(call, "softcap", 0);
     int64_t shown = call_integer(call, "qk_matmul_output_mode", 0);

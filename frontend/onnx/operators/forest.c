@@ -1,6 +1,7 @@
 /* Decision trees. All trees of all rows take one step down in each round, by look-ups in tables of the nodes.
  * A leaf leads to itself, so there are as many rounds as the deepest tree has levels. */
 #include "frontend/onnx/operators/compose.h"
+#include "ir/extents/shapes.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -309,7 +310,8 @@ static struct node *descend_trees(const struct forest *forest, struct node *x, i
     struct graph *graph = forest->call->graph;
     const struct branch *nodes = forest->nodes.items;
     int64_t count = (int64_t)forest->nodes.count, stride = sizeof *nodes / sizeof(int64_t);
-    int64_t shape[] = {x->type.dims[0], (int64_t)forest->roots.count};
+    int64_t n_trees = (int64_t)forest->roots.count;
+    struct sizes shape = {2, {extent_of(graph, x, 0), extent_number(graph, (double)n_trees)}};
     struct node *features =
         table_of(graph, (struct type){DTYPE_I32, 1, {count}}, DTYPE_I64, &nodes->feature, stride);
     struct node *thresholds =
@@ -319,10 +321,10 @@ static struct node *descend_trees(const struct forest *forest, struct node *x, i
     struct node *values = table_of(graph, (struct type){x->type.dtype, 2, {count, forest->n_targets}},
                                    DTYPE_F64, forest->values, forest->n_targets);
     struct node *at =
-        table_of(graph, (struct type){DTYPE_I32, 1, {shape[1]}}, DTYPE_I64, forest->roots.items, 1);
+        table_of(graph, (struct type){DTYPE_I32, 1, {n_trees}}, DTYPE_I64, forest->roots.items, 1);
     struct node *rows =
-        build_with_scalar(graph, OP_MUL, compose_positions(graph, shape[0], 0, 2), (double)x->type.dims[1]);
-    at = build_broadcast(graph, at, 2, shape);
+        build_with_scalar(graph, OP_MUL, build_positions(graph, shape.at[0], 0, 2), (double)x->type.dims[1]);
+    at = build_sized_broadcast(graph, at, &shape);
     x = compose_along(graph, x, 0, 1);
     next = compose_along(graph, next, 0, 1);
     for (int level = 0; level < levels; level++) {
@@ -347,6 +349,8 @@ struct forest_result import_forest(struct call *call, struct node *x, const char
         read_listed(&forest, x->type.dims[1]);
     if (!forest.roots.count)
         graph_fail(call->graph, "it has no tree");
+    if (axis_varies(x, 1))
+        graph_fail(call->graph, "the number of features has a range of sizes; list the sizes in its place");
     int levels = call_failed(call) ? 0 : count_levels(&forest);
     if (!call_failed(call) && forest.nodes.items)
         forest.result.values = descend_trees(&forest, x, levels);

@@ -14,15 +14,15 @@ static struct node *extreme(struct graph *graph, enum op op, struct node *x, int
     static const int64_t largest[DTYPE_COUNT] = {
         [DTYPE_I64] = INT64_MAX, [DTYPE_I32] = INT32_MAX, [DTYPE_I16] = INT16_MAX,
         [DTYPE_I8] = INT8_MAX,   [DTYPE_U8] = UINT8_MAX,  [DTYPE_BOOL] = 1};
-    struct type type = x->type;
-    for (int axis = 0; axis < type.rank; axis++)
-        type.dims[axis] = axes >> axis & 1 ? 1 : type.dims[axis];
-    if (dtype_is_float(type.dtype))
-        return compose_filled(graph, &type, op == OP_REDUCE_MAX ? -INFINITY : INFINITY);
-    int64_t smallest = type.dtype == DTYPE_U8 || type.dtype == DTYPE_BOOL ? 0 : -largest[type.dtype] - 1;
-    struct node *limit =
-        build_integer(graph, type.dtype, op == OP_REDUCE_MAX ? smallest : largest[type.dtype]);
-    return build_broadcast(graph, limit, type.rank, type.dims);
+    enum dtype dtype = x->type.dtype;
+    struct sizes sizes = sizes_of(graph, x);
+    for (int axis = 0; axis < sizes.rank; axis++)
+        sizes.at[axis] = axes >> axis & 1 ? extent_number(graph, 1) : sizes.at[axis];
+    int64_t smallest = dtype == DTYPE_U8 || dtype == DTYPE_BOOL ? 0 : -largest[dtype] - 1;
+    struct node *limit = dtype_is_float(dtype)
+                             ? build_scalar(graph, dtype, op == OP_REDUCE_MAX ? -INFINITY : INFINITY)
+                             : build_integer(graph, dtype, op == OP_REDUCE_MAX ? smallest : largest[dtype]);
+    return build_sized_broadcast(graph, limit, &sizes);
 }
 
 static struct node *sum(struct graph *graph, struct node *x, int64_t axes)

@@ -212,11 +212,10 @@ static struct node *spread(struct call *call, const struct window_attributes *wi
             graph, FORMULA_ADD, extent_with(graph, FORMULA_MULTIPLY, missing, (double)window->stride[axis]),
             (double)sizes[axis]);
     }
-    struct node *operands[] = {compose_unsqueeze(graph, call->x, added),
-                               compose_unsqueeze(graph, filters, added)};
+    struct node *x = compose_unsqueeze(graph, call->x, added);
+    filters = compose_unsqueeze(graph, filters, added);
     return compose_squeeze(
-        graph, graph_add_sized(graph, OP_CONV_DATA, operands, 2, &attributes, call->x->type.dtype, &shape),
-        added);
+        graph, build_sized_conv_data(graph, x, filters, &attributes, call->x->type.dtype, &shape), added);
 }
 
 /* Negative padding adds zeros around the result. */
@@ -368,13 +367,20 @@ static struct node *global(struct call *call)
         return global_pool(call, call->variant, call->x);
     /* Of equal maxima a window sends the gradient to the first, as PyTorch's pools do, and a reduction to
      * all. */
+    struct graph *graph = call->graph;
+    struct node *x = call->x;
     union attributes attributes = {0};
     for (int axis = 0; axis < type->rank; axis++) {
+        if (axis >= 2 && axis_varies(call->x, axis)) {
+            const struct extent *missing = extent_subtract(
+                graph, extent_number(graph, (double)type->dims[axis]), extent_of(graph, call->x, axis));
+            x = build_sized_pad(graph, x, axis, extent_number(graph, 0), missing, -INFINITY);
+        }
         attributes.window.size[axis] = axis < 2 ? 1 : type->dims[axis];
         attributes.window.stride[axis] = attributes.window.size[axis];
         attributes.window.dilation[axis] = 1;
     }
-    return graph_add(call->graph, OP_WINDOW_MAX, &call->x, 1, &attributes, NULL);
+    return graph_add(graph, OP_WINDOW_MAX, &x, 1, &attributes, NULL);
 }
 
 static struct node *norm_pool(struct call *call)
