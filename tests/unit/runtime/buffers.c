@@ -115,12 +115,11 @@ static struct plan *plan_with_a_range(void)
     static const struct formula size = {FORMULA_SIZE};
     struct plan *plan = sample_plan(&arena);
     struct plan_program *program = ++plan->programs;
-    struct plan_tensor word = {"size", MPC_I32, 1, {1}, 768};
-    struct plan_tensor tensors[] = {program->inputs[0], program->inputs[1], word, word};
+    struct plan_tensor *tensors = arena_allocate(&arena, 4, sizeof *tensors);
+    program->inputs = memcpy(tensors, program->inputs, 2 * sizeof *tensors);
     tensors[1].words[0] = 1;
-    tensors[2].name = SIZES_INPUT;
-    tensors[2].holds_sizes = true;
-    program->inputs = arena_copy(&arena, tensors, sizeof tensors);
+    tensors[2] = (struct plan_tensor){SIZES_INPUT, MPC_I32, 1, {1}, 768, .holds_sizes = true};
+    tensors[3] = (struct plan_tensor){"size", MPC_I32, 1, {1}, 768};
     program->n_inputs = 3;
     program->outputs = program->inputs + 3;
     program->io_bytes = 768 + sizeof(int32_t);
