@@ -1,5 +1,5 @@
-runtime_api = files('api/context.c', 'api/entry.c', 'api/plan.c', 'api/status.c', 'api/targets.c',
-  'api/weights.c')
+runtime_api = files('api/context.c', 'api/entry.c', 'api/plan.c', 'api/state.c', 'api/status.c',
+  'api/targets.c', 'api/weights.c')
 runtime_sources = runtime_api + files(
   'api/libraries.c',
   'choice.c',
