@@ -61,29 +61,9 @@ static struct node *count_elementwise(struct counting *counting)
     for (int i = 0; i < model->n_inputs; i++)
         for (int axis = 0; axis < model->inputs[i]->type.rank; axis++)
             join_counts(counting->graph, &counting->counts[axis], node_count(model->inputs[i], axis));
-    switch (model->op) {
-    case OP_DIV:
-    case OP_REM:
-    case OP_POW:
-    case OP_ATAN2:
-    case OP_SQRT:
-    case OP_RSQRT:
-    case OP_EXP:
-    case OP_EXPM1:
-    case OP_SINH:
-    case OP_COSH:
-    case OP_LOG:
-    case OP_LOG1P:
-    case OP_ASIN:
-    case OP_ACOS:
-    case OP_ACOSH:
-    case OP_ATANH:
-        for (int i = 0; i < model->n_inputs; i++)
-            fill_operand(counting, i, -1,
-                         build_scalar(counting->graph, DTYPE_F32, model->op == OP_ACOSH ? 2 : 0.5));
-        break;
-    default: break;
-    }
+    double safe = op_safe_operand(model->op);
+    for (int i = 0; safe && i < model->n_inputs; i++)
+        fill_operand(counting, i, -1, build_scalar(counting->graph, DTYPE_F32, safe));
     return add(counting);
 }
 

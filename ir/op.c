@@ -23,6 +23,29 @@ bool op_parse(const char *name, enum op *op)
     return false;
 }
 
+double op_safe_operand(enum op op)
+{
+    switch (op) {
+    case OP_DIV:
+    case OP_REM:
+    case OP_POW:
+    case OP_ATAN2:
+    case OP_SQRT:
+    case OP_RSQRT:
+    case OP_EXP:
+    case OP_EXPM1:
+    case OP_SINH:
+    case OP_COSH:
+    case OP_LOG:
+    case OP_LOG1P:
+    case OP_ASIN:
+    case OP_ACOS:
+    case OP_ATANH: return 0.5;
+    case OP_ACOSH: return 2;
+    default: return 0;
+    }
+}
+
 enum op reduction_op(enum scatter_reduction reduction)
 {
     return (const enum op[]){OP_REDUCE_SUM, OP_REDUCE_PRODUCT, OP_REDUCE_MAX, OP_REDUCE_MIN}[reduction];

@@ -58,6 +58,9 @@ struct op_info {
 
 extern const struct op_info op_table[OP_COUNT];
 bool op_parse(const char *name, enum op *op);
+/* For an elementwise operation that finite operands can take to an infinity or a NaN: a value at which it and
+ * its gradient are finite. 0 for any other. */
+double op_safe_operand(enum op op);
 
 enum scatter_reduction { REDUCTION_SUM, REDUCTION_PRODUCT, REDUCTION_MAX, REDUCTION_MIN };
 

@@ -103,28 +103,12 @@ static void tame_operands(struct masking *masking)
     if (!dtype_is_float(masking->node->type.dtype) ||
         (masking->node->op == OP_POW && is_scalar(x[1].node, &exponent) && (exponent == 2 || exponent == 3)))
         return;
-    switch (masking->node->op) {
-    case OP_DIV:
-    case OP_REM: tame(masking->graph, &x[1], 1); break;
-    case OP_ACOSH: tame(masking->graph, x, 2); break;
-    case OP_POW:
-    case OP_ATAN2:
-    case OP_SQRT:
-    case OP_RSQRT:
-    case OP_EXP:
-    case OP_EXPM1:
-    case OP_SINH:
-    case OP_COSH:
-    case OP_LOG:
-    case OP_LOG1P:
-    case OP_ASIN:
-    case OP_ACOS:
-    case OP_ATANH:
-        for (int i = 0; i < masking->n_operands; i++)
-            tame(masking->graph, &x[i], 0.5);
-        break;
-    default: break;
-    }
+    double safe = op_safe_operand(masking->node->op);
+    if (masking->node->op == OP_DIV || masking->node->op == OP_REM)
+        tame(masking->graph, &x[1], 1);
+    else
+        for (int i = 0; safe && i < masking->n_operands; i++)
+            tame(masking->graph, &x[i], safe);
 }
 
 static void mask_elementwise(struct masking *masking)
