@@ -472,16 +472,16 @@ static float operand_element(u64 descriptor, int transposed, unsigned index, uns
 
 static void execute_wgmma(const wgmma_instruction *wgmma)
 {
-    enum { DEPTH = E4M3 ? 32 : 16 };
+    enum { WGMMA_DEPTH = E4M3 ? 32 : 16 };
     if (wgmma->a_in_registers)
-        gather_a_fragment(wgmma->fragment, DEPTH / 8, 0);
-    for (int i = LANE; !wgmma->a_in_registers && i < 16 * DEPTH; i += 32)
-        gathered_a[i / DEPTH][i % DEPTH] =
-            operand_element(wgmma->a, wgmma->a_transposed, THREAD / 32 % 4 * 16 + i / DEPTH, i % DEPTH);
-    for (int i = LANE; i < wgmma->n * DEPTH; i += 32)
-        gathered_b[i / DEPTH][i % DEPTH] =
-            operand_element(wgmma->b, wgmma->b_transposed, i / DEPTH, i % DEPTH);
-    multiply_gathered(wgmma->d, wgmma->n, DEPTH, wgmma->accumulates);
+        gather_a_fragment(wgmma->fragment, WGMMA_DEPTH / 8, 0);
+    for (int i = LANE; !wgmma->a_in_registers && i < 16 * WGMMA_DEPTH; i += 32)
+        gathered_a[i / WGMMA_DEPTH][i % WGMMA_DEPTH] = operand_element(
+            wgmma->a, wgmma->a_transposed, THREAD / 32 % 4 * 16 + i / WGMMA_DEPTH, i % WGMMA_DEPTH);
+    for (int i = LANE; i < wgmma->n * WGMMA_DEPTH; i += 32)
+        gathered_b[i / WGMMA_DEPTH][i % WGMMA_DEPTH] =
+            operand_element(wgmma->b, wgmma->b_transposed, i / WGMMA_DEPTH, i % WGMMA_DEPTH);
+    multiply_gathered(wgmma->d, wgmma->n, WGMMA_DEPTH, wgmma->accumulates);
 }
 
 OUTLINED void start_wgmma(float *d, u64 a, const unsigned *fragment, u64 b, int accumulates, int n,
