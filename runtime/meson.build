@@ -48,9 +48,9 @@ runtime_sources = runtime_api + files(
   'plan/targets.c',
   'plan/verify.c',
 )
-runtime_needs = [cuda, threads, libdl, libm, xxhash.partial_dependency(compile_args: true, includes: true)]
+runtime_needs = [cuda, threads, libdl, libm, libm, xxhash.partial_dependency(compile_args: true, includes: true)]
 runtime_static = static_library('runtime', runtime_sources, include_directories: root, dependencies: runtime_needs,
-  pic: true, gnu_symbol_visibility: 'hidden', c_args: '-ffunction-sections')
+  pic: true, gnu_symbol_visibility: 'hidden', c_args: ['-ffunction-sections', '-fno-inline-functions']) # for its size
 runtime = declare_dependency(include_directories: root, dependencies: runtime_needs, link_with: runtime_static)
 
 # What applications link. It exports only what mpc.h declares.

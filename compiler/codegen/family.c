@@ -19,10 +19,14 @@ const struct kernel_costs fitted_costs = {
 };
 
 static const struct kernel_family *const families[] = {
-    &attention_family,     &mma_family,
-    &multistage_family,    &wgmma_family,
-    &wgmma_filter_family,  &attention_backward_family,
-    &attention_mma_family, &attention_two_pass_family,
+    &attention_family,
+    &mma_family,
+    &wgmma_family,
+    &wgmma_filter_family,
+    &attention_backward_family,
+    &attention_mma_family,
+    &attention_two_pass_family,
+    &multistage_family, /* last, since it yields to wgmma */
 };
 
 static bool is_used(const struct kernel_family *family, const struct plan_step *step)

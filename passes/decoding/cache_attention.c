@@ -35,7 +35,8 @@ static int origin_of(const struct node *node, const int *origins)
     int origin = 0;
     for (int i = 0; i < node->n_inputs; i++)
         origin |= origins[node->inputs[i]->id];
-    if ((node->op == OP_LESS || node->op == OP_LESS_EQUAL) && origin & VARIES)
+    if ((node->op == OP_LESS || node->op == OP_LESS_EQUAL) && origin & VARIES &&
+        !dtype_is_float(node->inputs[0]->type.dtype))
         origin |= COMPARES_POSITIONS;
     if (node->op == OP_WHERE && origin & KEPT_INPUT && origin & MULTIPLIED) /* as a scatter is spelled */
         origin |= KEPT_CACHE;

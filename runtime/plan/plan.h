@@ -41,7 +41,7 @@ struct plan_operand {
 };
 
 /* An input or output: row-major, in SPACE_IO. */
-struct plan_tensor {
+struct plan_tensor { /* NOLINT(clang-analyzer-optin.performance.Padding): grouped by meaning */
     const char *name;
     int dtype; /* an mpc_dtype */
     int rank;

@@ -90,7 +90,7 @@ class TestReport:
             "--report=r.html",
         )
         page = Page(mpc.folder / "r.html")
-        assert page.tags.count("svg") == 4
+        assert page.tags.count("svg") == 5
         assert not {"script", "link", "img", "b"} & set(page.tags)
         assert not {"src", "href"} & page.attributes
         assert re.search(r"\|\d\|3\|hidden = x .* <b>comment</b> & more\|", page.text)
@@ -101,7 +101,7 @@ class TestReport:
     def test_it_says_what_it_cannot_show(self, mpc, model):
         mpc("explain", mpc.compile(model, target="host"), "--report", "r.html")
         text = Page(mpc.folder / "r.html").text
-        assert text.count("Not measured") == 4
+        assert text.count("Not measured") == 5
         assert "estimates from floors" in text
 
     @pytest.mark.parametrize("flag", ["--report", "--trace"])

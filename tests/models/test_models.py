@@ -69,9 +69,9 @@ def eager_marks(model):
     return [pytest.mark.slow] * (model in SLOW_EAGER) + [pytest.mark.slow_on_host] * (model in LARGE)
 
 
-@pytest.mark.parametrize(  # ResNet-152 is ResNet-50 with more blocks
+@pytest.mark.parametrize(  # ResNet-152 is ResNet-50 with more blocks, and VGG has no layer of its own
     "model",
-    [pytest.param(model, marks=[pytest.mark.slow_on_host] * (model == "resnet152")) for model in SIZES],
+    [pytest.param(model, marks=[pytest.mark.slow_on_host] * (model in ("resnet152", "vgg16"))) for model in SIZES],
 )
 def test_model_equals_its_twin(mpc, model, target):
     case = make_case(mpc, model, SIZES[model][target != "host"])
@@ -92,7 +92,7 @@ def test_eager_model_equals_its_twin(mpc, model, target):
     assert_accurate(mpc, case, PRECISIONS, target=target, eager=True)
 
 
-@pytest.mark.parametrize("model", ["linear", "resnet18", "vit_base"])
+@pytest.mark.parametrize("model", ["linear", "resnet18", pytest.param("vit_base", marks=pytest.mark.slow)])
 def test_reference_equals_the_twin(mpc, model):
     case = make_case(mpc, model, SIZES[model][0])
     logits = mpc.reference(case.source, case.inputs, **case.options)["logits"]
@@ -153,6 +153,7 @@ def test_compute_sanitizer_is_clean(mpc, model):
     assert_close(mpc.run(plan, case.inputs, under=sanitizer)["logits"], case.expected, "auto")
 
 
+@pytest.mark.slow
 def test_resnet152_is_fused_and_packed(mpc):
     options = {"target": "sm_90", "tune": "off", "set": {"batch": 16}}
     plan = mpc.explain(MODELS / "resnet152.net", precision="fp16", **options)

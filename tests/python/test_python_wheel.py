@@ -85,6 +85,7 @@ def check_installation(python, folder):
     assert run(python, "-c", USE, **options) == run(python.with_name("mpc"), "--version", **options)
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_a_git_url(pip, python, tmp_path):
     """What is committed. Without optimisation and static libraries, which take most of a build's time."""
     quickly = ["-Csetup-args=-Doptimization=0", "-Csetup-args=-Dportable=false"]

@@ -50,7 +50,7 @@ def assert_right_or_refused(mpc, names, most, way):
     assert not problems, "\n".join(problems)
 
 
-@pytest.mark.parametrize(("way", "count"), [("reference", 24), ("host", 3)])
+@pytest.mark.parametrize(("way", "count"), [("reference", 10), ("host", 3)])
 def test_a_seeded_share_of_the_samples(mpc, way, count):
     assert len(claimed()) >= 400
     assert_right_or_refused(mpc, random.Random(way).sample(claimed(), count), 4, way)

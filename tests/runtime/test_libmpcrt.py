@@ -33,7 +33,7 @@ def test_exports_exactly_its_header():
 def test_is_small_and_needs_only_cuda(tmp_path):
     if "__asan_init" in output_of("nm", "-D", LIBRARY):
         pytest.skip("built with sanitizers")
-    assert needed_libraries() <= {"c", "pthread", "cudart"}
+    assert needed_libraries() <= {"c", "m", "pthread", "cudart"}
     output_of("strip", "-o", tmp_path / "stripped", LIBRARY)
     assert (tmp_path / "stripped").stat().st_size <= 200 * 1024
 

@@ -47,7 +47,7 @@ def static_program(tmp_path):
     cudart = Path(re.search(r"libcudart\S* => (\S+)", output_of("ldd", BINARY))[1]).resolve()
     program, archive = tmp_path / "infer", BINARY.parent / "packaging/libmpcrt.a"
     sources = [ROOT / "examples/infer.c", f"-I{ROOT / 'runtime/include'}", archive]
-    output_of("cc", "-s", *sources, f"-L{cudart.parent}", "-lcudart_static", "-o", program)
+    output_of("cc", "-s", *sources, f"-L{cudart.parent}", "-lcudart_static", "-lm", "-o", program)
     return program
 
 
@@ -100,7 +100,7 @@ def test_compiling_names_a_missing_library(mpc, out_of_reach):
 
 def test_a_static_program_is_small_and_needs_only_libc(static_program):
     needed = set(re.findall(r"NEEDED.*\[(?:lib)?([a-z]+)", output_of("readelf", "-d", static_program)))
-    assert needed <= {"c", "ld"}
+    assert needed <= {"c", "m", "ld"}
     assert static_program.stat().st_size < 2 * 2**20
 
 

@@ -151,6 +151,14 @@ static bool is_wanted(const struct multistage_problem *problem, const struct tar
                           epilogue_reads(epilogue) == 1 && !is_filter_gradient(problem)));
 }
 
+static bool has_wgmma(const struct tensor_kernels *kernels)
+{
+    for (size_t i = 0; i < kernels->list.count; i++)
+        if (kernels->list.items[i].uses_wgmma)
+            return true;
+    return false;
+}
+
 static void offer_fused(const struct plan_step *step, const struct generated_epilogue *epilogue,
                         const struct target *target, const struct kernel_costs *costs, struct arena *arena,
                         struct tensor_kernels *kernels)
@@ -160,7 +168,7 @@ static void offer_fused(const struct plan_step *step, const struct generated_epi
         {128, 256, 2, 4}, {256, 128, 4, 2}, {128, 128, 2, 2}, {128, 128, 2, 4}, {256, 64, 4, 1},
         {128, 64, 2, 2},  {64, 128, 1, 4},  {64, 64, 2, 2},   {128, 32, 4, 1},  {32, 128, 1, 4}};
     struct multistage_problem problem;
-    if (!multistage_problem_of(step, &problem))
+    if (has_wgmma(kernels) || !multistage_problem_of(step, &problem))
         return;
     problem.generated = epilogue;
     for (size_t i = 0; i < 2 * COUNT_OF(tiles) && is_wanted(&problem, target); i++) {

@@ -34,11 +34,15 @@ def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> An
     return torch.ops.mpc_importer.nms(boxes, scores, iou_threshold, idxs)
 
 
-def _max_pool1d(own: Any, x: Any, *arguments: Any, **keywords: Any) -> Any:
-    """PyTorch's fixes a symbolic length, unless it is asked for the indices too."""
-    if isinstance(x.shape[-1], torch.SymInt):
-        return torch.max_pool1d_with_indices(x, *arguments, **keywords)[0]
-    return own(x, *arguments, **keywords)
+class _PoolsWithIndices(torch.overrides.TorchFunctionMode):
+    """PyTorch's max_pool1d fixes a symbolic length, unless it is asked for the indices too."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        is_pool = function is torch.nn.functional.max_pool1d or function is torch.max_pool1d
+        if is_pool and arguments and isinstance(arguments[0].shape[-1], torch.SymInt):
+            return torch.nn.functional.max_pool1d_with_indices(*arguments, **keywords)[0]
+        return function(*arguments, **keywords)
 
 
 @contextlib.contextmanager
@@ -60,7 +64,7 @@ def substituted() -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch("torch._meta_registrations.div_rtn", operator.floordiv))
-        stack.enter_context(mock.patch("torch.max_pool1d", functools.partial(_max_pool1d, torch.max_pool1d)))
+        stack.enter_context(_PoolsWithIndices())
         if boxes := sys.modules.get("torchvision.ops.boxes"):
             _define_nms()
             stack.enter_context(_code_of(boxes.batched_nms, _batched_nms))
