@@ -85,5 +85,6 @@ unit_tests = {
 foreach path, needs : unit_tests
   name = path.split('/')[-1]
   test(name, executable('test_' + name, 'unit' / path + '.c', dependencies: [needs, cmocka]),
+    suite: name in ['attention', 'attention_backward', 'mma', 'multistage', 'wgmma_results'] ? 'emulated' : [],
     workdir: meson.project_source_root(), env: {'MPC_CACHE_DIR': meson.current_build_dir() / 'cache'}, timeout: 300)
 endforeach

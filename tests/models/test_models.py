@@ -71,7 +71,10 @@ def eager_marks(model):
 
 @pytest.mark.parametrize(  # ResNet-152 is ResNet-50 with more blocks, and VGG has no layer of its own
     "model",
-    [pytest.param(model, marks=[pytest.mark.slow_on_host] * (model in ("resnet152", "vgg16"))) for model in SIZES],
+    [
+        pytest.param(model, marks=[pytest.mark.slow_on_host] * (model in ("resnet152", "vgg16")))
+        for model in SIZES
+    ],
 )
 def test_model_equals_its_twin(mpc, model, target):
     case = make_case(mpc, model, SIZES[model][target != "host"])
@@ -111,7 +114,7 @@ def pretrained_case(mpc, model, target):
 @pytest.mark.parametrize(
     "model",
     [
-        pytest.param(model, marks=[pytest.mark.slow_on_host] * (model == "vit_base"))
+        pytest.param(model, marks=[pytest.mark.slow_on_host] * (model != "resnet50"))
         for model in pretrained.REPOSITORIES
     ],
 )

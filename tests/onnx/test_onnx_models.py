@@ -131,6 +131,7 @@ def test_an_export_gets_the_launches_of_its_twin(mpc, twin, make, exporter, opse
     assert imported["launches"] <= written["launches"] + extra
 
 
+@pytest.mark.slow_on_host
 def test_published_minilm(mpc, target):
     from onnx_text import run_onnxruntime
 
