@@ -18,7 +18,7 @@ from onnx_exports import (
 pytestmark = pytest.mark.large
 
 # The others are marked slow. The dynamo exporter takes seconds for each model.
-QUICK = {"script": ["resnet", "mobilenet_v3", "vit", "xlmr", "gpt2", "wav2vec2"], "dynamo": ["llama"]}
+QUICK = {"script": ["resnet", "mobilenet_v3", "vit", "xlmr", "gpt2"], "dynamo": ["llama"]}
 EXPORTS = [
     pytest.param(name, exporter, marks=[] if name in QUICK[exporter] else pytest.mark.slow)
     for name in COMMON

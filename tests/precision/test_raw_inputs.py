@@ -218,7 +218,10 @@ train {{ loss = cross_entropy(y); optimizer = adam(lr = 3e-3) }}
 """
 
 
-@pytest.mark.parametrize(("features", "compiled_ahead"), [(2, True), (2, False), (256, False)])
+@pytest.mark.parametrize(
+    ("features", "compiled_ahead"),
+    [(2, True), pytest.param(2, False, marks=pytest.mark.slow_on_host), (256, False)],
+)
 def test_learning_from_coordinates(mpc, target, features, compiled_ahead, rng):
     """With many features the first layer pays to narrow, so the check of the first step must find it."""
     x = coordinates(rng, 256, features)
