@@ -134,6 +134,7 @@ compiler_sources += embed.process(
   'codegen/device/column_sums.cuh',
   'codegen/device/common.cuh',
   'codegen/device/cuda.cuh',
+  'codegen/device/gemm_types.cuh',
   'codegen/device/global_memory.cuh',
   'codegen/device/host.cuh',
   'codegen/device/math.cuh',

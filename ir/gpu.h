@@ -11,6 +11,12 @@ enum {
     GPU_REFERENCE = 90 /* the estimates of time are fitted on it */
 };
 
+/* The same on every architecture. */
+enum {
+    GPU_REGISTER_FILE = 65536,       /* registers of a multiprocessor */
+    GPU_RESERVED_SHARED_BYTES = 1024 /* the most that the driver keeps for each block */
+};
+
 enum gpu_feature {
     GPU_TF32 = 1 << 0,
     GPU_BF16 = 1 << 1,

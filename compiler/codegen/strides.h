@@ -23,6 +23,21 @@ static inline int64_t joined_stride(const int64_t extents[3], const int64_t stri
     return stride;
 }
 
+/* -1 where its pixels are not evenly spaced. */
+static inline int64_t pixel_stride(const struct contraction_tensor *tensor)
+{
+    const int64_t *dims = tensor->dims, *strides = tensor->strides;
+    return joined_stride((int64_t[]){dims[3], dims[2], dims[0]},
+                         (int64_t[]){strides[3], strides[2], strides[0]});
+}
+
+/* Along one filter's channels and then its taps; -1 where they are not evenly spaced. */
+static inline int64_t filter_stride(const struct contraction_tensor *w)
+{
+    return joined_stride((int64_t[]){w->dims[1], w->dims[3], w->dims[2]},
+                         (int64_t[]){w->strides[1], w->strides[3], w->strides[2]});
+}
+
 static inline bool meets_padding(const struct conv_description *conv, int axis)
 {
     int64_t last = (conv->y.dims[2 + axis] - 1) * conv->stride[axis] +

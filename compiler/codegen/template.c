@@ -16,6 +16,7 @@
 #include "attention_two_pass_scores.cuh.h"
 #include "cluster.cuh.h"
 #include "column_sums.cuh.h"
+#include "gemm_types.cuh.h"
 #include "global_memory.cuh.h"
 #include "math.cuh.h"
 #include "mbarrier.cuh.h"
@@ -65,6 +66,7 @@ static const struct {
     {"device/async_copy.cuh", async_copy_cuh},
     {"device/cluster.cuh", cluster_cuh},
     {"device/column_sums.cuh", column_sums_cuh},
+    {"device/gemm_types.cuh", gemm_types_cuh},
     {"device/global_memory.cuh", global_memory_cuh},
     {"device/math.cuh", math_cuh},
     {"device/mbarrier.cuh", mbarrier_cuh},

@@ -6,10 +6,8 @@
 
 enum {
     ROW_BYTES = 2 * BACKWARD_PANEL,
-    REGISTER_FILE = 65536,
     MOST_REGISTERS = 256,
-    SPARE_REGISTERS = 32,        /* for addresses and operands */
-    RESERVED_SHARED_BYTES = 1024 /* by the driver, for each block */
+    SPARE_REGISTERS = 32 /* for addresses and operands */
 };
 
 static enum mask_form form_of(bool present, const struct contraction_tensor *mask)
@@ -57,9 +55,9 @@ bool backward_complete(const struct attention_description *attention, const stru
 
     int64_t masks = (tiling->bias >= MASK_STAGED) + (tiling->keep >= MASK_STAGED);
     int64_t registers = tiling->width + tiling->step + masks * tiling->step / 4 + SPARE_REGISTERS;
-    tiling->resident = MIN(REGISTER_FILE / (32 * tiling->warps * round_up(registers, 8)),
-                           (target_shared_bytes(target) + RESERVED_SHARED_BYTES) /
-                               (tiling->shared_bytes + RESERVED_SHARED_BYTES));
+    tiling->resident = MIN(GPU_REGISTER_FILE / (32 * tiling->warps * round_up(registers, 8)),
+                           (target_shared_bytes(target) + GPU_RESERVED_SHARED_BYTES) /
+                               (tiling->shared_bytes + GPU_RESERVED_SHARED_BYTES));
     tiling->blocks = MIN(v[0] * v[1], tiling->resident * target->multiprocessors);
     return tiling->resident && tiling->step <= tiling->stage && registers <= MOST_REGISTERS &&
            16 * tiling->warps == tiling->most_keys && (tiling->step == 16 || tiling->step < 2 * q[2]) &&

@@ -211,6 +211,15 @@ struct selection {
     unsigned wanted, tied; /* of those that equal it */
 };
 
+/* A thread's items of a span, SORT_THREADS apart from `start`. Past the span's end they repeat its last, so
+ * that all loads are in flight together. */
+DEVICE void load_batch(struct sort_pass pass, const void *from, int row, int first, int count, int start,
+                       struct sort_item *own)
+{
+    FOR_UNROLLED (i, pass.items)
+        own[i] = load_item(pass, from, row, first + lesser(start + i * SORT_THREADS, count - 1));
+}
+
 /* Adds a byte to the prefix: that of the last item which is wanted. */
 DEVICE void refine_selection(struct sort_pass pass, int byte, const void *from, int row, int first, int count,
                              unsigned *counts, struct selection *selection)
@@ -220,8 +229,7 @@ DEVICE void refine_selection(struct sort_pass pass, int byte, const void *from, 
     barrier();
     for (int done = THREAD; done < count; done += SORT_THREADS * pass.items) {
         struct sort_item own[SORT_MOST_ITEMS];
-        FOR_UNROLLED (i, pass.items)
-            own[i] = load_item(pass, from, row, first + lesser(done + i * SORT_THREADS, count - 1));
+        load_batch(pass, from, row, first, count, done, own);
         FOR_UNROLLED (i, pass.items)
             if (done + i * SORT_THREADS < count && (own[i].key & selection->mask) == selection->prefix)
                 count_in_shared(&counts[digit_of(own[i], byte)]);
@@ -260,8 +268,7 @@ DEVICE void select_spans(struct sort_pass pass, unsigned bytes, const void *from
     barrier();
     for (int done = THREAD; done < count; done += SORT_THREADS * pass.items) {
         struct sort_item own[SORT_MOST_ITEMS];
-        FOR_UNROLLED (i, pass.items)
-            own[i] = load_item(pass, from, row, first + lesser(done + i * SORT_THREADS, count - 1));
+        load_batch(pass, from, row, first, count, done, own);
         FOR_UNROLLED (i, pass.items)
             if (done + i * SORT_THREADS < count && (own[i].key & selection.mask) <= selection.prefix)
                 store_item(pass, to, row, block % pass.spans * pass.kept + count_in_shared(n_stored), own[i]);

@@ -46,7 +46,7 @@ static void define_problem(struct text *text, const struct mma_problem *problem)
     };
     const struct definition definitions[] = {
         {"BF16", problem->math.dtype == MPC_BF16},
-        {"TF32", problem->math.dtype == MPC_F32},
+        {"F32_OPERANDS", problem->math.dtype == MPC_F32},
         {"F32_RESULT", problem->f32_result},
         {"BATCH", problem->batch},
         {"ROWS", problem->rows},

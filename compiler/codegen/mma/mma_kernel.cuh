@@ -20,7 +20,7 @@
  *     INBOX_AT      the partial sums of the cluster's other blocks, then the mbarrier that counts them
  *
  * Given by mma.c. Strides count elements.
- *     TF32, BF16, F32_RESULT       the types
+ *     BF16, F32_OPERANDS, F32_RESULT    the types; FP32 operands are multiplied as TF32
  *     E4M3, INT8, X_UNSIGNED       factors of 8 bits, which all else counts in pairs (pairs.h). With INT8,
  *                                  accumulators and results are floats that hold the bits of ints.
  *     HAS_RESCALE                  an operand multiplies the accumulators
@@ -41,6 +41,7 @@
  *     ROW_BLOCKS                   a block takes every ROW_BLOCKS-th tile of rows
  *     RESIDENT_BLOCKS              on a multiprocessor */
 #include "compiler/codegen/device/cluster.cuh"
+#include "compiler/codegen/device/gemm_types.cuh"
 #include "compiler/codegen/device/global_memory.cuh"
 #include "compiler/codegen/device/mma.cuh"
 #include "compiler/codegen/device/shared_memory.cuh"
@@ -53,26 +54,15 @@ enum {
     TILE_SIZE = TILE_ROWS * TILE_COLUMNS,
     ROW_TILES = (ROWS + TILE_ROWS - 1) / TILE_ROWS,
     COLUMN_TILES = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS,
-    LANE_K = TF32 ? 4 : 8,      /* the elements of K that a lane takes in a K step */
-    STEP_K = 4 * LANE_K,        /* that a warp takes in one */
-    SLICE_K = STEP_K * K_STEPS, /* that it takes in all */
+    LANE_K = F32_OPERANDS ? 4 : 8, /* the elements of K that a lane takes in a K step */
+    STEP_K = 4 * LANE_K,           /* that a warp takes in one */
+    SLICE_K = STEP_K * K_STEPS,    /* that it takes in all */
     SPLITS_K = WARPS_K * CLUSTER > 1,
     PERSISTENT = ROW_BLOCKS < ROW_TILES,
     /* In a small tile each instruction would wait for the one before it, so two sets of accumulators
        alternate. */
     TWO_CHAINS = X_GROUPS * W_GROUPS <= 4
 };
-
-#if TF32
-typedef float element;
-#else
-typedef f16 element;
-#endif
-#if F32_RESULT
-typedef float result;
-#else
-typedef f16 result;
-#endif
 
 /* Those that the step lacks are null. */
 typedef struct {
@@ -154,7 +144,7 @@ DEVICE void multiply_step(warp_tile accumulators, warp_tile second_chain, x_step
             interleave(weights, w, pair, half);
         FOR_UNROLLED (g, X_GROUPS) {
             float *d = TWO_CHAINS && half ? second_chain[g][pair] : accumulators[g][pair];
-            if (TF32)
+            if (F32_OPERANDS)
                 mma_tf32(d, weights, x[g] + 2 * half);
             else if (E4M3)
                 mma_e4m3(d, weights, x[g] + 2 * half);

@@ -28,7 +28,7 @@ DEVICE int first_k(place at, int step)
 
 DEVICE unsigned rounded(unsigned word)
 {
-    return TF32 ? round_to_tf32(word) : word;
+    return F32_OPERANDS ? round_to_tf32(word) : word;
 }
 
 /* For an operand that is not K-major: loads adjacent rows, one for each group, at each of the lane's elements
@@ -54,9 +54,9 @@ DEVICE void load_transposed(unsigned (*to)[4], int groups, int vectors, const el
     }
     FOR_UNROLLED (g, groups)
         FOR_UNROLLED (e, 4)
-            to[g][e] = TF32      ? words[e][g]
-                       : vectors ? join_halves(words[2 * e][g / 2], words[2 * e + 1][g / 2], g % 2)
-                                 : join_halves(words[2 * e][g], words[2 * e + 1][g], 0);
+            to[g][e] = F32_OPERANDS ? words[e][g]
+                       : vectors    ? join_halves(words[2 * e][g / 2], words[2 * e + 1][g / 2], g % 2)
+                                    : join_halves(words[2 * e][g], words[2 * e + 1][g], 0);
 }
 
 /* Constants are added to the pointer last, so that they become the loads' immediate offsets. */

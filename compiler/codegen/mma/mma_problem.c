@@ -38,21 +38,19 @@ static bool conv_problem(const struct conv_description *conv, struct mma_problem
     const int64_t pixels[3] = {conv->y.dims[3], conv->y.dims[2], conv->y.dims[0]};
     int64_t x_pixel =
         joined_stride(pixels, (int64_t[]){x[3] * conv->stride[1], x[2] * conv->stride[0], x[0]});
-    *problem = (struct mma_problem){
-        .math = conv->math,
-        .epilogue = conv->epilogue,
-        .batch = 1,
-        .rows = pixels[0] * pixels[1] * pixels[2],
-        .columns = window[0],
-        .k = window[1] * window[2] * window[3],
-        .x = {0, x_pixel, x[1]},
-        .w = {0, stride_of(window[0], w[0]),
-              joined_stride((int64_t[]){window[1], window[3], window[2]}, (int64_t[]){w[1], w[3], w[2]})},
-        .y = {0, joined_stride(pixels, (int64_t[]){y[3], y[2], y[0]})},
-        .channels = window[1],
-        .padded = meets_padding(conv, 0) || meets_padding(conv, 1),
-        .has_prologue = conv->has_prologue,
-        .constant_weights = conv->constant_weights};
+    *problem = (struct mma_problem){.math = conv->math,
+                                    .epilogue = conv->epilogue,
+                                    .batch = 1,
+                                    .rows = pixels[0] * pixels[1] * pixels[2],
+                                    .columns = window[0],
+                                    .k = window[1] * window[2] * window[3],
+                                    .x = {0, x_pixel, x[1]},
+                                    .w = {0, stride_of(window[0], w[0]), filter_stride(&conv->w)},
+                                    .y = {0, pixel_stride(&conv->y)},
+                                    .channels = window[1],
+                                    .padded = meets_padding(conv, 0) || meets_padding(conv, 1),
+                                    .has_prologue = conv->has_prologue,
+                                    .constant_weights = conv->constant_weights};
     if (conv->direction != CONV_FORWARD || conv->groups != 1 || problem->w.k_stride < 0 ||
         problem->y.row_stride < 0 || (problem->columns > 1 && y[1] != 1))
         return false;

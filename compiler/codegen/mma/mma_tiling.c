@@ -6,14 +6,12 @@
 #include <math.h>
 
 enum {
-    REGISTER_FILE = 65536,
     MOST_REGISTERS = 240,
     SPARE_REGISTERS = 28, /* for addresses and indices */
     MOST_THREADS = 1536,  /* on a multiprocessor of any GPU that runs the family */
     LONGEST_RING = 9,
     LONGEST_ROLLED_RING = 4, /* a warp can wait for only so many groups of loads separately */
-    MOST_SHARED_BYTES = 200 << 10,
-    RESERVED_SHARED_BYTES = 1024 /* by the driver, for each block */
+    MOST_SHARED_BYTES = 200 << 10
 };
 
 static int64_t shared_limit(const struct target *target)
@@ -55,7 +53,7 @@ static int generated_registers(const struct mma_problem *problem, const struct m
 
 static bool choose_ring(const struct mma_problem *problem, struct mma_tiling *tiling)
 {
-    int limit = (int)MIN(MOST_REGISTERS, REGISTER_FILE / round_up(mma_threads(tiling), 128) / 8 * 8);
+    int limit = (int)MIN(MOST_REGISTERS, GPU_REGISTER_FILE / round_up(mma_threads(tiling), 128) / 8 * 8);
     int per_step = 4 * (tiling->x_groups + (tiling->keeps_weights ? 0 : tiling->w_groups));
     int fixed = SPARE_REGISTERS + 2 * tiling->x_groups * (tiling->w_groups + 1 + problem->padded) +
                 (problem->has_prologue ? 16 : 0) + (tiling->keeps_weights ? 8 : 2 * tiling->w_groups) +
@@ -90,8 +88,9 @@ static void spread_tiles(const struct mma_problem *problem, const struct target 
     int64_t row_tiles = divide_up(problem->rows, tile_rows(tiling));
     int64_t others = problem->batch * divide_up(problem->columns, tile_columns(tiling)) * tiling->cluster;
     int64_t fitting =
-        MIN(MIN(REGISTER_FILE / MAX(tiling->registers * threads, 1), MOST_THREADS / threads),
-            (shared_limit(target) + RESERVED_SHARED_BYTES) / (tiling->shared_bytes + RESERVED_SHARED_BYTES));
+        MIN(MIN(GPU_REGISTER_FILE / MAX(tiling->registers * threads, 1), MOST_THREADS / threads),
+            (shared_limit(target) + GPU_RESERVED_SHARED_BYTES) /
+                (tiling->shared_bytes + GPU_RESERVED_SHARED_BYTES));
     tiling->resident =
         (int)MAX(1, MIN(MIN(fitting, 16), divide_up(row_tiles * others, target->multiprocessors)));
     tiling->row_blocks = row_tiles;
@@ -238,7 +237,7 @@ double mma_estimate(const struct mma_problem *problem, const struct target *targ
     double issue = issue_cycles(&work, costs), latency = latency_cycles(&work, costs);
     double most = fmax(fmax(l2, l1), fmax(issue, latency));
     double cycles = most + costs->mma_unhidden_share * (l2 + l1 + issue + latency - most);
-    double crowding = work.together * fmax(tiling->registers * work.warps * 32 / REGISTER_FILE,
+    double crowding = work.together * fmax(tiling->registers * work.warps * 32 / GPU_REGISTER_FILE,
                                            (double)tiling->shared_bytes / (double)shared_limit(target));
     return costs->mma_launch_seconds + (cycles + costs->mma_crowding_cycles * crowding) / GEMM_HERTZ;
 }

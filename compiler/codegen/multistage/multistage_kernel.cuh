@@ -24,18 +24,8 @@
  *     TILE_ROWS, TILE_COLUMNS, K_BYTES, SPLIT_TILES    a stage has K_BYTES of K, and a split that many stages
  *     VECTOR, FINISH_THREADS, RESIDENT_BLOCKS */
 #include "compiler/codegen/device/async_copy.cuh"
+#include "compiler/codegen/device/gemm_types.cuh"
 #include "compiler/codegen/device/mma.cuh"
-
-#if F32_OPERANDS
-typedef float element;
-#else
-typedef f16 element;
-#endif
-#if F32_RESULT
-typedef float result;
-#else
-typedef f16 result;
-#endif
 
 enum {
     THREADS = 32 * WARPS_M * WARPS_N,

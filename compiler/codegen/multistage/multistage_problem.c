@@ -35,21 +35,6 @@ static int64_t count_pixels(const struct contraction_tensor *tensor)
     return tensor->dims[0] * tensor->dims[2] * tensor->dims[3];
 }
 
-/* -1 where its pixels are not evenly spaced. */
-static int64_t pixel_stride(const struct contraction_tensor *tensor)
-{
-    const int64_t *dims = tensor->dims, *strides = tensor->strides;
-    return joined_stride((int64_t[]){dims[3], dims[2], dims[0]},
-                         (int64_t[]){strides[3], strides[2], strides[0]});
-}
-
-/* A filter's taps and channels must be one run. */
-static bool has_dense_filters(const struct contraction_tensor *w)
-{
-    return joined_stride((int64_t[]){w->dims[1], w->dims[3], w->dims[2]},
-                         (int64_t[]){w->strides[1], w->strides[3], w->strides[2]}) == 1;
-}
-
 static bool needs_windows(const struct conv_description *conv)
 {
     return conv->w.dims[2] * conv->w.dims[3] > 1 || conv->before[0] || conv->before[1] ||
@@ -87,7 +72,7 @@ static bool describe_conv(const struct conv_description *conv, struct multistage
                                            .batch = groups,
                                            .phases = {1, 1}};
     if (conv->has_prologue || x_pixel < 0 || y_pixel < 0 || conv->x.strides[1] != 1 ||
-        conv->y.strides[1] != 1 || !has_dense_filters(&conv->w) || conv->before[0] < 0 || conv->before[1] < 0)
+        conv->y.strides[1] != 1 || filter_stride(&conv->w) != 1 || conv->before[0] < 0 || conv->before[1] < 0)
         return false;
     if (conv->direction == CONV_DATA) {
         problem->columns = inputs;

@@ -6,11 +6,9 @@
 #include <math.h>
 
 enum {
-    REGISTER_FILE = 65536,
     MOST_REGISTERS = 255,
     SPARE_REGISTERS = 48, /* for addresses and indices */
     SCALAR_LOAD_REGISTERS = 24,
-    RESERVED_SHARED_BYTES = 1024, /* by the driver, for each block */
     MOST_RESIDENT = 4,
     MOST_WORKSPACE_BYTES = 32 << 20
 };
@@ -54,9 +52,9 @@ bool multistage_complete(const struct multistage_problem *problem, const struct 
     tiling->workspace_bytes = tiling->splits > 1 ? (int64_t)sizeof(float) * tiling->splits * problem->batch *
                                                        problem->rows * problem->columns
                                                  : 0;
-    tiling->resident = (int)MIN(MIN(REGISTER_FILE / (threads * round_up(registers, 8)), MOST_RESIDENT),
-                                (target_shared_bytes(target) + RESERVED_SHARED_BYTES) /
-                                    (tiling->shared_bytes + RESERVED_SHARED_BYTES));
+    tiling->resident = (int)MIN(MIN(GPU_REGISTER_FILE / (threads * round_up(registers, 8)), MOST_RESIDENT),
+                                (target_shared_bytes(target) + GPU_RESERVED_SHARED_BYTES) /
+                                    (tiling->shared_bytes + GPU_RESERVED_SHARED_BYTES));
     return tiling->resident > 0 && registers <= MOST_REGISTERS && tiling->blocks <= INT32_MAX &&
            tiling->split_tiles * (tiling->splits - 1) < k_tiles &&
            tiling->workspace_bytes <= MOST_WORKSPACE_BYTES &&
