@@ -5,6 +5,7 @@ ir_sources = files(
   'extents/algebra.c',
   'extents/decide.c',
   'extents/finish.c',
+  'extents/infinite.c',
   'extents/masks.c',
   'extents/pack.c',
   'extents/padding.c',

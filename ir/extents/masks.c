@@ -419,14 +419,14 @@ static void mask_conv(struct masking *masking)
     emit(masking);
 }
 
-/* Copies times zeros are zeros, unless a live entry is not finite either. */
+/* Copies times zeros are zeros, or NaN where a live NaN gives that too. An infinity must not become one. */
 static void mask_matmul(struct masking *masking)
 {
     struct graph *graph = masking->graph;
     struct padded *a = masking->operands, *b = a + 1;
     int last = a->node->type.rank - 1, b_last = b->node->type.rank - 1;
     match_parts(graph, a, last, b, b_last - 1);
-    if (!a->axes[last].is_zero || b->axes[b_last - 1].is_loose) {
+    if (!a->axes[last].is_zero || b->axes[b_last - 1].is_loose || may_be_infinite(b->node)) {
         fill_axes(graph, a, 1 << last, 0);
         fill_axes(graph, b, 1 << (b_last - 1), 0);
     }
@@ -470,9 +470,10 @@ static void mask_attention(struct masking *masking)
                                     axis_extent(graph, &x[KEY], TOKENS));
     struct padded_axis keys = x[KEY].axes[TOKENS];
     for (int i = QUERY; i <= VALUE; i++) {
-        bool is_loose = i != QUERY && x[i].axes[TOKENS].is_loose;
-        fill_axes(graph, &x[i], is_loose << TOKENS | (i != VALUE) << LAST, 0);
-        has_loose_keys |= is_loose;
+        bool is_unsafe = (i != QUERY && x[i].axes[TOKENS].is_loose) ||
+                         (i == VALUE && keys.n_parts && may_be_infinite(x[i].node)); /* see mask_matmul */
+        fill_axes(graph, &x[i], is_unsafe << TOKENS | (i != VALUE) << LAST, 0);
+        has_loose_keys |= is_unsafe;
         if (i != QUERY)
             x[i].axes[TOKENS] = (struct padded_axis){0};
     }

@@ -41,6 +41,9 @@ void compact(struct graph *graph, struct padded *x, int axis);
 /* Gives axes of equal extents the same parts. */
 void match_parts(struct graph *graph, struct padded *a, int a_axis, struct padded *b, int b_axis);
 
+/* infinite.c: false only where that is proved, for finite weights and without an overflow. */
+bool may_be_infinite(const struct node *node);
+
 /* reshape.c */
 struct padded reshape_padded(struct graph *graph, const struct node *node, const struct padded *x);
 

@@ -67,6 +67,16 @@ def test_what_lies_beyond_a_rows_length_never_matters(mpc, rng, target, case, pr
     assert_close(mpc.run(model, inputs, target=target, precision=precision)["y"], expected, precision)
 
 
+def test_an_infinite_value_gives_an_infinity(mpc, rng, target):
+    """Idle lanes read the last key again, and the join reads the last block's part again."""
+    shape = (2, 1, 1, 300, 64, 64)
+    inputs = attention_inputs(rng, [70, 3], *shape)
+    inputs["v"][0, 0, 69, 5] = inputs["v"][1, 0, 2, 5] = np.inf
+    y = mpc.run(attention_model(2, *shape), inputs, target=target, precision="fp32")["y"]
+    assert (y[..., 5] == np.inf).all()
+    assert np.isfinite(np.delete(y, 5, -1)).all()
+
+
 MASKS = {
     "a finite constant": f"where({CAUSAL}, 0.0, -3e38)",
     "a sliding window": f"({CAUSAL}) and arange({{keys}}) >= length[:, none, none, none] - 9",

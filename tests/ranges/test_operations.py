@@ -81,6 +81,11 @@ SEQUENCE_CASES = {
         "where(arange(s) < ids[:, :, none] + 1, 0, "
         "softmax(where(arange(s) < ids[:, :, none] + 1, -inf, x @ transpose(x)))) @ x",
     ],
+    "infinities": [
+        "attention(x, x, where(x > 0.5, inf, x))", "attention(x, x, 1 / relu(x))",
+        "attention(x, x, log(relu(x)), is_causal = true)[:, -1]",
+        "softmax(x @ transpose(x)) @ where(x > 0.5, -inf, x)",
+    ],
 }  # fmt: skip
 
 IMAGE = """
@@ -162,3 +167,13 @@ def test_a_mean_of_halves_divides_by_the_exact_size(mpc, target):
     model = model.replace("cast(x, f16)", "compress(cast(x, f16), x > 0)")
     x = np.float32(np.arange(70001) < 66000) / 2
     assert mpc.run(model, {"x": x}, set={"s": 70001}, target=target)["y"] == 0.5
+
+
+def test_values_behind_a_norm_need_no_mask(mpc):
+    spelled = "x * rsqrt(mean(x * x, -1, true) + 1e-6)"
+    for values, is_masked in [("x", True), ("layer_norm(x)", False), (spelled, False)]:
+        model = f"{SEQUENCE}output y = attention(x, x, {values} |> v: linear(4), is_causal = true)"
+        dump = mpc(
+            *mpc.arguments(model, set={"s": "2..7"}, buckets=1, target="host", dump_after="raise")
+        ).stdout
+        assert ("= where(" in dump) == is_masked, values

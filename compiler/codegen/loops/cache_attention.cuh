@@ -102,7 +102,8 @@ DEVICE void attend_keys(struct cache_attention shape, struct attending *own, con
             float weight = weight_against(scores[key], highest);
             own->totals[query] += weight;
             EACH (8)
-                own->sums[query][l] += weight * cached->values[key][l];
+                if (first + key * teams_of(shape) < own->lengths[query]) /* the value may be infinite */
+                    own->sums[query][l] += weight * cached->values[key][l];
         }
     }
 }
@@ -151,8 +152,8 @@ DEVICE struct joined_parts join_parts(struct cache_attention shape, const float 
         joined.highest = fmaxf(joined.highest, parts[lesser(i, count - 1) * pitch + 8 * shape.lanes]);
     FOR_UNROLLED (i, most) {
         const float *part = parts + lesser(i, count - 1) * pitch;
-        float kept = weight_against(part[8 * shape.lanes], joined.highest) * (i < count);
-        joined.sum += kept * part[element];
+        float kept = weight_against(part[8 * shape.lanes], joined.highest) * (i < count), sum = part[element];
+        joined.sum += kept * (i < count ? sum : 0);
         joined.total += kept * part[8 * shape.lanes + 1];
     }
     return joined;
