@@ -69,3 +69,9 @@ struct bias_size size_of_row_maxima(const struct node *bias)
     diag_clear(&ignored);
     return result;
 }
+
+struct bias_size attention_bias_size(const struct node *attention)
+{
+    const struct node *bias = attention->inputs[attention_bias_index(attention)];
+    return attention->attributes.attention.causal ? bias_size(bias) : size_of_row_maxima(bias);
+}

@@ -82,8 +82,7 @@ static struct node *with_narrow_bias(struct graph *graph, const struct node *nod
                                      const struct pass_context *context)
 {
     int index = attention_bias_index(node), count = node->n_inputs;
-    struct bias_size size = node->attributes.attention.causal ? bias_size(node->inputs[index])
-                                                              : size_of_row_maxima(node->inputs[index]);
+    struct bias_size size = attention_bias_size(node);
     union attributes attributes = node->attributes;
     attributes.attention.has_offset = size.unbounded || size.largest >= rounding_bias;
     attributes.attention.causal &= !attributes.attention.has_bias_gradient;

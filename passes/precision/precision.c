@@ -10,6 +10,7 @@
  */
 #include "base/map.h"
 #include "ir/gpu.h"
+#include "passes/bias_size.h"
 #include "passes/pass.h"
 #include "passes/precision/fp8.h"
 #include "passes/precision/gain.h"
@@ -34,6 +35,7 @@ struct assignment {
     struct decision *decisions;
     struct map n_casts;      /* by node: how many operands of contractions are it, reshaped or transposed */
     bool keeps_roundings;    /* `auto` has met a quantised model */
+    bool avoids_bf16;        /* `auto` has met a mask that magnifies its errors */
     bool *feeds_contraction; /* by id, in a training step: false for the loss and the optimizer */
 };
 
@@ -119,6 +121,8 @@ static enum precision choose_math(const struct assignment *assignment, struct gr
         : assignment->context->precision != PRECISION_AUTO ? "as asked for"
         : assignment->keeps_roundings
             ? "the model is quantised, and a further rounding would move its values to other codes"
+        : assignment->avoids_bf16
+            ? "an attention's mask of 2e6 to 5e8 would magnify BF16's errors; use a bool mask or -1e9"
         : math == PRECISION_FP16 && graph_has_gradients(graph) ? "this GPU has no BF16, so the loss is scaled"
         : math == PRECISION_FP16                               ? "its weights and probed activations fit"
         : math == PRECISION_BF16 ? "it has FP32's range, so training needs no loss scaling"
@@ -341,6 +345,27 @@ static enum precision automatic_precision(const struct graph *graph, const struc
     return graph->mode == GRAPH_INFERENCE || graph->mode == GRAPH_TRAINING ? PRECISION_FP16 : PRECISION_FP32;
 }
 
+static bool magnifies_bf16(double bias)
+{
+    return bias >= bf16_magnifying_bias && bias < erasing_bias;
+}
+
+/* Training has no fallback for the run in which such a mask covers a whole row. The errors come from every
+ * layer before the attention, so widening that alone would not do. */
+static bool has_magnifying_mask(const struct graph *graph, const struct pass_context *context)
+{
+    FOR_NODES (node, graph) {
+        if (node->op != OP_ATTENTION || !attention_bias_index(node))
+            continue;
+        const struct node *bias = node->inputs[attention_bias_index(node)];
+        if (magnifies_bf16(attention_bias_size(node).largest) ||
+            (context->ranges && bias->op != OP_CONSTANT &&
+             magnifies_bf16(context->ranges[bias->id].magnitude)))
+            return true;
+    }
+    return false;
+}
+
 bool assign_precision(struct graph *graph, const struct pass_context *context)
 {
     struct assignment assignment = {context,
@@ -353,6 +378,11 @@ bool assign_precision(struct graph *graph, const struct pass_context *context)
         assignment.keeps_roundings = true;
     } else if (assignment.precision == PRECISION_AUTO) {
         assignment.precision = automatic_precision(graph, context);
+        assignment.avoids_bf16 =
+            assignment.precision == PRECISION_BF16 &&
+            pass_agree(context, "a mask magnifies", 0, 0, has_magnifying_mask(graph, context));
+        if (assignment.avoids_bf16)
+            assignment.precision = PRECISION_TF32;
         assignment.exact = find_exact_contractions(graph, assignment.precision, context);
     }
     bool any_fp16 = false;

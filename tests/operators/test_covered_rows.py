@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from harness import assert_close
+from steps import KEEP_GRADIENTS, train
 
 SHAPE = [2, 2, 16, 16]
 PROLOGUE = "".join(f"input {name}: f32{SHAPE}\n" for name in "qkv") + (
@@ -77,3 +78,34 @@ def test_a_mask_that_cannot_erase_a_row_leaves_the_attention_fused_and_its_queri
     dump = mpc(*mpc.arguments(model, target="host", precision="fp16", dump_after="legalize")).stdout
     queries = re.search(r"= attention\((\S+),", dump)[1]
     assert f"{queries} = copy(q)" in dump
+
+
+def projected(mask):
+    """Wide enough for `auto` to train in BF16."""
+    return f"""input x: f32[4, 64, 128]
+        input m: f32[4, 1, 1, 64]
+        input slopes: f32[4, 2, 64, 64]
+        h = layer_norm(x, elementwise_affine = false)
+        q, k, v = [split_heads(each, 2) for each in chunk(2 * linear(h, 384, bias = false), 3, 2)]
+        output loss = sum(attention(q, k, v, {mask}) * slopes)
+        {KEEP_GRADIENTS}"""
+
+
+@pytest.mark.parametrize("mask", ["m", "where(m < 0, -3e7, 0.0)"], ids=["given", "constant"])
+def test_auto_trains_under_a_mask_that_magnifies_errors(mpc, target, rng, mask):
+    x, slopes = (rng.standard_normal(shape, np.float32) for shape in [(4, 64, 128), (4, 2, 64, 64)])
+    inputs = {"x": x, "m": np.full((4, 1, 1, 64), -3e7, np.float32), "slopes": slopes}
+    start = {"weight": rng.standard_normal((384, 128), np.float32) / 11}
+    model = projected(mask)
+    expected = train(mpc, model, inputs, 1, weights=start, reference=True).weights["weight"]
+    sample = inputs | {"m": np.float32(np.arange(64) == 9) * inputs["m"]}  # it covers no row
+    plan = mpc.path(".plan")
+    mpc(*mpc.arguments(model, train=True, target=target, weights=start), *mpc.inputs(sample), "-o", plan)
+    assert_close(train(mpc, plan, inputs, 1).weights["weight"], expected, "bf16")
+
+
+@pytest.mark.parametrize("constant", [-1e6, -1e9])
+def test_other_masks_train_in_bf16(mpc, constant):
+    options = {"train": True, "target": "host", "dump_after": "precision"}
+    dump = mpc(*mpc.arguments(projected(f"(1 - m) * {constant}"), **options)).stdout
+    assert re.search(r"= attention\(.* bf16\[", dump)

@@ -6,6 +6,8 @@
 #include "compiler/analysis/calibration/probe.h"
 #include "compiler/analysis/calibration/suspects.h"
 #include "ir/gpu.h"
+#include "ir/reference/evaluate.h"
+#include "passes/bias_size.h"
 
 #include <string.h>
 
@@ -28,6 +30,40 @@ static struct graph *first_layers(const struct graph *graph)
             graph_add_output(part, "", node);
     graph_remove_dead(part);
     return part;
+}
+
+static void note_magnitude(void *ranges, const struct node *node, const struct tensor *value)
+{
+    if (node->source_id >= 0)
+        ((struct range *)ranges)[node->source_id].magnitude = tensor_range(value).largest;
+}
+
+/* The size of a mask that the caller makes decides the step's precision, whether or not it covers a row of
+ * this sample. */
+static void measure_masks(const struct graph *graph, const struct tensor *inputs,
+                          struct calibration *calibration)
+{
+    struct graph *part = graph_clone(graph);
+    part->outputs.count = 0;
+    FOR_NODES (node, part) {
+        node->source_id = -1;
+        if (node->op != OP_ATTENTION || !attention_bias_index(node))
+            continue;
+        struct node *bias = node->inputs[attention_bias_index(node)];
+        struct bias_size size = bias_size(bias);
+        if (size.unbounded && size.reads_input) {
+            bias->source_id = bias->id;
+            graph_add_output(part, "", bias);
+        }
+    }
+    graph_remove_dead(part);
+    struct diag ignored = {0}; /* the step that takes this batch reports it */
+    if (part->outputs.count && graph_work(part) <= budget) {
+        calibration->ranges = find_weight_ranges(graph);
+        evaluate_graph(part, inputs, NULL, note_magnitude, calibration->ranges, &ignored);
+    }
+    diag_clear(&ignored);
+    graph_destroy(part);
 }
 
 /* Autodiff gives the gradients layers of their own, with the name and the place of the forward one. */
@@ -59,6 +95,8 @@ static void widen_suspect(const struct suspect *suspect, struct graph *graph, st
 bool check_first_step(struct graph *graph, const struct tensor *inputs, uint32_t architecture,
                       struct calibration *calibration, struct diag *diag)
 {
+    if (gpu_has(architecture, GPU_BF16))
+        measure_masks(graph, inputs, calibration);
     suspect_list suspects = group_suspects(graph);
     struct graph *part = first_layers(graph);
     bool ranked = rank_suspects(part, inputs, gpu_has(architecture, GPU_BF16) ? DTYPE_BF16 : DTYPE_F16,
