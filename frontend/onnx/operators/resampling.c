@@ -100,6 +100,15 @@ static struct node *per_place(struct graph *graph, const struct node *x, const s
                          x->type.rank);
 }
 
+static bool has_zero(const double *weights, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++)
+        if (weights[i] == 0)
+            return true;
+    return false;
+}
+
+/* A tap with a weight of 0 reads nothing, since its pixel may be NaN or infinite. */
 static struct node *apply_taps(struct graph *graph, struct node *x, const struct stretch *line,
                                const struct taps *taps)
 {
@@ -111,6 +120,9 @@ static struct node *apply_taps(struct graph *graph, struct node *x, const struct
         if (taps->count == 1)
             return part;
         struct node *weights = per_place(graph, x, line, DTYPE_F64, taps->weights + tap * line->to);
+        if (has_zero(taps->weights + tap * line->to, line->to))
+            part = build_where(graph, build_with_scalar(graph, OP_EQUAL, weights, 0),
+                               build_scalar(graph, x->type.dtype, 0), part);
         part = build_binary(graph, OP_MUL, part, build_cast(graph, weights, x->type.dtype));
         sum = tap ? build_binary(graph, OP_ADD, sum, part) : part;
     }
@@ -260,11 +272,15 @@ static struct node *resample_range(struct graph *graph, const struct method *met
                          build_with_scalar(graph, OP_ADD, at, shifts[method->rounding]));
     }
     struct node *share = build_binary(graph, OP_SUB, at, build_unary(graph, OP_FLOOR, at));
+    /* On a pixel both taps are that pixel, and a weight of 0 would make NaN of an infinite one. */
+    share = build_where(graph, build_with_scalar(graph, OP_EQUAL, share, 0),
+                        build_scalar(graph, DTYPE_F64, 0.5), share);
     share = compose_along(graph, build_cast(graph, share, x->type.dtype), line->axis, x->type.rank);
     struct node *low = pixels_at(graph, x, line, OP_FLOOR, at),
                 *high = pixels_at(graph, x, line, OP_CEIL, at);
-    return build_binary(graph, OP_ADD, low,
-                        build_binary(graph, OP_MUL, build_binary(graph, OP_SUB, high, low), share));
+    struct node *rest = build_binary(graph, OP_SUB, build_scalar(graph, x->type.dtype, 1), share);
+    return build_binary(graph, OP_ADD, build_binary(graph, OP_MUL, low, rest),
+                        build_binary(graph, OP_MUL, high, share));
 }
 
 static struct node *resize_range(struct call *call, const struct method *method)

@@ -4,10 +4,10 @@
 
 #include "ir/graph.h"
 
-/* Replaces every OP_GRADIENT with the nodes that compute it, and removes every OP_DETACH. A graph that has
- * neither stays as it is. The backward nodes come where the first placeholder was, in reverse order of the
- * forward nodes, and their layers are the forward ones with " backward" after the kind.
- * After a failure the graph can only be destroyed. */
+/* Replaces every OP_GRADIENT with the nodes that compute it, and removes every OP_DETACH and OP_STAND_IN. A
+ * graph that has neither stays as it is. The backward nodes come where the first placeholder was, in reverse
+ * order of the forward nodes, and their layers are the forward ones with " backward" after the kind. After a
+ * failure the graph can only be destroyed. */
 bool differentiate(struct graph *graph, struct diag *diag);
 
 #endif

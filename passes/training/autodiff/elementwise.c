@@ -74,6 +74,7 @@ static struct node *operand_gradient(struct backward *backward, struct node *y, 
         return unary_gradient(graph, y, dy);
     struct node *a = y->inputs[0], *b = y->inputs[1];
     switch (y->op) {
+    case OP_STAND_IN: return side ? dy : BY_SCALAR(MUL, dy, 0);
     case OP_ADD: return dy;
     case OP_SUB: return side ? UNARY(NEG, dy) : dy;
     case OP_MUL: return MUL(dy, forward_value(backward, y->inputs[!side]));
