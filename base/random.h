@@ -2,7 +2,6 @@
 #ifndef BASE_RANDOM_H
 #define BASE_RANDOM_H
 
-#include <math.h>
 #include <stdint.h>
 
 /* The SplitMix64 output function. */

@@ -10,6 +10,8 @@
 #include "compiler/autotune/candidate_timing.h"
 #include "compiler/select/generated.h"
 
+#include <math.h>
+
 enum { LIBRARY_RANKS = 4 };
 
 struct timed_step {

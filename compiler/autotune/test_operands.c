@@ -7,6 +7,7 @@
 #include "runtime/plan/float_bits.h"
 #include "runtime/plan/step_kind.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -4,6 +4,7 @@
 #include "passes/rewrite.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 

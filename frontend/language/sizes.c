@@ -1,5 +1,7 @@
 #include "frontend/language/sizes.h"
 
+#include <math.h>
+
 struct value value_of_extent(struct interpreter *in, const struct extent *extent, bool is_real)
 {
     if (!extent)

@@ -6,6 +6,7 @@
 #include "ir/reference/evaluate.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 enum { MOST_ELEMENTS = 64, DEEPEST = 200 };

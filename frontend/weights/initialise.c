@@ -7,6 +7,7 @@
 #include "base/random.h"
 #include "frontend/weights/weights.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>

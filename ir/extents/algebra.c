@@ -2,6 +2,7 @@
  * however many sizes the bucket has. */
 #include "ir/extents/table.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 

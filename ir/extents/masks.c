@@ -2,6 +2,8 @@
 #include "ir/extents/padding.h"
 #include "ir/recurrence.h"
 
+#include <math.h>
+
 struct masking {
     struct graph *graph;
     const struct node *node;

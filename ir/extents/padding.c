@@ -1,5 +1,7 @@
 #include "ir/extents/padding.h"
 
+#include <math.h>
+
 struct padded_axis plain_axis(const struct extent *extent, bool is_loose)
 {
     return extent && extent_varies(extent) ? (struct padded_axis){{extent}, 1, is_loose || extent->least == 0}

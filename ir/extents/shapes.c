@@ -2,6 +2,8 @@
 
 #include "ir/extents/table.h"
 
+#include <math.h>
+
 const struct node *graph_range_source(const struct graph *graph)
 {
     return graph->extents ? graph->extents->sizes : NULL;

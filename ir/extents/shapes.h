@@ -10,6 +10,8 @@
 #include "ir/build.h"
 #include "ir/extents/extent.h"
 
+#include <math.h>
+
 struct sizes {
     int rank;
     const struct extent *at[MAX_RANK];

@@ -1,6 +1,7 @@
 /* Keeps each extent once, and finds its bounds. */
 #include "ir/extents/table.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -3,7 +3,6 @@
 #ifndef RUNTIME_PLAN_BUCKET_H
 #define RUNTIME_PLAN_BUCKET_H
 
-#include <math.h>
 #include <stdint.h>
 
 enum { MOST_RANGES = 8, MOST_FORMULAS = 2048, RANGE_NAME_BYTES = 64 };
@@ -44,17 +43,18 @@ struct bucket {
     uint32_t n_ranges, n_formulas;
 };
 
+/* Nearly every file includes this one, and <math.h> would add half to the time that clang-tidy takes. */
 static inline double formula_apply(enum formula_op op, double a, double b)
 {
     switch (op) {
     case FORMULA_ADD: return a + b;
     case FORMULA_MULTIPLY: return a * b;
     case FORMULA_DIVIDE: return a / b;
-    case FORMULA_POWER: return pow(a, b);
+    case FORMULA_POWER: return __builtin_pow(a, b);
     case FORMULA_MINIMUM: return a < b ? a : b;
     case FORMULA_MAXIMUM: return a > b ? a : b;
-    case FORMULA_FLOOR: return floor(a);
-    case FORMULA_CEIL: return ceil(a);
+    case FORMULA_FLOOR: return __builtin_floor(a);
+    case FORMULA_CEIL: return __builtin_ceil(a);
     default: return (float)a;
     }
 }
@@ -70,7 +70,7 @@ static inline void bucket_evaluate(const struct bucket *bucket, const int64_t *s
                     : formula->op == FORMULA_SIZE
                         ? (double)sizes[(int)formula->number]
                         : formula_apply((enum formula_op)formula->op, values[formula->a], values[formula->b]);
-        words[i] = fabs(values[i]) <= INT32_MAX ? (int32_t)values[i] : -1;
+        words[i] = __builtin_fabs(values[i]) <= INT32_MAX ? (int32_t)values[i] : -1;
     }
 }
 

@@ -9,6 +9,7 @@
 #include "tests/support/contraction_cases.h"
 #include "tests/support/contraction_reference.h"
 
+#include <math.h>
 #include <unistd.h>
 
 enum { EXIT_SKIPPED = 77, MEMORY_BYTES = 256 << 20, TUNE_EVERY = 7 };

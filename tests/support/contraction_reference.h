@@ -8,6 +8,7 @@
 #include "ir/reference/evaluate.h"
 #include "runtime/plan/step_kind.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 

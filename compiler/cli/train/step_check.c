@@ -11,6 +11,7 @@
 #include "ir/reference/evaluate.h"
 #include "runtime/plan/state.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 

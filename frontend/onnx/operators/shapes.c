@@ -4,6 +4,7 @@
 #include "frontend/onnx/ranges.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 static struct node *reshape(struct call *call)
 {

@@ -5,6 +5,7 @@
 
 #include <assert.h>
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 enum auto_pad { EXPLICIT, VALID, SAME_UPPER, SAME_LOWER };

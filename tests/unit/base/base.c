@@ -3,6 +3,7 @@
 #include "base/parallel.h"
 #include "base/random.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <stdalign.h>

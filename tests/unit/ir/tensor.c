@@ -3,6 +3,7 @@
 #include "base/random.h"
 #include "ir/tensor/convert.h"
 
+#include <math.h>
 #include <setjmp.h>
 #include <stdlib.h>
 

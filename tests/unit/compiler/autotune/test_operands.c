@@ -4,6 +4,7 @@
 #include "tests/support/contraction_steps.h"
 #include "tests/support/host_memory.h"
 
+#include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
 

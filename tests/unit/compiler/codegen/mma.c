@@ -2,6 +2,8 @@
 #include "compiler/codegen/mma/mma.h"
 #include "tests/support/family_checks.h"
 
+#include <math.h>
+
 /* With so few multiprocessors, blocks take several tiles. */
 static const struct target small_gpu = {.architecture = 90, .multiprocessors = 2};
 
