@@ -1,5 +1,5 @@
 /* Raises softmax(q kᵀ, then any scales, additions and masks) v, with any dropout, to an attention node. The
- * result is the same wherever q kᵀ is finite. */
+ * result and the gradients are the same wherever q kᵀ is finite. */
 #include "passes/raise/raise.h"
 
 #include "passes/bias_size.h"
@@ -11,6 +11,7 @@ enum { MOST_STEPS = 8 };
 /* A score that is added to this vanishes in rounding, so an additive mask and a `where` mean the same. */
 static const double absorbing_score = -1e30;
 
+static const double least_scale = 1e-9;
 static const double largest_dropout_scale = 1e4; /* it is stored in 16 bits */
 
 /* From the softmax's operand down to the matmul of queries and keys, which is the last. */
@@ -41,7 +42,7 @@ static struct node *see_through(struct node *node)
 
 static bool is_scale(double factor)
 {
-    return factor > 1e-9 && factor < 1e9;
+    return factor > least_scale && factor < 1 / least_scale;
 }
 
 /* Whether the node scales, shifts or masks this operand of it. */
@@ -77,6 +78,55 @@ static bool find_scores_matmul(struct node *node, int most_users, struct path *p
             return true;
     path->count = place;
     return false;
+}
+
+/* The constant that the path's step puts in place of some scores, or −inf. */
+static double filler_at(const struct path *path, int step)
+{
+    const struct node *node = path->nodes[step];
+    double filler = -INFINITY;
+    if (node->op == OP_WHERE)
+        is_uniform(node->inputs[node->inputs[1] == path->nodes[step + 1] ? 2 : 1], &filler);
+    else if (node->op == OP_MAXIMUM)
+        beside_scalar(node, OP_MAXIMUM, &filler);
+    return filler;
+}
+
+static double highest_filler(const struct path *path)
+{
+    double highest = -INFINITY;
+    for (int i = 0; i < path->count - 1; i++)
+        highest = MAX(highest, filler_at(path, i));
+    return highest;
+}
+
+/* A bias cannot stand for a finite filler that the other scores may sink to. Fillers and scores then share a
+ * row's weight, and only the scores have a gradient. */
+static bool bias_can_stand_for_fillers(const struct graph *graph, const struct path *path)
+{
+    double filler = highest_filler(path);
+    bool has_gradients = graph_has_gradients(graph);
+    for (int i = 0; filler > -INFINITY && i < path->count - 1; i++) {
+        const struct node *node = path->nodes[i];
+        if (node->op == OP_MAXIMUM && has_gradients)
+            return false;
+        if (node->op != OP_ADD && node->op != OP_SUB)
+            continue;
+        struct bias_size size = bias_size(node->inputs[node->inputs[0] == path->nodes[i + 1]]);
+        if (has_gradients ? size.unbounded || size.largest >= erasing_bias
+                          : filler > absorbing_score && size.largest >= erasing_bias)
+            return false;
+    }
+    return true;
+}
+
+/* A row of nothing but fillers does not depend on the scores, but gradients would pass through its bias. A
+ * query of zeros stops them, and the bias absorbs its scores anyway. */
+static struct node *without_filled_rows(struct graph *graph, struct node *query, struct node *bias)
+{
+    struct node *highest = build_reduce(graph, OP_REDUCE_MAX, bias, 1 << 3);
+    struct node *filled = build_with_scalar(graph, OP_LESS, highest, absorbing_score * least_scale / 2);
+    return build_where(graph, filled, build_scalar(graph, query->type.dtype, 0), query);
 }
 
 /* scale · q kᵀ + bias, where the bias may be NULL. */
@@ -252,6 +302,8 @@ static struct node *build_attention(struct graph *graph, const struct node *node
     attributes.attention.causal = kind == MASK_CAUSAL;
     attributes.attention.has_keep = keep != NULL;
     int count = 3;
+    if (kind == MASK_OTHER && graph_has_gradients(graph) && highest_filler(path) > -INFINITY)
+        operands[0] = without_filled_rows(graph, operands[0], bias);
     if (kind == MASK_OTHER)
         operands[count++] = with_same_dead_rows(graph, bias, guard);
     if (keep)
@@ -273,7 +325,7 @@ struct node *raise_attention(struct graph *graph, struct node *node)
         !find_scores_matmul(softmax->inputs[0], guard == GUARD_DEAD_ROWS ? 2 : 1, &path))
         return NULL;
     const struct node *matmul = path.nodes[path.count - 1];
-    if (!has_own_matrices(node) || !has_own_matrices(matmul) ||
+    if (!has_own_matrices(node) || !has_own_matrices(matmul) || !bias_can_stand_for_fillers(graph, &path) ||
         matmul->layer->pinned != node->layer->pinned || softmax->layer->pinned != node->layer->pinned)
         return NULL;
     struct node *attention = build_attention(graph, node, softmax, &path, guard, keep);

@@ -80,6 +80,36 @@ def test_a_mask_that_cannot_erase_a_row_leaves_the_attention_fused_and_its_queri
     assert f"{queries} = copy(q)" in dump
 
 
+LOWEST = float(np.finfo(np.float32).min)
+FILLED = {
+    "where": f"where(m > 0, s, {LOWEST})",
+    "a small filler": "where(m > 0, s, -1e9)",
+    "a tie": f"where(tril(ones([16, 16], bool)), s, {LOWEST}) + (1 - m) * {LOWEST}",
+    "a small tie": "where(tril(ones([16, 16], bool)), s + (1 - m) * -1e9, -1e9)",
+    "a floor": f"maximum(s + where(m > 0, 0.0, -inf), {LOWEST})",
+}
+
+
+def test_replaced_scores_have_no_gradient(mpc, target, inputs):
+    """With the pass off, nothing turns a replacement into a bias."""
+    layers = "".join(
+        f"""l{i}: {{
+            s = q * weight("a", [16]) @ transpose(k * weight("b", [16])) / 4
+            loss = loss + sum(softmax({scores}) @ v * v)
+        }}\n"""
+        for i, scores in enumerate(FILLED.values())
+    )
+    model = f"{PROLOGUE}loss = 0\n{layers}output loss\n{KEEP_GRADIENTS}"
+    start = {f"l{i}.{name}": np.ones(16, np.float32) for i in range(len(FILLED)) for name in "ab"}
+    options = {"weights": start, "target": target, "precision": "fp32"}
+    actual, expected = (train(mpc, model, inputs, 1, **options, disable=each) for each in (None, "raise"))
+    assert_close(actual.losses, expected.losses, "fp32")
+    for name in start:
+        assert_close(actual.weights[name], expected.weights[name], "fp32", name)
+    dump = mpc(*mpc.arguments(model, train=True, target="host", dump_after="raise")).stdout
+    assert dump.count("= attention(") == 2
+
+
 def projected(mask):
     """Wide enough for `auto` to train in BF16."""
     return f"""input x: f32[4, 64, 128]
