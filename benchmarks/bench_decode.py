@@ -1,134 +1,272 @@
 #!/usr/bin/env python3
-"""Times one token of models/llama.net against a cache of 1,024 positions, and PyTorch's best for the same."""
+"""Times one token of models/llama.net against a cache of 1,024 positions, and PyTorch's best for the same.
+
+Everything compiles at once. Whatever is ready is timed while the other processes are stopped.
+"""
 
 import argparse
+import asyncio
+import contextlib
 import dataclasses
+import json
+import math
+import os
+import re
+import shutil
+import signal
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from asyncio.subprocess import PIPE, Process
+from collections.abc import AsyncIterator, Awaitable
 from pathlib import Path
 
 import numpy as np
-import torch
-import torch._inductor.config
-from safetensors.torch import save_file
 
-import mpc
+from mpc import _native
 from peer.accuracy import TOLERANCE, relative_error
-from peer.llama import EPS, ROPE_THETA, Llama, Sizes
+from peer.decode_sides import CAPACITY
+from peer.llama_data import EPS, REHEARSAL, ROPE_THETA, ROWS, write_checkpoint
 
-SOURCE = Path(__file__).resolve().parents[1] / "models" / "llama.net"
-POSITIONS, BATCHES = 1024, 7
+ROOT = Path(__file__).resolve().parents[1]
 LEAST_MEAN, LEAST = 1.8, 1.35
-
-LLAMA_1B = Sizes(128_256, 16, 2048, 8192, 32, 8, tied=True)
-CASES = {
-    "smollm2-135m-b1": (Sizes(49_152, 30, 576, 1536, 9, 3, tied=True), 1),
-    "llama-3.2-1b-b1": (LLAMA_1B, 1),
-    "llama-3.2-1b-b32": (LLAMA_1B, 32),
-    "llama-3.1-8b-b1": (Sizes(128_256, 32, 4096, 14_336, 32, 8, tied=False), 1),
-}
-REHEARSAL = {"tiny-b2": (Sizes(64, 1, 32, 64, 2, 1, tied=True), 2)}
+WIDE = "16"
+# The size of a plan, as a share of the BF16 checkpoint's.
+WEIGHTS = {WIDE: 1.0, "int8": 0.55, "fp8": 0.55, "int4": 0.35}
 
 
-def milliseconds(step: Callable[[], object], rewind: Callable[[], object], tokens: int, device: str) -> float:
-    """The median of some batches of steps. The first batch warms up."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    seconds = []
-    for _ in range(1 + BATCHES):
-        rewind()
-        wait()
-        start = time.perf_counter()
-        for _ in range(tokens):
-            step()
-        wait()
-        seconds.append(time.perf_counter() - start)
-    return 1000 * statistics.median(seconds[1:]) / tokens
+class Machine:
+    """The processes, each with its own group, and who has the machine to itself."""
+
+    def __init__(self) -> None:
+        self.running: set[Process] = set()
+        self.turn = asyncio.Lock()
+        self.start_time = time.monotonic()
+
+    def say(self, row: str, side: str, text: str) -> None:
+        print(f"{time.monotonic() - self.start_time:4.0f} s  {row:18}{side:9}{text}", flush=True)
+
+    def signal(self, processes: set[Process], number: int) -> None:
+        for process in processes:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, number)
+
+    @contextlib.asynccontextmanager
+    async def process(self, *command: object, output: int = PIPE) -> AsyncIterator[Process]:
+        """What it prints to stderr is shown."""
+        folders = [str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]
+        environment = dict(os.environ) if command[0] == sys.executable else _native.compiler_environment()
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        async with self.turn:
+            process = await asyncio.create_subprocess_exec(
+                *map(str, command), stdin=PIPE, stdout=output, env=environment, start_new_session=True
+            )
+            self.running.add(process)
+        try:
+            yield process
+        finally:
+            self.running.discard(process)
+            self.signal({process}, signal.SIGKILL)
+            await process.wait()
+
+    async def time_side(self, side: Process) -> dict[str, float]:
+        await read_until(side, b"ready")
+        async with self.turn:
+            self.signal(self.running - {side}, signal.SIGSTOP)
+            try:
+                await asyncio.sleep(0.1)  # for the work that they have queued
+                tell(side)
+                return dict(json.loads(await read_until(side, b"{")))
+            finally:
+                self.signal(self.running, signal.SIGCONT)
 
 
-def time_pytorch(model: Llama, ids: torch.Tensor, position: torch.Tensor, tokens: int) -> float:
-    if not ids.is_cuda:
-        return milliseconds(lambda: model(ids, position), lambda: None, tokens, "cpu")
-    torch.compiler.reset()
-    torch._inductor.config.coordinate_descent_tuning = True
-    step = torch.compile(lambda: model(ids, position)[0], fullgraph=True)
-    for _ in range(3):
-        step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return milliseconds(graph.replay, lambda: None, tokens, "cuda")
+def tell(side: Process) -> None:
+    assert side.stdin
+    side.stdin.write(b"\n")
 
 
-def build_plan(model: Llama, batch: int, capacity: int, device: str, options: dict[str, str]) -> mpc.Plan:
-    """With the module's weights and cache, but for the last position."""
-    settings = dataclasses.asdict(model.sizes) | {"eps": EPS, "rope_theta": ROPE_THETA}
-    with tempfile.TemporaryDirectory(prefix="mpc-decode-") as folder:
-        save_file(model.checkpoint(), Path(folder, "model.safetensors"))
-        settings |= {"batch": batch, "seq": 32, "capacity": capacity}
-        plan = mpc.compile(SOURCE, weights=folder, set=settings, device=device, **options)
-    for i, layer in enumerate(model.layers):
-        for name in ("keys", "values"):
-            cache = torch.nn.functional.pad(getattr(layer, name), (0, 0, 0, capacity - POSITIONS))
-            plan.write_state(f"model.layers.{i}.self_attn.{name}", cache)
-    plan.write_state("length", POSITIONS - 1)
-    return plan
+async def read_until(side: Process, start: bytes) -> bytes:
+    assert side.stdout
+    async for line in side.stdout:
+        if line.startswith(start):
+            return line
+    raise RuntimeError(f"it ended with status {await side.wait()}")
 
 
-def time_plan(plan: mpc.Plan, ids: torch.Tensor, tokens: int, device: str) -> float:
-    """The cache has 1,024 positions on average. Each token stays on the GPU, and is the next input."""
-    api, context, token = plan._api, plan._context.select(b"decode"), ids.clone()
-    api.mpc_set_input(context, b"input_ids", token.data_ptr(), token.nbytes)
-    api.mpc_set_output(context, b"next_ids", token.data_ptr(), token.nbytes)
-    api.mpc_set_output(context, b"logits", None, 0)
-    first = POSITIONS - tokens // 2
-    result = milliseconds(
-        lambda: api.mpc_enqueue(context, None), lambda: plan.write_state("length", first), tokens, device
-    )
-    api.mpc_wait(context)
-    return result
+async def peak_memory(process: Process) -> float:
+    """The most GiB that no file stands behind, once it has ended."""
+    sizes = []
+    while process.returncode is None:
+        with contextlib.suppress(OSError):
+            sizes += re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+        await asyncio.sleep(0.05)
+    if process.returncode:
+        raise RuntimeError(f"the compiler ended with status {process.returncode}")
+    return max(map(int, sizes), default=math.nan) / 2**20
 
 
-def compare(name: str, sizes: Sizes, batch: int, device: str, options: dict[str, str]) -> tuple[float, bool]:
-    """The speed-up, and whether the logits are within the bound of the module's in FP32."""
-    torch.manual_seed(0)
-    tokens = 128 if device == "cuda" else 2
-    with torch.device(device):
-        model = Llama(sizes, batch, POSITIONS).bfloat16()
-        ids, position = torch.randint(sizes.vocabulary, (batch, 1)), torch.tensor([POSITIONS - 1])
-    plan = build_plan(model, batch, POSITIONS + 64, device, options)
-    expected = model.float()(ids, position)[1].cpu().numpy()
-    error = relative_error(plan.entries["decode"](ids.cpu().numpy())[1], expected)
-    ours, theirs = time_plan(plan, ids, tokens, device), time_pytorch(model.bfloat16(), ids, position, tokens)
-    print(
-        f"{name:20}{ours:10.3f}{theirs:10.3f}{theirs / ours:9.2f}x{error:10.1e}{plan.fallback_runs:11}",
-        flush=True,
-    )
-    return theirs / ours, error <= TOLERANCE["auto"] or "quantize" in options
+class Row:
+    def __init__(self, name: str, kinds: list[str], given: argparse.Namespace, machine: Machine) -> None:
+        self.name, self.kinds, self.given, self.machine = name, kinds, given, machine
+        self.sizes, self.batch = (ROWS | REHEARSAL)[name]
+        self.device = "cpu" if given.cpu else "cuda"
+        self.ms: dict[str, float] = {}
+        self.passed = True
+        self.has_read = {side: asyncio.Event() for side in ["PyTorch", *kinds]}  # all of the checkpoint
+
+    async def run(self, folder: Path) -> None:
+        self.folder, self.checkpoint = folder, folder / "model.safetensors"
+        folder.mkdir()
+        await asyncio.to_thread(write_checkpoint, self.sizes, self.checkpoint)
+        sides = {"PyTorch": self.run_pytorch()} | {kind: self.run_mpc(kind) for kind in self.kinds}
+        await asyncio.gather(*map(self.attempt, sides, sides.values()), self.drop_checkpoint())
+
+    async def attempt(self, side: str, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except (RuntimeError, OSError) as error:
+            self.passed = False
+            self.machine.say(self.name, side, f"failed: {error}")
+        self.has_read[side].set()
+
+    async def drop_checkpoint(self) -> None:
+        for event in self.has_read.values():
+            await event.wait()
+        await asyncio.to_thread(self.checkpoint.unlink)
+
+    def side(self, side: str, file: Path, logits: str) -> contextlib.AbstractAsyncContextManager[Process]:
+        arguments = [side, self.name, self.device, file, self.folder / f"{logits}.npy"]
+        return self.machine.process(sys.executable, "-m", "peer.decode_sides", *arguments)
+
+    async def run_pytorch(self) -> None:
+        async with self.side("pytorch", self.checkpoint, "expected") as process:
+            await read_until(process, b"checked")
+            self.has_read["PyTorch"].set()
+            if self.given.peer:
+                tell(process)
+                self.ms["PyTorch"] = (await self.machine.time_side(process))["ms"]
+                self.machine.say(self.name, "PyTorch", f"{self.ms['PyTorch']:.3f} ms")
+
+    async def compile(self, kind: str, plan: Path) -> None:
+        """The first plan's check of `auto` serves the others, and takes much of the GPU's memory."""
+        if kind != self.kinds[0] and self.given.precision == "auto":
+            await self.has_read[self.kinds[0]].wait()
+        settings = dataclasses.asdict(self.sizes) | {"eps": EPS, "rope_theta": ROPE_THETA}
+        settings |= {"batch": self.batch, "seq": self.given.seq, "capacity": CAPACITY}
+        flags = [f"--set={name}={str(value).lower()}" for name, value in settings.items()]
+        flags += [f"--weights={self.checkpoint}", f"--precision={self.given.precision}"]
+        flags += ["--target=host"] if self.given.cpu else [f"--tune={self.given.tune}"]
+        flags += [] if kind == WIDE else [f"--quantize={kind}"]
+        start = time.monotonic()
+        async with self.machine.process(
+            _native.compiler(), ROOT / "models/llama.net", *flags, "-o", plan
+        ) as mpc:
+            memory = await peak_memory(mpc)
+        self.has_read[kind].set()
+        seconds, size = time.monotonic() - start, plan.stat().st_size / 2**30
+        self.machine.say(
+            self.name, kind, f"compiled {size:.2f} GiB in {seconds:.0f} s, with {memory:.2f} GiB"
+        )
+
+    async def run_mpc(self, kind: str) -> None:
+        plan = self.folder / f"{kind}.plan"
+        await self.compile(kind, plan)
+        async with self.side("mpc", plan, kind) as process:
+            figures = await self.machine.time_side(process)
+        self.ms[kind] = figures["ms"]
+        text = "{ms:.3f} ms, {fallbacks} fallbacks, loaded in {load:.1f} s".format_map(figures)
+        self.machine.say(self.name, kind, text)
+        if not self.given.profile:
+            await asyncio.to_thread(plan.unlink)
+        await self.has_read["PyTorch"].wait()
+        error = relative_error(*(np.load(self.folder / f"{name}.npy") for name in (kind, "expected")))
+        self.passed &= kind != WIDE or error <= TOLERANCE[self.given.precision]
+        self.machine.say(self.name, kind, f"error {error:.1e}")
+
+    async def profile(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for kind in (kind for kind in self.kinds if kind in self.ms):
+            command = [
+                _native.compiler(),
+                "bench",
+                self.folder / f"{kind}.plan",
+                "--entry=decode",
+                "--profile",
+                "--seconds=0.1",
+            ]
+            with (path := folder / f"{self.name}-{kind}.json").open("w") as file:
+                async with self.machine.process(*command, "--json", output=file.fileno()) as process:
+                    self.machine.say(self.name, kind, "no profile" if await process.wait() else str(path))
+
+
+def choose_folder(rows: list[Row]) -> str | None:
+    """Memory, if it has room, since a plan is flushed to its disk."""
+    needed = sum(row.sizes.weight_bytes * (1 + sum(WEIGHTS[kind] for kind in row.kinds)) for row in rows)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    fits = os.access("/dev/shm", os.W_OK) and needed < min(shutil.disk_usage("/dev/shm").free, memory / 2)
+    return "/dev/shm" if fits else None
+
+
+def summarise(rows: list[Row]) -> bool:
+    """Whether the speed-ups are as large as they should be."""
+    speed_ups = []
+    for row in rows:
+        for side in (side for side in row.ms if side != WIDE and WIDE in row.ms):
+            if side == "PyTorch":
+                speed_ups.append(row.ms[side] / row.ms[WIDE])
+                print(f"{row.name:18}{speed_ups[-1]:.2f}x as fast as PyTorch")
+            else:
+                print(f"{row.name:18}{row.ms[WIDE] / row.ms[side]:.2f}x as fast with {side} as with 16 bits")
+    if not speed_ups:
+        return True
+    mean = statistics.geometric_mean(speed_ups)
+    print(f"{'geometric mean':18}{mean:.2f}x", flush=True)
+    return min(speed_ups) >= LEAST and (mean >= LEAST_MEAN or len(speed_ups) < len(ROWS))
+
+
+async def measure(chosen: dict[str, list[str]], given: argparse.Namespace) -> bool:
+    machine, task = Machine(), asyncio.current_task()
+    assert task
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    rows = [Row(name, kinds, given, machine) for name, kinds in chosen.items()]
+    with tempfile.TemporaryDirectory(prefix="mpc-decode-", dir=given.folder or choose_folder(rows)) as folder:
+        await asyncio.gather(*(row.run(Path(folder, row.name)) for row in rows))
+        fast = summarise(rows)
+        for row in rows if given.profile else []:
+            await row.profile(given.profile)
+    return all(row.passed for row in rows) and (fast or given.cpu)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="only the cases whose names hold one of these")
+    parser.add_argument(
+        "rows",
+        nargs="*",
+        metavar="WORD[:WEIGHTS,...]",
+        help=f"only the rows whose names hold the word, with weights of these kinds: {', '.join(WEIGHTS)}",
+    )
+    parser.add_argument("--no-peer", dest="peer", action="store_false", help="time mpc alone")
     parser.add_argument("--tune", default="fast", choices=["off", "fast", "full"])
-    parser.add_argument("--quantize", help="as for mpc; the error is then only printed")
+    parser.add_argument("--precision", default="auto", choices=["auto", "fp16", "bf16"])
+    parser.add_argument("--seq", type=int, default=32, help="the tokens of `prefill`, which is not timed")
+    parser.add_argument("--profile", type=Path, metavar="FOLDER", help="at the end, time each launch too")
+    parser.add_argument("--folder", help="for the checkpoints and the plans")
     parser.add_argument("--cpu", action="store_true", help="rehearse on a tiny model; the times mean nothing")
     given = parser.parse_args()
-    device, cases = ("cpu", REHEARSAL) if given.cpu else ("cuda", CASES)
-    options = {"tune": given.tune} | ({"quantize": given.quantize} if given.quantize else {})
-    names = [name for name in cases if any(word in name for word in given.words or [""])]
-    if not names:
-        parser.error(f"no such case; there are {', '.join(cases)}")
-    print(f"{'':20}{'mpc, ms':>10}{'PyTorch':>10}{'speed-up':>10}{'error':>10}{'fallbacks':>11}")
-    with torch.no_grad():
-        speed_ups, accurate = zip(
-            *(compare(name, *cases[name], device, options) for name in names), strict=True
-        )
-    mean = float(np.exp(np.log(speed_ups).mean()))
-    print(f"{'geometric mean':40}{mean:9.2f}x")
-    return int(not all(accurate) or (not given.cpu and (mean < LEAST_MEAN or min(speed_ups) < LEAST)))
+    known = REHEARSAL if given.cpu else ROWS
+    chosen: dict[str, list[str]] = {}
+    for word, _, listed in (choice.partition(":") for choice in given.rows or [""]):
+        names, kinds = [name for name in known if word in name], (listed or WIDE).split(",")
+        if not names or not set(kinds) <= WEIGHTS.keys():
+            parser.error(f"the rows are {', '.join(known)}, and the weights {', '.join(WEIGHTS)}")
+        chosen |= {name: list(dict.fromkeys(chosen.get(name, []) + kinds)) for name in names}
+    try:
+        return int(not asyncio.run(measure(chosen, given)))
+    except asyncio.CancelledError:
+        return 1
 
 
 if __name__ == "__main__":

@@ -1,27 +1,14 @@
 """PyTorch's side of decoding: merged projections, a static cache, and an argmax at the end."""
 
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from safetensors import safe_open
 from torch import Tensor, nn
 
-EPS, ROPE_THETA = 1e-5, 500_000.0
-
-
-@dataclass(frozen=True)
-class Sizes:
-    vocabulary: int
-    depth: int
-    width: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    tied: bool
-
-    @property
-    def head_size(self) -> int:
-        return self.width // self.heads
+from peer.llama_data import EPS, POSITIONS, ROPE_THETA, Sizes
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -40,7 +27,7 @@ class Layer(nn.Module):
         self.gate_up = nn.Linear(sizes.width, 2 * sizes.hidden, bias=False)
         self.down = nn.Linear(sizes.hidden, sizes.width, bias=False)
         self.keys, self.values = (
-            nn.Buffer(torch.randn(batch, sizes.kv_heads, positions, self.size)) for _ in range(2)
+            nn.Buffer(torch.empty(batch, sizes.kv_heads, positions, self.size)) for _ in range(2)
         )
 
     def forward(self, x: Tensor, position: Tensor, angles: Tensor, mask: Tensor) -> Tensor:
@@ -69,8 +56,6 @@ class Layer(nn.Module):
 
 
 class Llama(nn.Module):
-    """Its weights are random, and so is its cache."""
-
     def __init__(self, sizes: Sizes, batch: int, positions: int) -> None:
         super().__init__()
         self.sizes, self.positions = sizes, positions
@@ -78,7 +63,6 @@ class Llama(nn.Module):
         self.layers: Any = nn.ModuleList(Layer(sizes, batch, positions) for _ in range(sizes.depth))
         self.norm = nn.RMSNorm(sizes.width, EPS)
         self.lm_head = nn.Linear(sizes.width, sizes.vocabulary, bias=False)
-        nn.init.normal_(self.embed_tokens.weight, std=0.02)
         if sizes.tied:
             self.lm_head.weight = self.embed_tokens.weight
 
@@ -101,4 +85,39 @@ class Llama(nn.Module):
         weights |= {} if self.sizes.tied else {"lm_head": self.lm_head.weight}
         for i, layer in enumerate(self.layers):
             weights |= {f"model.layers.{i}.{name}": weight for name, weight in layer.checkpoint().items()}
-        return {f"{name}.weight": weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
+        return {f"{name}.weight": weight for name, weight in weights.items()}
+
+    def exact_logits(self, ids: Tensor, position: Tensor) -> Tensor:
+        """In FP32, which each part takes only while it runs."""
+
+        def widen(part: nn.Module, *_: object) -> None:
+            part.float()
+
+        def narrow(part: nn.Module, *_: object) -> None:
+            part.bfloat16()
+
+        parts = [self.embed_tokens, *self.layers, self.norm, self.lm_head]
+        hooks = [part.register_forward_pre_hook(widen) for part in parts]
+        hooks += [part.register_forward_hook(narrow) for part in parts]
+        logits: Tensor = self(ids, position)[1]
+        for hook in hooks:
+            hook.remove()
+        return logits
+
+
+def load_llama(
+    sizes: Sizes, batch: int, path: str, cache: dict[str, NDArray[np.float32]], device: str
+) -> Llama:
+    """In BF16, with the same cache in every layer."""
+    torch.set_default_dtype(torch.bfloat16)
+    with torch.device(device):
+        model = Llama(sizes, batch, POSITIONS)
+    torch.set_default_dtype(torch.float32)
+    with safe_open(path, "pt") as file:
+        for name, weight in model.checkpoint().items():
+            weight.copy_(file.get_tensor(name))
+    for name, values in cache.items():
+        on_device = torch.from_numpy(values).to(device)
+        for layer in model.layers:
+            getattr(layer, name).copy_(on_device)
+    return model
