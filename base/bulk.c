@@ -4,7 +4,6 @@
 #include <limits.h>
 #include <stdalign.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -29,12 +28,17 @@ static struct block *block_of(void *data)
     return (struct block *)((char *)data - offsetof(struct block, data));
 }
 
-static double memory_limit(void)
+double bulk_memory_limit(void)
 {
     const char *text = getenv("MPC_WEIGHTS_MEMORY_MB");
     char *end = NULL;
     double given = text ? strtod(text, &end) : 0;
     return (text && end != text && !*end ? given : DEFAULT_MEMORY_MB) * 0x1p20;
+}
+
+bool bulk_fits(size_t size)
+{
+    return size < SMALLEST_FILE || (double)bytes_in_memory + (double)size <= bulk_memory_limit();
 }
 
 /* The plan may have to go to the same disk, and its weights are one of these files. */
@@ -67,8 +71,7 @@ void *bulk_allocate(size_t size)
     if (size > SIZE_MAX / 4)
         return NULL;
     size += sizeof(struct block);
-    bool fits = size < SMALLEST_FILE || (double)(bytes_in_memory + size) <= memory_limit();
-    struct block *mapped = fits ? NULL : map_new_file(size), *block = mapped ? mapped : calloc(1, size);
+    struct block *mapped = bulk_fits(size) ? NULL : map_new_file(size), *block = mapped ? mapped : calloc(1, size);
     if (!block)
         return NULL;
     block->size = size;

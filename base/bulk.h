@@ -4,7 +4,13 @@
 #ifndef BASE_BULK_H
 #define BASE_BULK_H
 
+#include <stdbool.h>
 #include <stddef.h>
+
+/* In bytes. */
+double bulk_memory_limit(void);
+/* Whether so many more bytes would stay in memory. What would not is better deferred (base/deferred.h). */
+bool bulk_fits(size_t size);
 
 /* Zero-filled, and aligned as malloc's. NULL when there is no room. */
 void *bulk_allocate(size_t size);

@@ -111,25 +111,37 @@ struct writing {
     const struct bytes *pieces;
     size_t n_pieces;
     bool durable;
-    const struct stat *old; /* of the file that is replaced, or NULL */
+    const struct stat *old;      /* of the file that is replaced, or NULL */
+    const struct bytes *written; /* the piece that `started` has already, or NULL */
+    int started;
 };
+
+static int write_bytes(int file, struct bytes bytes, bool durable)
+{
+    for (size_t done = 0; done < bytes.size;) {
+        ssize_t count = write(file, (const char *)bytes.data + done, MIN(bytes.size - done, WRITE_BYTES));
+        if (durable && count == WRITE_BYTES) /* the disk starts while the rest is copied */
+            sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WRITE);
+        if (count > 0)
+            done += (size_t)count;
+        else if (!count || errno != EINTR)
+            return count ? errno : EIO;
+    }
+    return 0;
+}
 
 static int write_content(int file, const struct writing *writing)
 {
     if (writing->old)
         fchmod(file, writing->old->st_mode & 0777); /* some file systems have no modes */
     for (size_t i = 0; i < writing->n_pieces; i++) {
-        const struct bytes *piece = &writing->pieces[i];
-        for (size_t done = 0; done < piece->size;) {
-            ssize_t count =
-                write(file, (const char *)piece->data + done, MIN(piece->size - done, WRITE_BYTES));
-            if (writing->durable && count == WRITE_BYTES) /* the disk starts while the rest is copied */
-                sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WRITE);
-            if (count > 0)
-                done += (size_t)count;
-            else if (!count || errno != EINTR)
-                return count ? errno : EIO;
-        }
+        struct bytes piece = writing->pieces[i];
+        bool is_there = writing->written == &writing->pieces[i] && file == writing->started;
+        if (is_there && lseek(file, (off_t)piece.size, SEEK_CUR) < 0)
+            return errno;
+        int error = is_there ? 0 : write_bytes(file, piece, writing->durable);
+        if (error)
+            return error;
     }
     return writing->durable && fsync(file) && errno != EINVAL ? errno : 0;
 }
@@ -143,18 +155,24 @@ static int write_path(const char *path, int flags, const struct writing *writing
     return close(file) && !error ? errno : error;
 }
 
+static int write_and_link(int file, const char *path, const struct writing *writing)
+{
+    char link[64];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", file);
+    int error = lseek(file, 0, SEEK_SET) ? errno : write_content(file, writing);
+    return !error && linkat(AT_FDCWD, link, AT_FDCWD, path, AT_SYMLINK_FOLLOW) ? ENOTSUP : error;
+}
+
 /* The file gets its name only when it is whole, so a kill leaves nothing behind. ENOTSUP where that cannot be
  * done. */
 static int write_unnamed(const char *folder, const char *path, const struct writing *writing)
 {
+    if (writing->written)
+        return write_and_link(writing->started, path, writing);
     int file = open(folder, O_WRONLY | O_CLOEXEC | O_TMPFILE, 0666);
     if (file < 0)
         return ENOTSUP;
-    char link[64];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", file);
-    int error = write_content(file, writing);
-    if (!error && linkat(AT_FDCWD, link, AT_FDCWD, path, AT_SYMLINK_FOLLOW))
-        error = ENOTSUP;
+    int error = write_and_link(file, path, writing);
     return close(file) && !error ? errno : error;
 }
 
@@ -211,10 +229,13 @@ static int replace_file(const char *path, const struct writing *writing)
     return error;
 }
 
-bool file_write(const char *path, const struct bytes *pieces, size_t n_pieces, bool durable,
-                struct diag *diag)
+static bool report_writing(const char *path, int error, struct diag *diag)
 {
-    struct writing writing = {pieces, n_pieces, durable, NULL};
+    return !error || diag_error(diag, "cannot write %s: %s", path, strerror(error));
+}
+
+static bool write_file(const char *path, struct writing writing, struct diag *diag)
+{
     struct stat old;
     int error;
     if (stat(path, &old)) {
@@ -225,7 +246,36 @@ bool file_write(const char *path, const struct bytes *pieces, size_t n_pieces, b
         writing.old = &old;
         error = access(path, W_OK) && errno != ENOENT ? errno : replace_file(path, &writing);
     }
-    return !error || diag_error(diag, "cannot write %s: %s", path, strerror(error));
+    return report_writing(path, error, diag);
+}
+
+bool file_write(const char *path, const struct bytes *pieces, size_t n_pieces, bool durable,
+                struct diag *diag)
+{
+    return write_file(path, (struct writing){pieces, n_pieces, durable}, diag);
+}
+
+int file_start(const char *path)
+{
+    struct stat old;
+    if (!stat(path, &old) && !S_ISREG(old.st_mode))
+        return -1;
+    struct arena arena = {0};
+    int file = open(folder_of(follow_links(path, &arena), &arena), O_RDWR | O_CLOEXEC | O_TMPFILE, 0666);
+    arena_release(&arena);
+    return file;
+}
+
+bool file_write_at(int file, const char *path, size_t offset, struct bytes bytes, struct diag *diag)
+{
+    return report_writing(
+        path, lseek(file, (off_t)offset, SEEK_SET) < 0 ? errno : write_bytes(file, bytes, true), diag);
+}
+
+bool file_finish(int file, const char *path, const struct bytes *pieces, size_t n_pieces,
+                 const struct bytes *written, struct diag *diag)
+{
+    return write_file(path, (struct writing){pieces, n_pieces, true, NULL, written, file}, diag);
 }
 
 static int make_one_directory(const char *path, unsigned mode)

@@ -22,6 +22,15 @@ bool file_read(const char *path, struct arena *arena, struct bytes *content, str
 bool file_write(const char *path, const struct bytes *pieces, size_t n_pieces, bool durable,
                 struct diag *diag);
 
+/* A durable file_write in steps, for a piece that is too large to hold. file_start opens a file without a
+ * name beside `path`, which the caller closes, or gives -1 where there can be none. file_finish adds all the
+ * pieces but `written`, which is in its place by then, and is read only if the file cannot be given a name.
+ */
+int file_start(const char *path);
+bool file_write_at(int file, const char *path, size_t offset, struct bytes bytes, struct diag *diag);
+bool file_finish(int file, const char *path, const struct bytes *pieces, size_t n_pieces,
+                 const struct bytes *written, struct diag *diag);
+
 /* Like mkdir -p. The last folder, if it is new, gets `mode` less the umask. */
 bool file_make_directory(const char *path, unsigned mode, struct diag *diag);
 

@@ -19,7 +19,7 @@ struct arena_cleanup {
     void (*release)(void *);
 };
 
-static _Noreturn void out_of_memory(void)
+_Noreturn void out_of_memory(void)
 {
     fputs("mpc: error: out of memory\n", stderr);
     _Exit(1);

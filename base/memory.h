@@ -22,6 +22,9 @@ static inline int64_t round_up(int64_t value, int64_t multiple)
     return divide_up(value, multiple) * multiple;
 }
 
+/* Says so, and ends the process. */
+_Noreturn void out_of_memory(void);
+
 /* Zero-filled and never NULL. The caller frees. */
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull));
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));

@@ -1,11 +1,13 @@
 base_sources = files(
   'bulk.c',
+  'deferred.c',
   'diag.c',
   'file.c',
   'map.c',
   'mapping.c',
   'memory.c',
   'parallel.c',
+  'spool.c',
   'suggest.c',
   'terminal.c',
   'text.c',

@@ -256,7 +256,7 @@ struct compilation *compile_simplified(const struct graph *simplified, const str
     struct map answers = {0};
     bool ok = compile_into(compilation, graph, options, &answers, &clock, diag);
     map_release(&answers);
-    graph_destroy(graph);
+    compilation_take_graph(compilation, graph);
     compilation->seconds.total = seconds_now() - start;
     if (ok)
         return compilation;

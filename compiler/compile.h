@@ -11,7 +11,8 @@ struct graph *compile_simplify(const struct graph *source, const struct compile_
 /* Runs the further passes on such a graph, up to and including `last`. */
 bool compile_through(struct graph *simplified, const char *last, const struct compile_options *options,
                      struct diag *diag);
-/* Runs all of them, and makes the plan. The graph is left unchanged, and is not needed afterwards. */
+/* Runs all of them, and makes the plan. The graph is left unchanged. It must outlive a plan that has a source
+ * for its constants. */
 struct compilation *compile_simplified(const struct graph *simplified, const struct compile_options *options,
                                        struct diag *diag);
 void compilation_destroy(struct compilation *compilation);

@@ -85,7 +85,9 @@ struct compilation *driver_compile(const struct graph *source, const struct comp
         starter = background_start(start_gpu, &gpu);
     struct graph *graph = compile_simplify(source, options, diag);
     struct compilation *compilation = graph ? calibrate_and_compile(graph, *options, request, diag) : NULL;
-    if (graph)
+    if (compilation)
+        compilation_take_graph(compilation, graph);
+    else if (graph)
         graph_destroy(graph);
     background_wait(&starter);
     if (compilation) { /* the check counts among the passes */

@@ -19,7 +19,7 @@
 struct graph *driver_load(const char *path, const struct model_options *model,
                           const struct compile_options *options, struct diag *diag);
 
-/* The graph is left unchanged. It must outlive the compilation's calibration, but not its plan. */
+/* The graph is left unchanged. It must outlive the compilation. */
 struct compilation *driver_compile(const struct graph *source, const struct compile_options *options,
                                    const struct calibration_request *request, struct diag *diag);
 

@@ -80,6 +80,7 @@ compiler_sources = files(
   'execute/host/spaces.c',
   'lower/bucket.c',
   'lower/buffers.c',
+  'lower/constants.c',
   'lower/describe.c',
   'lower/epilogues.c',
   'lower/guard.c',

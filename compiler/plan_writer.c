@@ -1,9 +1,9 @@
 #include "compiler/plan_writer.h"
 
-#include "base/file.h"
 #include "base/map.h"
 #include "runtime/plan/entries.h"
 #include "runtime/plan/format.h"
+#include "runtime/plan/query.h"
 #include "runtime/plan/state.h"
 #include "runtime/plan/step_kind.h"
 
@@ -27,7 +27,7 @@ static const size_t record_bytes[SECTION_COUNT] = {
     [SECTION_TARGETS] = sizeof(struct target_record),
 };
 
-static const char zeros[PLAN_ALIGNMENT];
+static const char zeros[2 * PLAN_ALIGNMENT];
 
 /* Anything that adds to a section has a statement of its own: C leaves the order of initialisers open, and
  * the file's bytes must not depend on the C compiler. */
@@ -256,10 +256,17 @@ static bool is_optional(size_t kind)
     return kind == SECTION_PREPARE || kind == SECTION_TARGETS;
 }
 
+/* The constants come first, at an offset that is known before the other sections are. */
+static size_t constants_offset(void)
+{
+    return plan_aligned(sizeof(struct file_header) + SECTION_COUNT * sizeof(struct section_entry));
+}
+
 static void arrange_sections(const struct plan_bytes contents[SECTION_COUNT], struct file_pieces *file)
 {
     size_t n_sections = 0;
-    for (size_t kind = 0; kind < SECTION_COUNT; kind++)
+    for (size_t i = 0; i < SECTION_COUNT; i++) {
+        size_t kind = !i ? SECTION_CONSTANTS : i - (i <= SECTION_CONSTANTS);
         if (contents[kind].size || !is_optional(kind))
             file->table[n_sections++] =
                 (struct section_entry){.kind = kind,
@@ -267,12 +274,13 @@ static void arrange_sections(const struct plan_bytes contents[SECTION_COUNT], st
                                        .record_bytes = record_bytes[kind],
                                        .size = contents[kind].size,
                                        .checksum = plan_checksum(contents[kind])};
+    }
     struct plan_bytes table = {file->table, n_sections * sizeof *file->table};
     file->items[file->count++] = (struct bytes){&file->header, sizeof file->header};
     file->items[file->count++] = (struct bytes){table.data, table.size};
     size_t end = sizeof file->header + table.size;
     for (struct section_entry *entry = file->table; entry < file->table + n_sections; entry++) {
-        size_t padding = -end % PLAN_ALIGNMENT;
+        size_t padding = MAX(plan_aligned(end), constants_offset()) - end;
         entry->offset = end + padding;
         file->items[file->count++] = (struct bytes){zeros, padding};
         file->items[file->count++] =
@@ -315,7 +323,36 @@ void plan_encode_target(const struct plan *target, const struct plan *outer, str
     release_writer(&writer);
 }
 
-bool plan_write(const struct plan *plan, const char *path, struct diag *diag)
+struct spool plan_spool(const char *path)
+{
+    return (struct spool){path, constants_offset()};
+}
+
+struct gathering {
+    struct spool *spool;
+    struct diag *diag;
+};
+
+static bool gather_part(void *context, uint64_t offset, struct plan_bytes part)
+{
+    (void)offset;
+    const struct gathering *job = context;
+    return spool_append(job->spool, (struct bytes){part.data, part.size}, 1, job->diag);
+}
+
+bool plan_gather_constants(struct plan *plan, struct spool *spool, struct diag *diag)
+{
+    if (!plan->constant_source)
+        return true;
+    if (!spool_reserve(spool, plan->constants.size, diag) ||
+        !plan_visit_constants(plan, gather_part, &(struct gathering){spool, diag}))
+        return false;
+    plan->constants.data = spool->data;
+    plan->constant_source = NULL;
+    return true;
+}
+
+bool plan_write(const struct plan *plan, const struct spool *spool, struct diag *diag)
 {
     struct writer writer = {0};
     struct file_pieces pieces = {0};
@@ -323,7 +360,7 @@ bool plan_write(const struct plan *plan, const char *path, struct diag *diag)
     for (uint32_t i = 0; i < plan->n_targets; i++)
         add_target(&writer, plan->targets[i], plan);
     arrange_file(&writer, plan->constants, plan->state, &pieces);
-    bool ok = file_write(path, pieces.items, pieces.count, true, diag);
+    bool ok = spool_finish(spool, pieces.items, pieces.count, diag);
     release_writer(&writer);
     return ok;
 }

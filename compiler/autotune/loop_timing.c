@@ -1,5 +1,6 @@
 #include "compiler/autotune/loop_timing.h"
 
+#include "base/deferred.h"
 #include "runtime/generated/kernel.h"
 
 #include <stdlib.h>
@@ -60,7 +61,7 @@ static cudaError_t fill_operand(const struct kernel_operand *operand, char *room
     if (error || !node || is_float || node->op != OP_CONSTANT)
         return error;
     const struct tensor *value = &node->attributes.constant.value;
-    return value->type.dtype == node->type.dtype && tensor_is_packed(value)
+    return value->type.dtype == node->type.dtype && tensor_is_packed(value) && !is_deferred(value->data)
                ? cudaMemcpyAsync(room + first, value->data, type_bytes(&node->type), cudaMemcpyHostToDevice,
                                  stream)
                : cudaSuccess;

@@ -89,13 +89,13 @@ static bool open_sources(struct session *session)
 }
 
 /* Writes the depfile first, so that a new plan never lies beside an old depfile. */
-static bool write_plan(struct session *session, const struct plan *plan)
+static bool write_plan(struct session *session, const struct plan *plan, const struct spool *spool)
 {
     const struct options *options = session->options;
     return mappings_check_all(session->diag) &&
            (!options->depfile ||
             depfile_write(options->depfile, options->output, &session->shapes->files, session->diag)) &&
-           plan_write(plan, options->output, session->diag);
+           plan_write(plan, spool, session->diag);
 }
 
 static void print_targets(const struct session *session, const struct plan *plan, FILE *stream)
@@ -116,7 +116,7 @@ static bool add_target(struct session *session, const struct plan *plan, FILE *s
     if (!target_set_add(session->shapes->targets, plan, session->diag))
         return false;
     const struct plan *joined = target_set_join(session->shapes->targets);
-    if (joined && !write_plan(session, joined))
+    if (joined && !write_plan(session, joined, &session->shapes->targets->weights.constants))
         return false;
     if (joined)
         print_targets(session, joined, stream);
@@ -139,8 +139,10 @@ bool command_compile(struct session *session)
         return false;
     if (several && !joint_compilation_is_complete(&shapes->joint))
         return true;
-    const struct plan *plan = several ? &shapes->joint.merger.plan : session->plan;
-    if (!shapes->targets && !write_plan(session, plan))
+    struct plan *plan = several ? &shapes->joint.merger.plan : &session->compilation->plan;
+    struct spool *spool = &shapes->joint.merger.constants;
+    if (!plan_gather_constants(plan, spool, session->diag) ||
+        (!shapes->targets && !write_plan(session, plan, spool)))
         return false;
     timeline_mark("written");
     bool dumping = options->dumped.source || options->dumped.passes; /* stdout then holds only the dump */

@@ -6,6 +6,7 @@
 #include "compiler/analysis/report/print.h"
 #include "compiler/cli/commands.h"
 #include "compiler/cli/targets.h"
+#include "compiler/plan_writer.h"
 #include "frontend/files/npy.h"
 #include "runtime/plan/entries.h"
 #include "runtime/plan/query.h"
@@ -276,6 +277,8 @@ bool shapes_run_command(const struct options *options, struct target_set *target
     struct shapes shapes = {.options = options,
                             .diag = diag,
                             .start = seconds_now(),
+                            .joint.merger.constants =
+                                plan_spool(options->command == COMMAND_COMPILE ? options->output : NULL),
                             .targets = targets,
                             .n_opened = targets && targets->plans.count};
     bool done = (options->is_model ? read_outline(&shapes) : read_plan(&shapes)) &&

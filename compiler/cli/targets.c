@@ -2,6 +2,7 @@
 
 #include "compiler/analysis/report/print.h"
 #include "compiler/cli/commands.h"
+#include "compiler/plan_writer.h"
 #include "runtime/plan/targets.h"
 
 #include <stdlib.h>
@@ -73,7 +74,7 @@ static bool compile_each(architecture_list list, const struct options *options, 
                          struct diag *diag)
 {
     qsort(list.items, list.count, sizeof *list.items, fastest_first);
-    struct target_set set = {.count = list.count};
+    struct target_set set = {.count = list.count, .weights.constants = plan_spool(options->output)};
     bool done = true;
     for (size_t i = 0; done && i < list.count; i++)
         done = run_for(list.items[i], options, &set, arena, diag);

@@ -1,6 +1,6 @@
 #include "compiler/execute/executor.h"
 
-#include "base/memory.h"
+#include "base/deferred.h"
 #include "compiler/autotune/gpu_lock.h"
 #include "compiler/execute/host/functions.h"
 #include "runtime/plan/entries.h"
@@ -116,7 +116,7 @@ static bool transfer(struct executor *executor, struct port port, const struct t
                           type_name(&type).text, type_name(&value->type).text);
     if (!type_count(&type))
         return true;
-    if (value->type.dtype == type.dtype && tensor_is_packed(value))
+    if (value->type.dtype == type.dtype && tensor_is_packed(value) && !is_deferred(value->data))
         return copy_packed(executor, port, value, diag);
     struct tensor staging;
     if (!tensor_allocate(&staging, &type, diag))

@@ -1,4 +1,4 @@
-/* The buffer behind each stored node, and the constants' bytes. */
+/* The buffer behind each stored node. */
 #include "base/bulk.h"
 #include "compiler/lower/lowering.h"
 
@@ -26,6 +26,8 @@ struct lowering lowering_open(const struct graph *graph, const struct fusion *fu
 
 void lowering_release(struct lowering *lowering)
 {
+    if (lowering->guard.wide_graph)
+        compilation_take_graph(lowering->compilation, lowering->guard.wide_graph);
     release_guard(&lowering->guard);
     tasks_release(&lowering->tasks);
     map_release(&lowering->kernel_sources);
@@ -138,36 +140,4 @@ void *zeroed_bytes(struct lowering *lowering, struct plan_bytes *bytes, uint64_t
     arena_adopt(&lowering->compilation->arena, data, bulk_free);
     *bytes = (struct plan_bytes){data, size};
     return data;
-}
-
-void write_leaf(const struct node *leaf, void *bytes)
-{
-    struct tensor stored = {leaf->type, .data = bytes};
-    memcpy(stored.strides, packed_placement(leaf, leaf->order).strides, sizeof stored.strides);
-    tensor_copy(&stored, &leaf->attributes.constant.value);
-}
-
-static void write_packed(const struct node *constant, unsigned char *bytes)
-{
-    size_t count = type_bytes(&constant->type);
-    unsigned char *elements = allocate(count + 1, 1);
-    write_leaf(constant, elements);
-    for (size_t i = 0; i < count; i += 2)
-        bytes[i / 2] = (unsigned char)((elements[i] & 15) | elements[i + 1] << 4);
-    free(elements);
-}
-
-bool write_constants(struct lowering *lowering, struct diag *diag)
-{
-    const struct shared_lowering *shared = lowering->shared;
-    unsigned char *bytes =
-        zeroed_bytes(lowering, &lowering->compilation->plan.constants, shared->constant_bytes, diag);
-    for (size_t i = 0; bytes && i < shared->constants.count; i++) {
-        const struct stored_constant *constant = &shared->constants.items[i];
-        if (node_is_packed(constant->node))
-            write_packed(constant->node, bytes + constant->offset);
-        else
-            write_leaf(constant->node, bytes + constant->offset);
-    }
-    return bytes != NULL;
 }

@@ -61,4 +61,8 @@ struct compilation {
     const struct calibration *calibration;          /* set by the driver */
 };
 
+/* Destroys a graph that the plan was made from: at once, unless the source of its constants still reads it.
+ */
+void compilation_take_graph(struct compilation *compilation, struct graph *graph);
+
 #endif

@@ -235,6 +235,4 @@ void release_guard(struct guard_lowering *guard)
     free(guard->watches);
     free(guard->last_writer);
     free(guard->scanned_outputs.items);
-    if (guard->wide_graph)
-        graph_destroy(guard->wide_graph);
 }

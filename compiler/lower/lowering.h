@@ -79,6 +79,8 @@ void place_inputs_and_outputs(struct lowering *lowering);
 struct plan_operand operand_of(const struct lowering *lowering, const struct access *access);
 /* Zero-filled bytes that the compilation owns; NULL after an error. */
 void *zeroed_bytes(struct lowering *lowering, struct plan_bytes *bytes, uint64_t size, struct diag *diag);
+
+/* constants.c */
 /* A constant's or state's value, in its stored type and order. */
 void write_leaf(const struct node *leaf, void *bytes);
 bool write_constants(struct lowering *lowering, struct diag *diag);

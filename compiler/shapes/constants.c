@@ -1,11 +1,13 @@
 /* A plan does not say where one constant ends, but its operands show it: a piece is a run of aligned blocks
  * that overlapping operands cover. A piece moves as a whole, so operands keep their alignment. */
-#include "base/bulk.h"
+#include "base/parallel.h"
 #include "compiler/shapes/merger.h"
+#include "runtime/plan/query.h"
 
 #include <stdlib.h>
-#include <string.h>
 #include <xxhash.h>
+
+enum { HASHED_BYTES = 1 << 20 };
 
 struct use {
     struct plan_operand *operand;
@@ -26,30 +28,45 @@ static uint64_t block_end(const struct plan_operand *operand)
 
 static bool append_piece(struct merger *merger, struct plan_bytes piece, struct diag *diag)
 {
-    size_t start = merger->plan.constants.size;
-    size_t end = start + (size_t)round_up((int64_t)piece.size, PLAN_ALIGNMENT);
-    if (end > merger->constants_capacity) {
-        size_t usual = merger->largest_constants + merger->largest_constants / 8; /* as most are shared */
-        size_t capacity = end <= usual ? usual : end + end / 2;
-        char *larger = bulk_grow(merger->constants, capacity);
-        if (!larger)
-            return diag_error(diag, "out of memory: the plan's weights need %zu bytes", end);
-        merger->constants = larger;
-        merger->constants_capacity = capacity;
-    }
-    memcpy(merger->constants + start, piece.data, piece.size);
-    merger->plan.constants = (struct plan_bytes){merger->constants, end};
-    return true;
+    struct spool *spool = &merger->constants;
+    size_t end = spool->size + plan_aligned(piece.size);
+    size_t usual = merger->largest_constants + merger->largest_constants / 8; /* as most are shared */
+    bool appended =
+        (end <= spool->capacity || spool_reserve(spool, end <= usual ? usual : end + end / 2, diag)) &&
+        spool_append(spool, (struct bytes){piece.data, piece.size}, PLAN_ALIGNMENT, diag);
+    merger->plan.constants = (struct plan_bytes){spool->data, spool->size};
+    return appended;
+}
+
+struct hashing {
+    const char *bytes;
+    XXH128_hash_t *hashes;
+};
+
+static void hash_part(void *context, int64_t begin, int64_t end)
+{
+    const struct hashing *job = context;
+    job->hashes[begin / HASHED_BYTES] = XXH3_128bits(job->bytes + begin, (size_t)(end - begin));
+}
+
+/* With 128 bits, equal hashes need no comparison, which would read the earlier piece back from the disk. */
+static XXH128_hash_t hash_piece(struct plan_bytes piece)
+{
+    size_t count = (size_t)divide_up((int64_t)piece.size, HASHED_BYTES);
+    struct hashing job = {piece.data, allocate(count, sizeof *job.hashes)};
+    parallel_for((int64_t)piece.size, HASHED_BYTES, hash_part, &job);
+    XXH128_hash_t hash = XXH3_128bits_withSeed(job.hashes, count * sizeof *job.hashes, piece.size);
+    free(job.hashes);
+    return hash;
 }
 
 static bool place_piece(struct merger *merger, struct plan_bytes piece, const char *label, uint64_t *offset,
                         struct diag *diag)
 {
-    uint64_t key[] = {piece.size, XXH3_64bits(piece.data, piece.size)};
-    void **slot = map_slot(&merger->pieces, key, sizeof key);
-    const uint64_t *known = *slot;
-    if (known && !memcmp(merger->constants + *known, piece.data, piece.size)) {
-        *offset = *known;
+    XXH128_hash_t key = hash_piece(piece);
+    void **slot = map_slot(&merger->pieces, &key, sizeof key);
+    if (*slot) {
+        *offset = *(const uint64_t *)*slot;
         return true;
     }
     *offset = merger->plan.constants.size;
@@ -61,19 +78,27 @@ static bool place_piece(struct merger *merger, struct plan_bytes piece, const ch
     return append_piece(merger, piece, diag);
 }
 
-static bool move_uses(struct merger *merger, struct plan_bytes constants, const struct use *uses,
-                      size_t count, struct diag *diag)
+struct moving {
+    struct merger *merger;
+    const struct use *next, *end; /* sorted by offset */
+    struct diag *diag;
+};
+
+static bool move_uses(void *context, uint64_t start, struct plan_bytes part)
 {
-    for (size_t first = 0, next = 0; first < count; first = next) {
-        uint64_t begin = uses[first].operand->offset / PLAN_ALIGNMENT * PLAN_ALIGNMENT;
-        uint64_t end = block_end(uses[first].operand), offset = 0;
-        for (; next < count && uses[next].operand->offset < end; next++)
-            end = MAX(end, block_end(uses[next].operand));
-        struct plan_bytes piece = {(const char *)constants.data + begin, MIN(end, constants.size) - begin};
-        if (!place_piece(merger, piece, uses[first].label, &offset, diag))
+    struct moving *job = context;
+    while (job->next < job->end && job->next->operand->offset < start + part.size) {
+        const struct use *first = job->next;
+        uint64_t begin = first->operand->offset / PLAN_ALIGNMENT * PLAN_ALIGNMENT;
+        uint64_t end = block_end(first->operand), offset = 0;
+        for (; job->next < job->end && job->next->operand->offset < end; job->next++)
+            end = MAX(end, block_end(job->next->operand));
+        struct plan_bytes piece = {(const char *)part.data + (begin - start),
+                                   MIN(end, start + part.size) - begin};
+        if (!place_piece(job->merger, piece, first->label, &offset, job->diag))
             return false;
-        for (size_t i = first; i < next; i++)
-            uses[i].operand->offset += offset - begin;
+        for (; first < job->next; first++)
+            first->operand->offset += offset - begin;
     }
     return true;
 }
@@ -93,7 +118,9 @@ bool merge_constants(struct merger *merger, const struct plan *plan, struct plan
     if (uses.count)
         qsort(uses.items, uses.count, sizeof *uses.items, compare_uses);
     merger->largest_constants = MAX(merger->largest_constants, plan->constants.size);
-    bool moved = move_uses(merger, plan->constants, uses.items, uses.count, diag);
+    bool moved = !uses.count ||
+                 plan_visit_constants(plan, move_uses,
+                                      &(struct moving){merger, uses.items, uses.items + uses.count, diag});
     free(uses.items);
     return moved;
 }

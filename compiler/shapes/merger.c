@@ -75,7 +75,7 @@ void merger_release(struct merger *merger)
 {
     free(merger->programs.items);
     free(merger->modules.items);
-    bulk_free(merger->constants);
+    spool_release(&merger->constants);
     bulk_free(merger->first_values);
     free(merger->states.items);
     map_release(&merger->state_offsets);

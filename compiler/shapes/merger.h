@@ -5,6 +5,7 @@
 #define COMPILER_SHAPES_MERGER_H
 
 #include "base/map.h"
+#include "base/spool.h"
 #include "compiler/target.h"
 #include "runtime/plan/plan.h"
 
@@ -15,8 +16,7 @@ struct merger {
     LIST(struct plan_program) programs;
 
     /* constants.c */
-    char *constants;
-    size_t constants_capacity;
+    struct spool constants; /* which the owner may aim at a file, with plan_spool */
     struct map pieces;
     uint64_t largest_constants; /* of any one plan */
     uint64_t largest_unshared;  /* the largest piece that a plan after the first has added */

@@ -10,19 +10,16 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 #include <xxhash.h>
 
-enum { PIECE_ELEMENTS = 1 << 16 };
+/* A model with more than any GPU holds is a mistake, and would only fill the disk. */
+enum { PIECE_ELEMENTS = 1 << 16, MOST_GIB = 512 };
 
-struct piece {
-    float *data;
+struct draw {
     uint64_t key;
-    int64_t begin, end;
     double mean, deviation;
+    float *data;
 };
-
-typedef LIST(struct piece) piece_list;
 
 /* The layer that ends the longer side of a sum that the user wrote, or NULL. */
 static const struct layer *residual_branch(const struct node *node, const int *depths)
@@ -60,15 +57,15 @@ static bool needs_data(const struct weight *weight)
     return weight->node && !weight->node->attributes.constant.value.data;
 }
 
-static bool check_memory(const struct weights *weights, struct diag *diag)
+static bool check_size(const struct weights *weights, struct diag *diag)
 {
-    double bytes = 0, memory = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    double bytes = 0;
     for (size_t i = 0; i < weights->all.count; i++)
         if (needs_data(weights->all.items[i]))
             bytes += (double)type_count(&weights->all.items[i]->node->type) * sizeof(float);
-    return bytes < memory ||
-           diag_error(diag, "the weights need %.1f GiB, but this machine has %.1f GiB of memory",
-                      bytes * 0x1p-30, memory * 0x1p-30);
+    return bytes <= MOST_GIB * 0x1p30 ||
+           diag_error(diag, "the weights need %.1f GiB, and random ones may take %d GiB", bytes * 0x1p-30,
+                      MOST_GIB);
 }
 
 /* Integers and booleans all take the mean. */
@@ -79,53 +76,52 @@ static void fill_with_mean(const struct weight *weight, const struct tensor *val
     tensor_copy(value, &mean);
 }
 
-static bool plan_weight(const struct weight *weight, uint64_t seed, double gain, piece_list *pieces,
-                        struct graph *graph, struct diag *diag)
+static void draw_piece(void *context, int64_t begin, int64_t end)
+{
+    struct draw draw = *(const struct draw *)context;
+    for (int64_t i = begin; i < end; i++)
+        draw.data[i] = (float)(draw.mean + draw.deviation * random_bell(draw.key, (uint64_t)i));
+}
+
+static void draw_weight(const void *context, const struct tensor *value)
+{
+    struct draw draw = *(const struct draw *)context;
+    draw.data = value->data;
+    parallel_for(type_count(&value->type), PIECE_ELEMENTS, draw_piece, &draw);
+}
+
+static bool initialise(const struct weight *weight, uint64_t seed, double gain, struct arena *arena,
+                       struct diag *diag)
 {
     struct type type = weight->node->type;
-    type.dtype = dtype_is_float(type.dtype) ? DTYPE_F32 : type.dtype;
     struct tensor *value = &weight->node->attributes.constant.value;
-    if (!tensor_allocate_weight(value, &type, &graph->arena, diag))
-        return false;
-    if (type.dtype != DTYPE_F32) {
+    if (!dtype_is_float(type.dtype)) {
+        if (!tensor_allocate_weight(value, &type, arena, diag))
+            return false;
         fill_with_mean(weight, value);
         return true;
     }
-    uint64_t key = XXH3_64bits_withSeed(weight->node->name, strlen(weight->node->name), seed);
-    for (int64_t begin = 0, count = type_count(&type); begin < count; begin += PIECE_ELEMENTS)
-        LIST_PUSH(*pieces,
-                  (struct piece){value->data, key, begin, MIN(begin + PIECE_ELEMENTS, count),
-                                 gain * weight->initialiser.mean, gain * weight->initialiser.deviation});
-    return true;
-}
-
-static void fill_pieces(void *context, int64_t begin, int64_t end)
-{
-    for (int64_t i = begin; i < end; i++) {
-        struct piece piece = ((const struct piece *)context)[i];
-        for (int64_t j = piece.begin; j < piece.end; j++)
-            piece.data[j] = (float)(piece.mean + piece.deviation * random_bell(piece.key, (uint64_t)j));
-    }
+    type.dtype = DTYPE_F32;
+    *value = tensor_wrap(&type, NULL);
+    struct draw draw = {XXH3_64bits_withSeed(weight->node->name, strlen(weight->node->name), seed),
+                        gain * weight->initialiser.mean, gain * weight->initialiser.deviation};
+    return tensor_derive(value, draw_weight, arena_copy(arena, &draw, sizeof draw), arena, diag);
 }
 
 bool weights_initialise(const struct weights *weights, uint64_t seed, struct graph *graph, struct diag *diag)
 {
     struct map ends = {0};
-    piece_list pieces = {0};
     find_branch_ends(graph, &ends);
-    bool planned = check_memory(weights, diag);
-    for (size_t i = 0; planned && i < weights->all.count; i++) {
+    bool ok = check_size(weights, diag);
+    for (size_t i = 0; ok && i < weights->all.count; i++) {
         const struct weight *weight = weights->all.items[i];
         if (!needs_data(weight))
             continue;
         const struct layer *layer = weight->node->layer;
         bool ends_branch = weight->initialiser.adjustable && map_get(&ends, &layer, sizeof layer);
-        planned = plan_weight(weight, seed, ends_branch ? 1 / sqrt(2 * (double)ends.count) : 1, &pieces,
-                              graph, diag);
+        ok =
+            initialise(weight, seed, ends_branch ? 1 / sqrt(2 * (double)ends.count) : 1, &graph->arena, diag);
     }
-    if (planned)
-        parallel_for((int64_t)pieces.count, 4, fill_pieces, pieces.items);
-    free(pieces.items);
     map_release(&ends);
-    return planned;
+    return ok;
 }

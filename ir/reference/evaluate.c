@@ -155,8 +155,14 @@ static void wrap_tile(void *context, const struct tile *tiles, int piece)
     tile_write(tiles, node->type.dtype, tile_read(tiles, node->type.dtype, &buffer));
 }
 
-bool evaluate_node(const struct node *node, const struct tensor *operands, struct tensor *result,
-                   struct diag *diag)
+/* The node whose operands this one is computed from. */
+static const struct node *reader_for(const struct node *node)
+{
+    return node->op == OP_RESULT ? node->inputs[0] : node;
+}
+
+static bool evaluate_held(const struct node *node, const struct tensor *operands, struct tensor *result,
+                          struct diag *diag)
 {
     struct type type = node->type;
     type.dtype = wide_dtype(type.dtype);
@@ -172,6 +178,22 @@ bool evaluate_node(const struct node *node, const struct tensor *operands, struc
         tiles_visit(&fresh, 1, wrap_tile, (void *)node);
     *result = fresh;
     return true;
+}
+
+bool evaluate_node(const struct node *node, const struct tensor *operands, struct tensor *result,
+                   struct diag *diag)
+{
+    int count = reader_for(node)->n_inputs;
+    struct tensor *held = allocate((size_t)count, sizeof *held);
+    for (int i = 0; i < count; i++)
+        held[i] = tensor_hold(&operands[i]);
+    struct tensor fresh;
+    bool ok = evaluate_held(node, held, &fresh, diag);
+    for (int i = 0; i < count; i++)
+        tensor_release(&operands[i]);
+    free(held);
+    *result = fresh;
+    return ok;
 }
 
 struct value {
@@ -221,12 +243,6 @@ static bool bind_states(const struct graph *graph, const struct tensor *states, 
         values[state->node->id].tensor = states[i];
     }
     return true;
-}
-
-/* The node whose operands this one is computed from. */
-static const struct node *reader_for(const struct node *node)
-{
-    return node->op == OP_RESULT ? node->inputs[0] : node;
 }
 
 static bool produce(const struct node *node, struct value *values, struct diag *diag)

@@ -10,6 +10,11 @@
 bool evaluate_node(const struct node *node, const struct tensor *operands, struct tensor *result,
                    struct diag *diag);
 
+/* The same for a weight, which the arena owns, in this element type and with any strides. It may be deferred
+ * (see tensor_derive), so the operands' data must last as long as the arena. */
+bool evaluate_weight(const struct node *node, const struct tensor *operands, enum dtype dtype,
+                     struct arena *arena, struct tensor *result, struct diag *diag);
+
 /* The result of a view node as other strides over its operand's data. False for a reshape that needs a copy.
  */
 bool evaluate_view(const struct node *node, const struct tensor *operand, struct tensor *result);

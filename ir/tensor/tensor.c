@@ -1,6 +1,7 @@
 #include "ir/tensor/tensor.h"
 
 #include "base/bulk.h"
+#include "base/deferred.h"
 #include "ir/tensor/convert.h"
 #include "ir/tensor/tile.h"
 
@@ -33,6 +34,76 @@ bool tensor_allocate_weight(struct tensor *tensor, const struct type *type, stru
     void *data = bulk_allocate(type_bytes(type));
     arena_adopt(arena, data, bulk_free);
     return wrap_new(tensor, *type, data, diag);
+}
+
+int tensor_densest_axis(const struct tensor *tensor)
+{
+    int densest = tensor->type.rank - 1;
+    for (int axis = densest; axis-- > 0;)
+        if (tensor->type.dims[axis] > 1 && tensor->strides[axis] &&
+            (tensor->type.dims[densest] == 1 ||
+             llabs(tensor->strides[axis]) < llabs(tensor->strides[densest])))
+            densest = axis;
+    return densest;
+}
+
+struct tensor tensor_with_innermost(const struct type *type, int innermost)
+{
+    struct tensor layout = {*type};
+    if (!type->rank)
+        return layout;
+    layout.strides[innermost] = 1;
+    int64_t stride = type->dims[innermost];
+    for (int axis = type->rank; axis-- > 0;)
+        if (axis != innermost) {
+            layout.strides[axis] = stride;
+            stride *= type->dims[axis];
+        }
+    return layout;
+}
+
+struct derived {
+    struct tensor layout;
+    tensor_writer *write;
+    const void *context;
+};
+
+static void write_derived(const void *context, void *bytes)
+{
+    const struct derived *derived = context;
+    struct tensor tensor = derived->layout;
+    tensor.data = bytes;
+    derived->write(derived->context, &tensor);
+}
+
+bool tensor_derive(struct tensor *tensor, tensor_writer *write, const void *context, struct arena *arena,
+                   struct diag *diag)
+{
+    size_t size = type_bytes(&tensor->type);
+    if (!bulk_fits(size)) {
+        struct derived derived = {*tensor, write, context};
+        tensor->data =
+            deferred_create(size, write_derived, arena_copy(arena, &derived, sizeof derived), arena);
+        return true;
+    }
+    struct tensor room;
+    if (!tensor_allocate_weight(&room, &tensor->type, arena, diag))
+        return false;
+    tensor->data = room.data;
+    write(context, tensor);
+    return true;
+}
+
+struct tensor tensor_hold(const struct tensor *tensor)
+{
+    struct tensor held = *tensor;
+    held.data = deferred_hold(tensor->data);
+    return held;
+}
+
+void tensor_release(const struct tensor *tensor)
+{
+    deferred_release(tensor->data);
 }
 
 bool tensor_is_packed(const struct tensor *tensor)
@@ -93,19 +164,24 @@ int64_t tensor_offset(const struct tensor *tensor, int64_t position)
     return offset;
 }
 
+static void read_element(const struct tensor *tensor, int64_t position, enum dtype dtype, void *value)
+{
+    const void *address = tensor_address(tensor, tensor_offset(tensor, position));
+    convert_elements(dtype, value, tensor->type.dtype, deferred_hold(address), 1);
+    deferred_release(address);
+}
+
 double tensor_float_at(const struct tensor *tensor, int64_t position)
 {
     double value = 0;
-    convert_elements(DTYPE_F64, &value, tensor->type.dtype,
-                     tensor_address(tensor, tensor_offset(tensor, position)), 1);
+    read_element(tensor, position, DTYPE_F64, &value);
     return value;
 }
 
 int64_t tensor_integer_at(const struct tensor *tensor, int64_t position)
 {
     int64_t value = 0;
-    convert_elements(DTYPE_I64, &value, tensor->type.dtype,
-                     tensor_address(tensor, tensor_offset(tensor, position)), 1);
+    read_element(tensor, position, DTYPE_I64, &value);
     return value;
 }
 

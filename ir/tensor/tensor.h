@@ -20,6 +20,26 @@ bool tensor_allocate(struct tensor *tensor, const struct type *type, struct diag
  */
 bool tensor_allocate_weight(struct tensor *tensor, const struct type *type, struct arena *arena,
                             struct diag *diag);
+
+/* The axis whose elements lie closest together. */
+int tensor_densest_axis(const struct tensor *tensor);
+/* Without data, and row-major but that this axis is the innermost. */
+struct tensor tensor_with_innermost(const struct type *type, int innermost);
+
+/* Writes every element of the tensor, the same each time. */
+typedef void tensor_writer(const void *context, const struct tensor *tensor);
+/* Gives data to a weight that has its type, and strides without gaps. If it fits in memory it is written at
+ * once. Otherwise it is deferred (base/deferred.h), and written whenever it is read, so the context and all
+ * that the writer reads must last as long as the arena.
+ *
+ * The functions here, tiles_visit and the evaluator read a deferred tensor like any other. Code that follows
+ * `data` itself, or reads the tensor part by part, first holds it. */
+bool tensor_derive(struct tensor *tensor, tensor_writer *write, const void *context, struct arena *arena,
+                   struct diag *diag);
+/* The same view of real memory, until tensor_release gets the same argument. */
+struct tensor tensor_hold(const struct tensor *tensor);
+void tensor_release(const struct tensor *tensor);
+
 bool tensor_is_packed(const struct tensor *tensor); /* row-major without gaps */
 
 /* Views of the same data. The first aligns the last axes, as NumPy does, and takes only the shape of `shape`.

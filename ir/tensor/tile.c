@@ -127,7 +127,10 @@ void tiles_visit(const struct tensor *tensors, int n_tensors, tile_visitor *visi
     int64_t count = type_count(&tensors[0].type), n_tiles = 1;
     if (!count)
         return;
-    struct walk walk = {.tensors = tensors, .n_tensors = n_tensors, .visit = visit, .context = context};
+    struct tensor held[TILE_MAX_TENSORS] = {0};
+    for (int t = 0; t < n_tensors; t++)
+        held[t] = tensor_hold(&tensors[t]);
+    struct walk walk = {.tensors = held, .n_tensors = n_tensors, .visit = visit, .context = context};
     sort_axes(&walk);
     merge_axes(&walk);
     shape_tiles(&walk);
@@ -135,6 +138,8 @@ void tiles_visit(const struct tensor *tensors, int n_tensors, tile_visitor *visi
         n_tiles *= divide_up(walk.axes[i].extent, walk.axes[i].span);
     walk.tiles_per_piece = divide_up(n_tiles, MIN(divide_up(count, PIECE_ELEMENTS), TILE_MAX_PIECES));
     parallel_for(n_tiles, walk.tiles_per_piece, visit_piece, &walk);
+    for (int t = 0; t < n_tensors; t++)
+        tensor_release(&tensors[t]);
 }
 
 /* Inlined for each size, so that memcpy is one move. */

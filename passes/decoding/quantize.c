@@ -8,22 +8,14 @@
  * tied to such a weight reads the same bytes. */
 #include "ir/quantize.h"
 #include "base/map.h"
-#include "base/parallel.h"
+#include "ir/tensor/rounding.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
 
 #include <float.h>
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
 /* A smaller weight is read in one go whatever its width. */
-enum { FEWEST_WEIGHTS = 4096, ELEMENTS_AT_A_TIME = 1 << 16 };
-
-struct rounding {
-    struct tensor source, values, scales, zeros; /* [columns, ...]; the last has no data unless it is used */
-    int64_t group;
-};
+enum { FEWEST_WEIGHTS = 4096 };
 
 struct quantizing {
     const struct pass_context *context;
@@ -41,50 +33,6 @@ static int64_t choose_group(struct weight_format format, int64_t depth)
         if (depth % group == 0)
             return group;
     return format.group;
-}
-
-/* Leaves each weight as its multiple of the scale, plus the zero point. The scale is as it will be stored. */
-static void round_group(const struct rounding *job, float *weights, int64_t count, int64_t number)
-{
-    const struct dtype_info *info = &dtype_table[job->values.type.dtype];
-    float low = 0, high = 0;
-    for (int64_t i = 0; i < count; i++) {
-        low = MIN(low, weights[i]);
-        high = MAX(high, weights[i]);
-    }
-    struct type one = {job->scales.type.dtype};
-    struct tensor stored = tensor_wrap(&one, tensor_address(&job->scales, number));
-    tensor_fill(&stored, (job->zeros.data ? (double)high - low : MAX(high, -low)) / info->highest);
-    float scale = (float)tensor_float_at(&stored, 0), divisor = scale > 0 ? scale : 1;
-    float highest = (float)info->highest, lowest = (float)info->lowest, zero = 0;
-    if (job->zeros.data) {
-        zero = MIN(rintf(-low / divisor), highest);
-        ((unsigned char *)job->zeros.data)[number] = (unsigned char)zero;
-    }
-    for (int64_t i = 0; i < count; i++) {
-        float level =
-            info->class == DTYPE_CLASS_FLOAT ? weights[i] / divisor : rintf(weights[i] / divisor) + zero;
-        weights[i] = MIN(MAX(level, lowest), highest);
-    }
-}
-
-static void round_columns(void *context, int64_t begin, int64_t end)
-{
-    const struct rounding *job = context;
-    struct tensor source = tensor_slice(&job->source, 0, begin, end - begin);
-    struct tensor values = tensor_slice(&job->values, 0, begin, end - begin);
-    int64_t depth = source.type.dims[1], groups = job->scales.type.dims[1];
-    struct type type = source.type;
-    type.dtype = DTYPE_F32;
-    float *weights = allocate((size_t)type_count(&type), sizeof *weights);
-    struct tensor wide = tensor_wrap(&type, weights);
-    tensor_copy(&wide, &source);
-    for (int64_t column = 0; column < end - begin; column++)
-        for (int64_t group = 0, k = 0; k < depth; group++, k += job->group)
-            round_group(job, weights + column * depth + k, MIN(job->group, depth - k),
-                        (begin + column) * groups + group);
-    tensor_copy(&values, &wide);
-    free(weights);
 }
 
 /* Groups have many scales, so theirs take 16 bits where those hold them well. */
@@ -109,12 +57,13 @@ static struct rounding *round_weight(struct graph *graph, struct quantizing *qua
                 zeros = {format.dtype, 2, {columns, divide_up(depth, job.group)}};
     struct type scales = zeros;
     scales.dtype = scale_type(format.dtype, range, job.group < depth);
-    if (!tensor_allocate_weight(&job.values, &values, &graph->arena, diag) ||
-        !tensor_allocate_weight(&job.scales, &scales, &graph->arena, diag) ||
+    job.values = tensor_wrap(&values, NULL);
+    if (!tensor_allocate_weight(&job.scales, &scales, &graph->arena, diag) ||
         (dtype_bits(format.dtype) < 8 && !tensor_allocate_weight(&job.zeros, &zeros, &graph->arena, diag)))
         return NULL;
-    parallel_for(columns, divide_up(ELEMENTS_AT_A_TIME, depth), round_columns, &job);
-    return arena_copy(&quantizing->roundings.keys, &job, sizeof job);
+    rounding_find_scales(&job);
+    struct rounding *kept = arena_copy(&graph->arena, &job, sizeof job);
+    return tensor_derive(&kept->values, rounding_write_values, kept, &graph->arena, diag) ? kept : NULL;
 }
 
 static struct rounding **rounding_of(struct quantizing *quantizing, const struct tensor *source)

@@ -87,12 +87,12 @@ const char **find_fp8_obstacles(const struct graph *graph, const struct range *r
     return obstacles;
 }
 
-static bool evaluate_weight(const struct node *node, struct arena *arena, struct tensor *value,
-                            struct diag *diag)
+static bool evaluate_constant(const struct node *node, struct arena *arena, struct tensor *value,
+                              struct diag *diag)
 {
     struct tensor operands[3];
     for (int i = 0; i < node->n_inputs; i++)
-        if (!evaluate_weight(node->inputs[i], arena, &operands[i], diag))
+        if (!evaluate_constant(node->inputs[i], arena, &operands[i], diag))
             return false;
     if (node->op == OP_CONSTANT || node->op == OP_COPY) {
         *value = node->n_inputs ? operands[0] : node->attributes.constant.value;
@@ -112,7 +112,7 @@ static struct node *quantize_weight(struct graph *graph, const struct node *weig
     struct arena scratch = {0};
     struct tensor values[3], exact = {0}, codes;
     struct tensor_range range = {0};
-    if (evaluate_weight(weight, &scratch, &values[0], diag))
+    if (evaluate_constant(weight, &scratch, &values[0], diag))
         range = tensor_range(&values[0]);
     *scale = (float)(range.largest / dtype_table[DTYPE_E4M3].highest);
     values[1] = tensor_wrap(&(struct type){DTYPE_F32}, scale);

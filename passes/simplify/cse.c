@@ -24,7 +24,8 @@ static void append_key(struct text *key, const struct graph *graph, const struct
     int64_t base = recipe_base(graph, node); /* equal weights need not stay equal */
     text_append(key, &base, sizeof base);
     if (type_count(&node->type) <= 4096 && tensor_is_packed(value) && !node->name && !base) {
-        text_append(key, value->data, type_bytes(&value->type));
+        text_append(key, tensor_hold(value).data, type_bytes(&value->type));
+        tensor_release(value);
     } else {
         text_append(key, &value->data, sizeof value->data);
         text_append(key, value->strides, (size_t)value->type.rank * sizeof value->strides[0]);

@@ -41,12 +41,14 @@ static bool constant_value(const struct node *node, struct tensor *value)
     return constant_value(node->inputs[0], &operand) && evaluate_view(node, &operand, value);
 }
 
-/* Weights are kept in f32, except that joining those of a 16-bit checkpoint needs no more digits. */
+/* Weights are kept in f32, except that moving those of a 16-bit checkpoint needs no more digits. */
 static enum dtype stored_dtype(const struct node *node, const struct tensor *operands)
 {
     if (!dtype_is_float(node->type.dtype) || node->type.dtype == DTYPE_F64 || dtype_is_fp8(node->type.dtype))
         return node->type.dtype;
-    bool stays_narrow = node->op == OP_CONCAT && dtype_is_half(operands[0].type.dtype);
+    bool stays_narrow =
+        dtype_is_half(operands[0].type.dtype) && (node->op == OP_CONCAT || node->op == OP_RESHAPE ||
+                                                  (node->op == OP_PAD && node->attributes.pad.value == 0));
     for (int i = 1; i < node->n_inputs; i++)
         stays_narrow &= operands[i].type.dtype == operands[0].type.dtype;
     return stays_narrow ? operands[0].type.dtype : DTYPE_F32;
@@ -62,20 +64,11 @@ static bool compute(struct graph *graph, const struct node *node, const struct t
         *value = operands[0];
         return true;
     }
-    if (!evaluate_node(node, operands, value, diag))
-        return false;
-    if (type_count(&node->type) <= 4096) {
-        arena_adopt(&graph->arena, value->data, free);
-        return true;
-    }
-    struct tensor exact = *value;
-    struct type type = node->type;
-    type.dtype = stored_dtype(node, operands);
-    bool allocated = tensor_allocate_weight(value, &type, &graph->arena, diag);
-    if (allocated)
-        tensor_copy(value, &exact);
-    free(exact.data);
-    return allocated;
+    if (type_count(&node->type) > 4096)
+        return evaluate_weight(node, operands, stored_dtype(node, operands), &graph->arena, value, diag);
+    bool evaluated = evaluate_node(node, operands, value, diag);
+    arena_adopt(&graph->arena, value->data, free);
+    return evaluated;
 }
 
 static struct node *fold_node(struct graph *graph, struct node *node, void *diag)

@@ -42,11 +42,9 @@ static bool allocate_spaces(struct device_context *context, struct failure *fail
 
 static bool upload_own_constants(struct device_context *context, struct failure *failure)
 {
-    struct plan_bytes constants = context->shared->plan->constants;
-    if (!cuda_allocate(&context->own_constants, constants.size, "the weights", failure))
-        return false;
+    bool ok = cuda_upload_constants(context->shared->plan, &context->own_constants, failure);
     context->spaces[SPACE_CONSTANTS] = context->own_constants;
-    return run_copy(context, context->own_constants, constants.data, constants.size, failure);
+    return ok;
 }
 
 static bool map_status_words(struct device_context *context, struct failure *failure)

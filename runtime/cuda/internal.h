@@ -126,6 +126,11 @@ bool transfers_take(struct transfers *transfers, struct device_copies inputs, st
 bool transfers_queue(struct transfers *transfers, cudaGraphExec_t graph, cudaStream_t stream,
                      struct failure *failure);
 
+/* ---- shared.c ---- */
+
+/* Into new memory of the current GPU, which the caller frees even after a failure. */
+bool cuda_upload_constants(const struct plan *plan, void **constants, struct failure *failure);
+
 /* ---- weights.c ---- */
 
 /* Where the context follows its weights, brings its constants up to date. */

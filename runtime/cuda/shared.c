@@ -1,6 +1,7 @@
 /* The part of a plan that all its contexts on one GPU share: machine code and constants. */
 #include "runtime/cuda/internal.h"
 #include "runtime/generated/kernel.h"
+#include "runtime/plan/query.h"
 #include "runtime/plan/targets.h"
 
 #include <stdlib.h>
@@ -154,12 +155,22 @@ static bool copy_constants(void *to, const void *from, size_t size, enum cudaMem
     return ok;
 }
 
-static bool upload_constants(struct device_plan *shared, struct failure *failure)
+struct upload {
+    char *to;
+    struct failure *failure;
+};
+
+static bool upload_part(void *context, uint64_t offset, struct plan_bytes bytes)
 {
-    struct plan_bytes constants = shared->plan->constants;
-    return cuda_allocate(&shared->constants, constants.size, "the weights", failure) &&
-           (constants.size == 0 || copy_constants(shared->constants, constants.data, constants.size,
-                                                  cudaMemcpyHostToDevice, failure));
+    const struct upload *upload = context;
+    return copy_constants(upload->to + offset, bytes.data, bytes.size, cudaMemcpyHostToDevice,
+                          upload->failure);
+}
+
+bool cuda_upload_constants(const struct plan *plan, void **constants, struct failure *failure)
+{
+    return cuda_allocate(constants, plan->constants.size, "the weights", failure) &&
+           plan_visit_constants(plan, upload_part, &(struct upload){*constants, failure});
 }
 
 bool device_plan_holds_constants(const struct device_plan *shared)
@@ -197,7 +208,7 @@ struct device_plan *device_plan_create(const struct plan *plan, int ordinal, str
     struct cuda_scope scope;
     bool ok = cuda_enter(ordinal, &scope, failure) && choose_code(shared, failure) &&
               load_modules(shared, failure) && find_kernels(shared, failure) &&
-              (plan->prepare || upload_constants(shared, failure));
+              (plan->prepare || cuda_upload_constants(plan, &shared->constants, failure));
     cuda_leave(&scope);
     if (ok)
         return shared;

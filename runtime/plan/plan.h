@@ -169,6 +169,15 @@ struct plan_state {
     uint32_t n_copies;
 };
 
+/* Gets some of a plan's constants, which last for the call. False ends the visit. */
+typedef bool plan_visitor(void *context, uint64_t offset, struct plan_bytes bytes);
+
+/* Makes the constants of a plan that is being compiled, in order. No operand crosses from one part to the
+ * next. */
+struct plan_source {
+    bool (*visit)(const struct plan_source *source, plan_visitor *visit, void *context);
+};
+
 struct plan {
     uint32_t architecture; /* 90 for sm_90 */
     bool host;             /* compiled for the host target: no machine code */
@@ -178,6 +187,7 @@ struct plan {
     const char *notes;     /* for whoever runs it, such as that its weights are random; each line is ended */
     bool training;         /* the first entry is a training step, whose first output is its loss */
     struct plan_bytes constants, state;
+    const struct plan_source *constant_source; /* if there is one, the constants have no `data` */
     uint64_t state_bytes; /* of SPACE_STATE where that is larger than `state`; the rest starts as zeros */
     struct plan_state *states;
     uint32_t n_states;

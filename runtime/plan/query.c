@@ -1,5 +1,7 @@
 #include "runtime/plan/query.h"
 
+#include <string.h>
+
 static const struct {
     const char *name;
     size_t size;
@@ -92,4 +94,15 @@ const char *plan_space_name(enum plan_space space)
     static const char *const names[SPACE_COUNT] = {"the arena", "the constants", "the inputs and outputs",
                                                    "the status word", "the state"};
     return names[space];
+}
+
+static bool copy_part(void *to, uint64_t offset, struct plan_bytes bytes)
+{
+    memmove((char *)to + offset, bytes.data, bytes.size);
+    return true;
+}
+
+void plan_copy_constants(const struct plan *plan, void *to)
+{
+    plan_visit_constants(plan, copy_part, to);
 }

@@ -20,6 +20,14 @@ static inline uint64_t plan_state_bytes(const struct plan *plan)
     return plan->state_bytes > plan->state.size ? plan->state_bytes : plan->state.size;
 }
 
+/* Covers them all, wherever they are. */
+static inline bool plan_visit_constants(const struct plan *plan, plan_visitor *visit, void *context)
+{
+    return plan->constant_source ? plan->constant_source->visit(plan->constant_source, visit, context)
+                                 : !plan->constants.size || visit(context, 0, plan->constants);
+}
+void plan_copy_constants(const struct plan *plan, void *to);
+
 /* What the largest of its programs needs. */
 uint64_t plan_arena_bytes(const struct plan *plan);
 uint64_t plan_space_bytes(const struct plan *plan, const struct plan_program *program, enum plan_space space);

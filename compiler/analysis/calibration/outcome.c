@@ -1,5 +1,6 @@
 #include "compiler/analysis/calibration/outcome.h"
 
+#include "base/deferred.h"
 #include "base/parallel.h"
 #include "compiler/autotune/tuning_file.h"
 
@@ -23,9 +24,12 @@ static uint64_t hash_tensor(const struct tensor *tensor)
         *(tensor->strides[axis] < 0 ? &lowest : &highest) +=
             (tensor->type.dims[axis] - 1) * tensor->strides[axis];
     }
-    return XXH3_64bits_withSeed(tensor_address(tensor, lowest),
-                                (size_t)(highest - lowest + 1) * dtype_size(tensor->type.dtype),
-                                XXH3_64bits(form, sizeof form));
+    struct tensor held = tensor_hold(tensor);
+    uint64_t hash = XXH3_64bits_withSeed(tensor_address(&held, lowest),
+                                         (size_t)(highest - lowest + 1) * dtype_size(tensor->type.dtype),
+                                         XXH3_64bits(form, sizeof form));
+    tensor_release(tensor);
+    return hash;
 }
 
 static uint64_t hash_node(const struct node *node)
@@ -46,11 +50,18 @@ struct hashing {
     uint64_t *hashes;
 };
 
+static bool is_deferred_leaf(const struct node *node)
+{
+    return op_table[node->op].attributes == ATTRIBUTES_CONSTANT &&
+           is_deferred(node->attributes.constant.value.data);
+}
+
 static void hash_nodes(void *context, int64_t begin, int64_t end)
 {
     const struct hashing *hashing = context;
     for (int64_t id = begin; id < end; id++)
-        hashing->hashes[id] = hash_node(hashing->graph->nodes.items[id]);
+        if (!is_deferred_leaf(hashing->graph->nodes.items[id]))
+            hashing->hashes[id] = hash_node(hashing->graph->nodes.items[id]);
 }
 
 /* Rows past any budget do not count, so a large file is not read to its end. */
@@ -70,6 +81,9 @@ const char *outcome_key(const struct graph *graph, const struct compile_options 
     size_t count = graph->nodes.count;
     uint64_t *hashes = allocate(count + graph->outputs.count + graph->inputs.count, sizeof *hashes);
     parallel_for((int64_t)count, 1, hash_nodes, &(struct hashing){graph, hashes});
+    FOR_NODES (node, graph) /* one at a time, as each takes memory */
+        if (is_deferred_leaf(node))
+            hashes[node->id] = hash_node(node);
     for (size_t i = 0; i < graph->outputs.count; i++)
         hashes[count++] = (uint64_t)graph->outputs.items[i].node->id;
     for (size_t i = 0; samples && i < graph->inputs.count; i++) {

@@ -94,16 +94,35 @@ bool probe(const struct graph *cut, const struct tensor *inputs, const struct te
                          diag);
 }
 
+static void copy_value(const void *value, const struct tensor *rounded)
+{
+    tensor_copy(rounded, value);
+}
+
 /* The evaluator would read a 16-bit weight from the checkpoint's wider values. */
 static struct node *round_weight(struct graph *graph, struct node *node, struct diag *diag)
 {
-    struct tensor *value = &node->attributes.constant.value, rounded;
+    struct tensor *value = &node->attributes.constant.value;
+    struct tensor rounded = tensor_with_innermost(&node->type, tensor_densest_axis(value));
     if (dtype_is_half(node->type.dtype) && value->type.dtype != node->type.dtype &&
-        tensor_allocate_weight(&rounded, &node->type, &graph->arena, diag)) {
-        tensor_copy(&rounded, value);
+        tensor_derive(&rounded, copy_value, arena_copy(&graph->arena, value, sizeof *value), &graph->arena,
+                      diag))
         *value = rounded;
-    }
     return NULL;
+}
+
+/* And it would widen all of a quantised weight to float64. */
+static struct node *widen_weight(struct graph *graph, const struct node *node, struct diag *diag)
+{
+    struct tensor operands[3], wide;
+    for (int i = 0; i < node->n_inputs; i++) {
+        if (node->inputs[i]->op != OP_CONSTANT)
+            return NULL;
+        operands[i] = node->inputs[i]->attributes.constant.value;
+    }
+    return evaluate_weight(node, operands, node->type.dtype, &graph->arena, &wide, diag)
+               ? build_constant(graph, &wide)
+               : NULL;
 }
 
 /* A TF32 contraction rounds its factors as it reads them. Here copies that have its `math` do. */
@@ -111,6 +130,8 @@ static struct node *spell_out_rounding(struct graph *graph, struct node *node, v
 {
     if (node->op == OP_CONSTANT)
         return round_weight(graph, node, diag);
+    if (node->op == OP_DEQUANTIZE)
+        return widen_weight(graph, node, diag);
     bool is_tf32 = node_class(node) == CLASS_CONTRACTION && node->math == PRECISION_TF32;
     for (int i = 0; is_tf32 && i < (node->op == OP_ATTENTION ? 3 : 2); i++) {
         struct node *copy = graph_add(graph, OP_COPY, &node->inputs[i], 1, NULL, NULL);

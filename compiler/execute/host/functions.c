@@ -73,7 +73,7 @@ static bool host_plan_holds_constants(const struct device_plan *shared)
 static bool host_plan_read_constants(const struct device_plan *shared, void *to, struct failure *failure)
 {
     (void)failure;
-    memmove(to, shared->plan->constants.data, shared->plan->constants.size);
+    plan_copy_constants(shared->plan, to);
     return true;
 }
 

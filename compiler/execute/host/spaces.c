@@ -38,7 +38,9 @@ bool host_spaces_create(struct host_space spaces[SPACE_COUNT], const struct plan
             return false;
         if (compare && space->guarded && !(space->snapshot = allocate_space(size, i, arena, diag)))
             return false;
-        if (initial[i].size)
+        if (i == SPACE_CONSTANTS)
+            plan_copy_constants(plan, space->bytes);
+        else if (initial[i].size)
             memcpy(space->bytes, initial[i].data, initial[i].size);
         if (i == SPACE_ARENA)
             host_spaces_spoil(spaces, i, 0, size);

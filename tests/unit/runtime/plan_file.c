@@ -39,17 +39,26 @@ static struct section_entry *table_of(struct plan_bytes file)
     return (struct section_entry *)(header_of(file) + 1);
 }
 
+static struct section_entry *entry_of(struct plan_bytes file, enum section_kind kind)
+{
+    struct section_entry *entry = table_of(file);
+    while (entry->kind != kind)
+        entry++;
+    return entry;
+}
+
 static void *content_of(struct plan_bytes file, enum section_kind kind)
 {
-    return (char *)file.data + table_of(file)[kind].offset;
+    return (char *)file.data + entry_of(file, kind)->offset;
 }
 
 /* Makes the checksums fit an edit, as a later writer would. */
 static struct plan_bytes seal(struct plan_bytes file)
 {
     struct section_entry *table = table_of(file);
-    for (uint64_t kind = 0; kind < header_of(file)->n_sections; kind++)
-        table[kind].checksum = plan_checksum((struct plan_bytes){content_of(file, kind), table[kind].size});
+    for (struct section_entry *entry = table; entry < table + header_of(file)->n_sections; entry++)
+        entry->checksum =
+            plan_checksum((struct plan_bytes){(const char *)file.data + entry->offset, entry->size});
     header_of(file)->checksum = plan_header_checksum(
         header_of(file), (struct plan_bytes){table, header_of(file)->n_sections * sizeof *table});
     return file;
@@ -98,7 +107,7 @@ static void round_trip_keeps_everything(void **state)
     assert_memory_equal(plan->constants.data, source->constants.data, source->constants.size);
     assert_memory_equal(plan->state.data, source->state.data, source->state.size);
     assert_ptr_equal(plan->constants.data, content_of(file, SECTION_CONSTANTS));
-    assert_int_equal(table_of(file)[SECTION_CONSTANTS].offset % PLAN_ALIGNMENT, 0);
+    assert_int_equal(entry_of(file, SECTION_CONSTANTS)->offset % PLAN_ALIGNMENT, 0);
     const struct plan_program *program = &plan->programs[1];
     assert_true(program->arena_bytes == 899 && program->io_bytes == 544 && program->live_bytes == 96);
     assert_true(program->inputs[1].dims[0] == 8 && program->outputs[0].offset == 512);
@@ -203,7 +212,7 @@ static void unknown_sections_are_skipped_only_if_optional(void **state)
 {
     (void)state;
     struct plan_bytes file = encode(&(struct plan){.programs = &(struct plan_program){0}, .n_programs = 1});
-    struct section_entry *entry = &table_of(file)[SECTION_STATE];
+    struct section_entry *entry = entry_of(file, SECTION_STATE);
     entry->flags = 2;
     assert_refused(seal(file), MPC_ERROR_UNSUPPORTED, "section flags 2");
     entry->flags = 0;
@@ -217,7 +226,7 @@ static void records_may_be_longer_or_shorter(void **state)
 {
     (void)state;
     struct plan_bytes file = encode(sample_plan(&arena));
-    struct section_entry *entry = &table_of(file)[SECTION_PLAN];
+    struct section_entry *entry = entry_of(file, SECTION_PLAN);
     uint64_t *words = content_of(file, SECTION_PLAN);
     words[entry->size / 8] = 12345;
     entry->record_bytes = entry->size += 8;
@@ -226,7 +235,7 @@ static void records_may_be_longer_or_shorter(void **state)
     struct plan *stateless = sample_plan(&arena);
     stateless->n_states = 0;
     file = encode(stateless);
-    entry = &table_of(file)[SECTION_PLAN];
+    entry = entry_of(file, SECTION_PLAN);
     memset((uint64_t *)content_of(file, SECTION_PLAN) + 4, 0, entry->size - 32);
     entry->record_bytes = entry->size = 32;
     struct plan *plan = decode(seal(file));
@@ -245,7 +254,7 @@ static void sealed_nonsense_never_crashes(void **state)
     for (int i = 0; i < n_tries; i++) {
         enum section_kind kind = random_bits(1, i) % (SECTION_DATA + 1);
         uint64_t *word = content_of(file, kind);
-        word += random_bits(2, i) % (table_of(file)[kind].size / 8);
+        word += random_bits(2, i) % (entry_of(file, kind)->size / 8);
         uint64_t original = *word;
         *word = values[random_bits(3, i) % COUNT_OF(values)];
         struct failure failure = {0};

@@ -29,7 +29,8 @@ static inline void assert_ok(mpc_status status)
 static inline struct plan_bytes encode(const struct plan *plan)
 {
     struct bytes file = {0};
-    assert_succeeds(plan_write(plan, "test.plan", &diag) && file_map("test.plan", &arena, &file, &diag));
+    assert_succeeds(plan_write(plan, &(struct spool){"test.plan"}, &diag) &&
+                    file_map("test.plan", &arena, &file, &diag));
     return (struct plan_bytes){arena_copy(&arena, file.data, file.size), file.size};
 }
 
