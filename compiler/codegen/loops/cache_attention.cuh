@@ -141,19 +141,22 @@ DEVICE void leave_warp_parts(struct cache_attention shape, const struct attendin
     }
 }
 
-/* Joins one element of the first `count` of `most` parts. A fixed number of loads can all be in flight. */
+/* Joins one element of the first `count` of `most` parts. A fixed number of loads can all be in flight, so
+ * the last part is repeated. Its copies share its weight, since a weight of 0 would make NaN of an infinity.
+ */
 DEVICE struct joined_parts join_parts(struct cache_attention shape, const float *parts, int count, int most,
                                       int query, int element)
 {
     int pitch = shape.queries * part_length(shape);
     struct joined_parts joined = {0, -INFINITE, 0};
+    float share = quick_divide(1.0f, (float)(most - count + 1));
     parts += query * part_length(shape);
     FOR_UNROLLED (i, most)
         joined.highest = fmaxf(joined.highest, parts[lesser(i, count - 1) * pitch + 8 * shape.lanes]);
     FOR_UNROLLED (i, most) {
         const float *part = parts + lesser(i, count - 1) * pitch;
-        float kept = weight_against(part[8 * shape.lanes], joined.highest) * (i < count), sum = part[element];
-        joined.sum += kept * (i < count ? sum : 0);
+        float kept = weight_against(part[8 * shape.lanes], joined.highest) * (i + 1 < count ? 1 : share);
+        joined.sum += kept * part[element];
         joined.total += kept * part[8 * shape.lanes + 1];
     }
     return joined;
