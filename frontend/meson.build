@@ -78,10 +78,13 @@ frontend_sources = files(
   'weights/scales.c',
   'weights/weights.c',
 )
-frontend_sources += custom_target('grammar', input: 'language/grammar.y', output: ['grammar.c', 'grammar.h'],
+grammar = custom_target('grammar', input: 'language/grammar.y', output: ['grammar.c', 'grammar.h'],
   command: [find_program('bison'), '-Wall', '--defines=@OUTPUT1@', '--output=@OUTPUT0@', '@INPUT@'])
-frontend_sources += custom_target('scanner', input: 'language/scanner.l', output: 'scanner.c',
+scanner = custom_target('scanner', input: 'language/scanner.l', output: 'scanner.c',
   command: [find_program('flex'), '--outfile=@OUTPUT@', '@INPUT@'])
+# A fuzzer reads the prelude again for each input, and learns nothing from the comparisons of a table-driven parser.
+parser = static_library('parser', grammar, scanner, include_directories: root, dependencies: ir, pic: true,
+  c_args: get_option('fuzz') ? ['-O1', '-fno-sanitize-coverage=trace-cmp'] : [])
 frontend_sources += custom_target('onnx', input: 'onnx/onnx.proto', output: ['onnx.pb-c.c', 'onnx.pb-c.h'],
   command: [find_program('protoc-c'), '--proto_path', meson.current_source_dir() / 'onnx', '--c_out=@OUTDIR@', '@PLAINNAME@'])
 frontend_sources += embed.process(
@@ -118,4 +121,5 @@ frontend_sources += embed.process(
 )
 frontend_needs = [ir, jansson, protobuf]
 frontend = declare_dependency(include_directories: root, dependencies: frontend_needs,
-  link_with: static_library('frontend', frontend_sources, include_directories: root, dependencies: frontend_needs, pic: true))
+  link_with: static_library('frontend', frontend_sources, include_directories: root, dependencies: frontend_needs,
+    objects: parser.extract_all_objects(recursive: false), pic: true))

@@ -49,8 +49,12 @@ runtime_sources = runtime_api + files(
   'plan/verify.c',
 )
 runtime_needs = [cuda, threads, libdl, libm, libm, xxhash.partial_dependency(compile_args: true, includes: true)]
+runtime_arguments = ['-ffunction-sections', '-fno-inline-functions'] # for its size
+if get_option('fuzz')
+  runtime_arguments += ['-O1', '-fsanitize-coverage-ignorelist=' + meson.project_source_root() / 'tests/fuzz/uncovered.txt']
+endif
 runtime_static = static_library('runtime', runtime_sources, include_directories: root, dependencies: runtime_needs,
-  pic: true, gnu_symbol_visibility: 'hidden', c_args: ['-ffunction-sections', '-fno-inline-functions']) # for its size
+  pic: true, gnu_symbol_visibility: 'hidden', c_args: runtime_arguments)
 runtime = declare_dependency(include_directories: root, dependencies: runtime_needs, link_with: runtime_static)
 
 # What applications link. It exports only what mpc.h declares.
