@@ -5,6 +5,10 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 downloads=${XDG_DATA_HOME:-$HOME/.local/share}/mpc
 python=${PYTHON:-$downloads/venv/bin/python}
 
+# tools/setup compiles no bytecode, since the tests import little of what it installs. Python must keep what it
+# compiles, then, or each process compiles PyTorch again.
+unset PYTHONDONTWRITEBYTECODE
+
 announce() {
     printf '\n== %s\n' "$*" >&2
 }
