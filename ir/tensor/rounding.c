@@ -5,6 +5,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { ELEMENTS_AT_A_TIME = 1 << 16, VECTOR_WIDTH = 8 };
 
@@ -74,17 +75,72 @@ static float divisor_of(const struct rounding *job, int64_t number)
     return scale > 0 ? scale : 1;
 }
 
-static void scale_group(const struct rounding *job, float *weights, int64_t count, int64_t number,
-                        int64_t first)
+/* Of weights that are rounded to levels: the sums of weight times level, and of the levels' squares. */
+struct fit {
+    float products, squares;
+};
+
+/* A weight's error counts for `least` plus its square, since a layer depends most on its largest weights. */
+WIDE_VECTORS static struct fit fit_levels(const float *weights, int64_t count, float factor, float lowest,
+                                          float highest, float least)
+{
+    float products[VECTOR_WIDTH] = {0}, squares[VECTOR_WIDTH] = {0};
+    for (int64_t i = 0; i < count; i += VECTOR_WIDTH) {
+        float part[VECTOR_WIDTH] = {0};
+        const float *vector = i + VECTOR_WIDTH <= count
+                                  ? weights + i
+                                  : memcpy(part, weights + i, (size_t)(count - i) * sizeof *part);
+#pragma GCC unroll 1
+        for (int element = 0; element < VECTOR_WIDTH; element++) {
+            float weight = vector[element], level = rintf(weight * factor);
+            level = MAX(level, lowest);
+            level = MIN(level, highest);
+            float counted = (least + weight * weight) * level;
+            products[element] += counted * weight;
+            squares[element] += counted * level;
+        }
+    }
+    struct fit fit = {0};
+    for (int element = 0; element < VECTOR_WIDTH; element++)
+        fit.products += products[element], fit.squares += squares[element];
+    return fit;
+}
+
+/* Tries grids a little narrower and wider than the weights' range, each with the scale of least squares. The
+ * weights and `low` are in steps of the grid that spans that range, and so is the scale that is returned. */
+static float search_scale(const float *weights, int64_t count, float low, float highest, uint8_t *zero)
+{
+    static const float widths[] = {1, 0.93f, 0.86f, 1.06f};
+    const float middle = low + highest / 2, typical = highest / 4; /* about the root mean square */
+    float best = 0, scale = 1;
+    for (size_t i = 0; i < COUNT_OF(widths); i++) {
+        float point = MIN(MAX(rintf(highest / 2 - middle / widths[i]), 0), highest);
+        struct fit fit =
+            fit_levels(weights, count, 1 / widths[i], -point, highest - point, typical * typical);
+        float explained = fit.products * fit.products / fit.squares;
+        if (explained > best)
+            best = explained, scale = fit.products / fit.squares, *zero = (uint8_t)point;
+    }
+    return scale;
+}
+
+WIDE_VECTORS static void scale_group(const struct rounding *job, float *weights, int64_t count,
+                                     int64_t number, int64_t first)
 {
     (void)first;
     double highest = dtype_table[job->values.type.dtype].highest;
     float low, high;
     find_extremes(weights, count, &low, &high);
     double scale = (job->zeros.data ? (double)high - low : MAX(high, -low)) / highest;
+    uint8_t zero = 0;
+    if (job->zeros.data && scale > 0) {
+        for (int64_t i = 0; i < count; i++)
+            weights[i] /= (float)scale;
+        scale *= search_scale(weights, count, (float)(low / scale), (float)highest, &zero);
+    }
     convert_elements(job->scales.type.dtype, tensor_address(&job->scales, number), DTYPE_F64, &scale, 1);
     if (job->zeros.data)
-        ((uint8_t *)job->zeros.data)[number] = (uint8_t)MIN(rintf(-low / divisor_of(job, number)), highest);
+        ((uint8_t *)job->zeros.data)[number] = zero;
 }
 
 WIDE_VECTORS static void round_group(const struct rounding *job, float *restrict weights, int64_t count,

@@ -10,7 +10,7 @@ struct rounding {
     int64_t group;
 };
 
-/* Fills the scales and the zero points. */
+/* Fills the scales and the zero points. With zero points, a search picks those of the least error. */
 void rounding_find_scales(const struct rounding *rounding);
 /* A tensor_writer for the values, whose context is a rounding that has its scales. */
 void rounding_write_values(const void *rounding, const struct tensor *values);

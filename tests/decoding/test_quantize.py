@@ -70,6 +70,18 @@ def test_weights_on_the_grid_are_kept(mpc, rng, target, kind, case, precision):
     assert any("matrix-vector kernel" in note for note in notes) == in_registers
 
 
+def test_four_bits_beat_the_grid_that_spans_each_group(mpc, rng):
+    weight = floats(rng.normal(size=(64, 64)))
+    model = "input x: f32[64, 64]\noutput y = x |> fc: linear(64, bias=false)"
+    options = {"target": "host", "precision": "fp32", "quantize": "int4", "weights": {"fc.weight": weight}}
+    found = mpc.run(model, {"x": floats(np.eye(64))}, **options)["y"].T
+    groups = weight.reshape(-1, 32)
+    step = np.ptp(groups, axis=1, keepdims=True) / 15
+    plain = (np.rint(groups / step) * step).reshape(weight.shape)
+    assert relative_error(found, weight) < relative_error(plain, weight)
+    assert np.linalg.norm((found - weight) * weight) < 0.9 * np.linalg.norm((plain - weight) * weight)
+
+
 @pytest.mark.slow_on_host
 @pytest.mark.parametrize("rows", [2, 40])
 def test_the_guards_fallback_reads_the_narrow_weights(mpc, rng, target, rows):
