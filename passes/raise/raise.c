@@ -2,10 +2,14 @@
  * faster kernels and safer rules of precision. Requires folded constants.
  *
  *     matmul(softmax(matmul(q, kᵀ) / 8 + mask), v)   ->   attention(q, k, v, mask) with the scale 1/8
+ *
+ * A model that quantises its activations keeps its norms and GELUs as they are spelled, unless it is to be
+ * narrowed. Other roundings than the file's would move more of its values to the next code.
  */
 #include "passes/raise/raise.h"
 
 #include "passes/pass.h"
+#include "passes/precision/fp8.h"
 
 struct node *beside_scalar(const struct node *node, enum op op, double *scalar)
 {
@@ -50,7 +54,10 @@ static struct node *raise_node(struct graph *graph, struct node *node, void *con
 
 bool raise_layers(struct graph *graph, const struct pass_context *context)
 {
-    bool changed = graph_rewrite(graph, raise_node, &(bool){graph_has_gradients(graph)});
+    bool keeps_roundings = (context->precision == PRECISION_AUTO || context->precision == PRECISION_FP32) &&
+                           graph_quantizes(graph);
+    bool changed = graph_rewrite(graph, keeps_roundings ? raise_attention_node : raise_node,
+                                 &(bool){graph_has_gradients(graph)});
     if (changed && pass_enabled(context, "simplify"))
         simplify(graph, context); /* for the views that now undo each other */
     return changed;

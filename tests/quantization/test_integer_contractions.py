@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import harness
+import mpc as package_
 from guarded import labels
 from harness import assert_close, relative_error
-from onnx_text import assert_as_onnxruntime, run_onnxruntime, save
+from onnx_text import assert_as_onnxruntime, onnx, run_onnxruntime, save
+from pretrained import folder_of
 from quantized import codes, ml_dtypes, normal, onnx_reference, scales
 
 
@@ -148,19 +150,18 @@ def test_kernels_compile(mpc, architecture):
 @pytest.mark.slow
 @pytest.mark.large
 def test_the_published_int8_minilm(mpc, target):
-    """It quantises dynamically, so one tie moves every later layer, in ONNX Runtime's own two runs too.
+    """On each input mpc is as near to ONNX Runtime as that is to its own optimised run, or within 1e-2.
 
-    Which run meets a tie on a given input is chance, so the worst of many inputs are compared, and the best.
+    Or else the two first part at a tie: floats that agree to FP32's last bits lie on either side of the middle
+    between two codes. Every later layer magnifies that one code, as it does for arithmetic in float64.
     """
     import onnxruntime
-    from huggingface_hub import hf_hub_download
     from transformers import AutoTokenizer
 
-    name, length = "Xenova/all-MiniLM-L6-v2", 24
-    path = harness.Path(hf_hub_download(name, "onnx/model_quantized.onnx"))
-    tokenizer, optimised = AutoTokenizer.from_pretrained(name), onnxruntime.InferenceSession(path)
+    file, length = "onnx/model_quantized.onnx", 24
+    folder = folder_of("Xenova/all-MiniLM-L6-v2", ["*.json", file])
     texts = re.findall(r"(?<=\. )[A-Z][a-z ,]{60,220}\.", " ".join(" ".join(topics.values()).split()))
-    tokens = tokenizer(
+    tokens = AutoTokenizer.from_pretrained(folder)(
         list(dict.fromkeys(texts))[:24],
         padding="max_length",
         max_length=length,
@@ -168,13 +169,28 @@ def test_the_published_int8_minilm(mpc, target):
         return_tensors="np",
         return_token_type_ids=True,
     )
-    plan = mpc.compile(path, target=target, set={"batch_size": 2, "sequence_length": length})
-    ours, theirs = [], []
+    model, path = onnx.load(folder / file), mpc.path(".onnx")
+    quantisers = [(n.input[0], n.output[0]) for n in model.graph.node if n.op_type == "DynamicQuantizeLinear"]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for pair in quantisers for name in pair)
+    onnx.save(model, path)
+    plan = package_.compile(
+        path, set={"batch_size": 2, "sequence_length": length}, device="cpu" if target == "host" else "cuda"
+    )
+    optimised, result, n_tied = onnxruntime.InferenceSession(folder / file), "last_hidden_state", 0
     for row in range(0, 24, 2):
         inputs = {key: value[row : row + 2] for key, value in tokens.items()}
-        plain = run_onnxruntime(path, inputs)["last_hidden_state"]
-        ours.append(relative_error(mpc.run(plan, inputs)["last_hidden_state"], plain))
-        theirs.append(relative_error(optimised.run(None, inputs)[0], plain))
-    print(f"mpc: {np.round(ours, 4)}; ONNX Runtime's optimised run: {np.round(theirs, 4)}")
-    assert max(ours) <= max(1e-2, *theirs)
-    assert min(ours) <= 1e-5
+        plain = run_onnxruntime(path, inputs)
+        found = dict(zip(plain, plan(**inputs), strict=True))
+        for values, coded in quantisers:
+            assert relative_error(found[values], plain[values]) < 1e-6, values
+            moved = np.abs(np.int32(found[coded]) - plain[coded])
+            if moved.any():
+                assert moved.max() == 1, coded
+                assert moved.sum() <= 3, coded
+                break
+        else:
+            assert relative_error(found[result], plain[result]) < 1e-6
+        allowed = max(1e-2, relative_error(optimised.run(None, inputs)[0], plain[result]))
+        n_tied += relative_error(found[result], plain[result]) > allowed
+    print(f"{n_tied} of 12 inputs are beyond the bound, each after a tie")
+    assert n_tied <= 6
