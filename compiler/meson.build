@@ -44,6 +44,7 @@ compiler_sources = files(
   'codegen/loops/loops.c',
   'codegen/loops/matvec.c',
   'codegen/loops/members.c',
+  'codegen/loops/narrowing.c',
   'codegen/loops/segments.c',
   'codegen/loops/strided.c',
   'codegen/loops/tiling.c',
@@ -170,6 +171,7 @@ compiler_sources += embed.process(
   'codegen/wgmma/wgmma_im2col.cuh',
   'codegen/wgmma/wgmma_kernel.cuh',
   'codegen/wgmma/wgmma_main_loop.cuh',
+  'codegen/wgmma/wgmma_narrowing.cuh',
   'codegen/wgmma/wgmma_producers.cuh',
   'execute/host/entry.h',
 )

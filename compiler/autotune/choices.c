@@ -145,13 +145,20 @@ static void describe_choice(const struct group *group, struct text *note)
         text_format(note, ": its heuristics choose when the plan loads");
 }
 
+/* On Hopper, cuBLASLt's first choice is hardly faster in FP8 than in FP16. */
+static bool is_trusted(const struct tensor_kernel *kernel, const struct plan_step *step)
+{
+    return (step_has_8_bits(step) && kernel->uses_wgmma) ||
+           kernel->seconds < trusted_lead * library_estimate(step);
+}
+
 static bool choose_untimed(struct group *group, const struct target *target, struct diag *diag)
 {
     const struct plan_step *step = group->step;
     const struct selection *of_library = heuristics_select(target, step);
     const struct tensor_kernel *kernel = &group->kernel;
     if (generated_find(step, target, NULL, &group->arena, &group->kernel) &&
-        (!of_library || kernel->seconds < trusted_lead * library_estimate(step)))
+        (!of_library || is_trusted(kernel, step)))
         group->selection = (struct selection){LIBRARY_GENERATED, kernel->name,
                                               selection_workspace((uint64_t)kernel->launch.workspace_bytes),
                                               !contraction_is_strict(step_math(step))};

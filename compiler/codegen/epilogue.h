@@ -23,6 +23,18 @@
 
 enum { EPILOGUE_WIDEST = 8 };
 
+/* An epilogue that computes no more than
+ *
+ *     codes = e4m3(scale * relu(result + residual_scale * residual))
+ *
+ * with or without the ReLU and the residual, which is of E4M3 too. Both tensors have the result's strides. A
+ * kernel may compute this in its own way, from the accumulators. */
+struct epilogue_narrowing {
+    double scale, residual_scale; /* the first is 0 for any other epilogue */
+    int codes, residual, flags;   /* among the epilogue's operands, or -1. The flags are the guard's. */
+    bool has_relu;
+};
+
 struct generated_epilogue {
     const char *sources[EPILOGUE_WIDEST + 1]; /* by a vector's width: 2, 4 or 8; NULL where it has none */
     bool keeps_result;                        /* something else reads it, so the kernel stores it too */
@@ -37,6 +49,8 @@ struct generated_epilogue {
     int sums;
     bool has_moments;
     int64_t segment_rows, group_columns;
+
+    struct epilogue_narrowing narrowing;
 
     /* For the estimates. The registers are for a vector of 8, and the others for one element. */
     int row_registers, column_registers;

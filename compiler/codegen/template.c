@@ -41,6 +41,7 @@
 #include "wgmma_im2col.cuh.h"
 #include "wgmma_kernel.cuh.h"
 #include "wgmma_main_loop.cuh.h"
+#include "wgmma_narrowing.cuh.h"
 #include "wgmma_producers.cuh.h"
 
 #include <assert.h>
@@ -91,6 +92,7 @@ static const struct {
     {"wgmma/wgmma_im2col.cuh", wgmma_im2col_cuh},
     {"wgmma/wgmma_kernel.cuh", wgmma_kernel_cuh},
     {"wgmma/wgmma_main_loop.cuh", wgmma_main_loop_cuh},
+    {"wgmma/wgmma_narrowing.cuh", wgmma_narrowing_cuh},
     {"wgmma/wgmma_producers.cuh", wgmma_producers_cuh},
 };
 

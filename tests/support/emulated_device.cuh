@@ -81,6 +81,14 @@ DEVICE unsigned join_halves(unsigned a, unsigned b, int high)
     return high ? a >> 16 | (b & 0xFFFF0000u) : (a & 0xFFFFu) | b << 16;
 }
 
+OUTLINED unsigned permute_bytes(unsigned a, unsigned b, unsigned selector)
+{
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++)
+        result |= (unsigned)(((u64)b << 32 | a) >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+    return result;
+}
+
 DEVICE unsigned round_to_tf32(unsigned word)
 {
     return (word & 0x7F800000u) == 0x7F800000u ? word : (word + 0x1000) & ~0x1FFFu;
@@ -97,6 +105,16 @@ DEVICE unsigned round_to_tf32(unsigned word)
 #define GIVE_UP_REGISTERS(count) (void)0
 #define TAKE_REGISTERS(count) (void)0
 #define never() 0
+
+OUTLINED unsigned shuffle_from(unsigned value, int source_lane)
+{
+    static unsigned values[32];
+    values[LANE] = value;
+    sync_warp();
+    value = values[source_lane];
+    sync_warp();
+    return value;
+}
 
 OUTLINED void NAMED_BARRIER(int number, int threads)
 {
@@ -411,14 +429,40 @@ static void gather_a_fragment(const unsigned a[4], int each, int is_unsigned)
             fragment_element(a, i, each, is_unsigned);
 }
 
-static void multiply_gathered(float *d, int n, int depth, int accumulates)
+static int exponent_of(float value)
+{
+    return (int)(bits_from_float(value) >> 23 & 0xFF) - 127;
+}
+
+/* How Hopper's wgmma adds products of E4M3. Each term, and then their sum, is cut off 13 bits below the
+ * largest exponent. A product's exponent is the sum of its factors'. */
+static float add_as_hopper(float sum, const float *row, const float *column, int depth)
+{
+    enum { FRACTION = 13, LEAST_FACTOR = -6 };
+    int top = (int)fmaxf(exponent_of(sum), 2 * LEAST_FACTOR - 8);
+    for (int k = 0; k < depth; k++)
+        if (row[k] * column[k] != 0)
+            top = (int)fmaxf(top, fmaxf(exponent_of(row[k]), LEAST_FACTOR) +
+                                      fmaxf(exponent_of(column[k]), LEAST_FACTOR));
+    if (top > 100) /* a NaN */
+        return NOT_A_NUMBER;
+    const float units = float_from_bits((unsigned)(127 + FRACTION - top) << 23);
+    sum = truncf(sum * units);
+    for (int k = 0; k < depth; k++)
+        sum += truncf(row[k] * column[k] * units);
+    return float_from_bits(bits_from_float(sum / units) >> (23 - FRACTION) << (23 - FRACTION));
+}
+
+static void multiply_gathered(float *d, int n, int depth, int accumulates, int truncates)
 {
     sync_warp();
     for (int i = 0; i < n / 2; i++) {
         const float *row = gathered_a[LANE / 4 + i / 2 % 2 * 8],
                     *column = gathered_b[i / 4 * 8 + LANE % 4 * 2 + i % 2];
         float sum = accumulates && !INT8 ? d[i] : 0;
-        for (int k = 0; k < depth; k++)
+        if (truncates)
+            sum = add_as_hopper(sum, row, column, depth);
+        for (int k = 0; !truncates && k < depth; k++)
             sum += row[k] * column[k];
         d[i] = INT8 ? float_from_bits(bits_from_float(d[i]) + (unsigned)(int)sum) : sum;
     }
@@ -432,7 +476,7 @@ OUTLINED void mma_sync(float d[4], const unsigned a[4], const unsigned b[2], int
     for (int i = 0; i < 2 * each; i++)
         gathered_b[LANE / 4][each * (LANE % 4 + 4 * (i / each)) + i % each] =
             fragment_element(b, i, each, b_unsigned);
-    multiply_gathered(d, 8, 8 * each, 1);
+    multiply_gathered(d, 8, 8 * each, 1, 0);
 }
 
 #define mma_16_bits(d, a, b) mma_sync(d, a, b, 2, 0, 0)
@@ -481,7 +525,7 @@ static void execute_wgmma(const wgmma_instruction *wgmma)
     for (int i = LANE; i < wgmma->n * WGMMA_DEPTH; i += 32)
         gathered_b[i / WGMMA_DEPTH][i % WGMMA_DEPTH] =
             operand_element(wgmma->b, wgmma->b_transposed, i / WGMMA_DEPTH, i % WGMMA_DEPTH);
-    multiply_gathered(wgmma->d, wgmma->n, WGMMA_DEPTH, wgmma->accumulates);
+    multiply_gathered(wgmma->d, wgmma->n, WGMMA_DEPTH, wgmma->accumulates, E4M3);
 }
 
 OUTLINED void start_wgmma(float *d, u64 a, const unsigned *fragment, u64 b, int accumulates, int n,

@@ -57,6 +57,38 @@ DEVICE float from_e4m3(unsigned char code)
 #endif
 }
 
+/* Four codes in a word, the first in its lowest byte. The ReLU costs nothing, and keeps a NaN. */
+DEVICE unsigned to_e4m3_quad(const float *values, int relu)
+{
+    unsigned quad = 0;
+#if __CUDA_ARCH__ >= 890
+#define TO_E4M3_QUAD(form)                                                                                   \
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite" form ".e4m3x2.f32 low, %2, %1; "                           \
+        "cvt.rn.satfinite" form ".e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"                       \
+        : "=r"(quad)                                                                                         \
+        : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]))
+    if (relu)
+        TO_E4M3_QUAD(".relu");
+    else
+        TO_E4M3_QUAD("");
+#else
+    FOR_UNROLLED (i, 4)
+        quad |= (unsigned)to_e4m3(relu && values[i] < 0 ? 0 : values[i]) << 8 * i;
+#endif
+    return quad;
+}
+
+DEVICE float from_e4m3_quad(unsigned quad, int which)
+{
+#if __CUDA_ARCH__ >= 890
+    unsigned pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)(quad >> which / 2 * 16)));
+    return from_f16_pair(pair, which % 2);
+#else
+    return from_e4m3((unsigned char)(quad >> 8 * which));
+#endif
+}
+
 DEVICE unsigned char to_e5m2(float value)
 {
     return to_fp8(value, 2, 57344);

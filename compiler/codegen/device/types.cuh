@@ -41,6 +41,12 @@ DEVICE unsigned join_halves(unsigned a, unsigned b, int high)
     return __byte_perm(a, b, high ? 0x7632 : 0x5410);
 }
 
+/* Byte i is byte number `selector >> 4 i & 7` of a and then b. */
+DEVICE unsigned permute_bytes(unsigned a, unsigned b, unsigned selector)
+{
+    return __byte_perm(a, b, selector);
+}
+
 /* Rounds to nearest. The tensor cores would truncate. */
 DEVICE unsigned round_to_tf32(unsigned word)
 {

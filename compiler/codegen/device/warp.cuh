@@ -25,6 +25,12 @@ DEVICE void sync_warp()
     __syncwarp();
 }
 
+/* Another lane's value. Every lane must take part. */
+DEVICE unsigned shuffle_from(unsigned value, int source_lane)
+{
+    return __shfl_sync(~0u, value, source_lane);
+}
+
 /* A barrier for some of the block's warps. Number 0 is that of barrier(). */
 #define NAMED_BARRIER(number, threads)                                                                       \
     asm volatile("bar.sync %0, %1;" : : "n"(number), "n"(threads) : "memory")

@@ -195,7 +195,18 @@ void store(struct emitter *emitter, const struct node *node, const struct positi
         return;
     }
     const char *array = fresh_name(writer, 'm');
-    statement(writer, here(writer, false), "ALIGNED %s %s[%d]; EACH(%d) %s[l] = %s;", storage_type(dtype),
-              array, writer->vector_width, writer->vector_width, array, element);
+    int width = writer->vector_width;
+    if (dtype == DTYPE_E4M3 && width % 4 == 0) { /* one by one, each code would be masked and shifted */
+        const char *wide = fresh_name(writer, 'v');
+        statement(writer, here(writer, false), "float %s[%d]; EACH(%d) %s[l] = %s;", wide, width, width, wide,
+                  value.text);
+        statement(writer, here(writer, false),
+                  "ALIGNED unsigned %s[%d]; EACH(%d) %s[l] = to_e4m3_quad(%s + 4 * l, 0);", array, width / 4,
+                  width / 4, array, wide);
+        array = FORMAT(writer, "(unsigned char *)%s", array);
+    } else {
+        statement(writer, here(writer, false), "ALIGNED %s %s[%d]; EACH(%d) %s[l] = %s;", storage_type(dtype),
+                  array, width, width, array, element);
+    }
     move_runs(writer, &place, dtype, array, here(writer, false), condition, true);
 }

@@ -5,6 +5,7 @@
 
 #include "compiler/codegen/loops/epilogue_shape.h"
 #include "compiler/codegen/loops/members.h"
+#include "compiler/codegen/loops/narrowing.h"
 
 #include <stdlib.h>
 
@@ -395,6 +396,8 @@ const char *generate_epilogue(const struct group *group, const struct kernel *ke
     if (epilogue->row_registers > MOST_ROW_REGISTERS || epilogue->column_registers > MOST_COLUMN_REGISTERS ||
         writing.operands.list.count > kernel->n_operands)
         refuse(&writing, "has too many operands");
+    if (!writing.refusal && !epilogue->keeps_result)
+        epilogue->narrowing = find_narrowing(&writing.shape, kernel);
     free(writing.operands.list.items);
     return writing.refusal;
 }

@@ -34,7 +34,7 @@ static bool find_matrix(struct epilogue_shape *shape)
 static int instructions_of(const struct node *node)
 {
     switch (node->op) {
-    case OP_COPY: return 0;
+    case OP_COPY: return dtype_is_fp8(node->type.dtype) ? 8 : 0; /* with the guard's watches */
     case OP_WINDOW_ARGMAX: return 5;
     case OP_SQRT:
     case OP_RSQRT:

@@ -84,7 +84,20 @@ static struct tensor_map result_map(const struct wgmma_problem *problem, const s
     return map;
 }
 
-static struct generated_launch launch_of(const struct wgmma_problem *problem,
+/* The same for a tensor of E4M3. */
+static struct tensor_map codes_map(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling,
+                                   int64_t operand)
+{
+    struct tensor_map map = result_map(problem, tiling, operand);
+    map.element_bytes /= 2;
+    map.swizzle_bytes /= 2;
+    for (int axis = 0; axis < map.rank; axis++)
+        map.stride_bytes[axis] /= 2;
+    return map;
+}
+
+/* A generated epilogue's operands follow the step's own. */
+static struct generated_launch launch_of(const struct plan_step *step, const struct wgmma_problem *problem,
                                          const struct wgmma_tiling *tiling)
 {
     struct fused_operands at =
@@ -98,6 +111,11 @@ static struct generated_launch launch_of(const struct wgmma_problem *problem,
         .maps = {input_map(problem, tiling), weight_map(problem, tiling),
                  result_map(problem, tiling, at.n_inputs),
                  result_map(problem, tiling, at.residual ? at.residual : at.n_inputs)}};
+    if (tiling->narrows)
+        launch.maps[2] = codes_map(problem, tiling, step->n_operands + problem->generated->narrowing.codes);
+    if (wgmma_has_narrow_residual(problem, tiling))
+        launch.maps[3] =
+            codes_map(problem, tiling, step->n_operands + problem->generated->narrowing.residual);
     if (problem->generated)
         wgmma_launch_generated(problem, tiling, &launch);
     return launch;
@@ -175,6 +193,9 @@ static void define_tiling(struct text *text, const struct wgmma_problem *problem
         {"INPUT_STAGES", tiling->input_stages},
         {"SUBTILE_STAGES", tiling->subtile_stages},
         {"SHARED_BYTES", tiling->shared_bytes},
+        {"PROMOTED_STEPS", tiling->promoted_steps},
+        {"NARROWS", tiling->narrows},
+        {"HAS_NARROW_RESIDUAL", wgmma_has_narrow_residual(problem, tiling)},
     };
     define_all(text, definitions, COUNT_OF(definitions));
 }
@@ -223,7 +244,7 @@ static void offer_fused(const struct plan_step *step, const struct generated_epi
         const struct wgmma_tiling *tiling = &tilings.list.items[i];
         LIST_PUSH(kernels->list,
                   (struct tensor_kernel){name_of(tiling, arena), definitions_of(&problem, tiling, arena),
-                                         "wgmma/wgmma_kernel.cuh", launch_of(&problem, tiling),
+                                         "wgmma/wgmma_kernel.cuh", launch_of(step, &problem, tiling),
                                          wgmma_estimate(&problem, tiling, costs), .uses_wgmma = true});
     }
     free(tilings.list.items);

@@ -9,6 +9,14 @@ enum {
     RESIDUALS_AHEAD = 2 /* pieces that are read before their use */
 };
 
+DEVICE void sync_warpgroup(int warpgroup)
+{
+    if (warpgroup == 0)
+        NAMED_BARRIER(2, 128);
+    else
+        NAMED_BARRIER(3, 128);
+}
+
 /* This thread's accumulators have their channels in pairs: rows 8 apart, or adjacent columns. */
 DEVICE void load_biases(f16 biases[BIAS_PAIRS][2], const f16 *bias, int first_channel)
 {
@@ -34,20 +42,24 @@ DEVICE unsigned activate_and_pack(float low, float high)
                       : pack(low, high);
 }
 
-/* The subtile's row for position first + offset of the accumulators. TMA stores a patch's pixels from dense
- * rows, so the positions between the patch's rows are moved behind them. */
+/* The subtile's row for a position of the accumulators. TMA stores a patch's pixels from dense rows, so the
+ * positions between the patch's rows are moved behind them. */
+DEVICE unsigned dense_row(unsigned position)
+{
+    const unsigned gap = PATCH_PITCH - PATCH_WIDTH, y = position / PATCH_PITCH, x = position % PATCH_PITCH;
+    return !USES_PATCH || y >= PATCH_HEIGHT ? position
+           : x < PATCH_WIDTH                ? position - y * gap
+                                            : PATCH_HEIGHT * PATCH_WIDTH + y * gap + x - PATCH_WIDTH;
+}
+
+/* That for first + offset. `first` is a constant, so a piece within one row of the patch needs no division.
+ */
 DEVICE unsigned subtile_row(unsigned first, unsigned offset)
 {
-    const unsigned gap = PATCH_PITCH - PATCH_WIDTH, position = first + offset;
-    if (!USES_PATCH)
-        return position;
-    /* `first` is a constant, so a piece within one row of the patch needs no division. */
-    if (CHANNELS_ON_M && first % PATCH_PITCH + 16 <= PATCH_WIDTH && first / PATCH_PITCH < PATCH_HEIGHT)
-        return position - first / PATCH_PITCH * gap;
-    const unsigned y = position / PATCH_PITCH, x = position % PATCH_PITCH;
-    return y >= PATCH_HEIGHT ? position
-           : x < PATCH_WIDTH ? position - y * gap
-                             : PATCH_HEIGHT * PATCH_WIDTH + y * gap + x - PATCH_WIDTH;
+    if (USES_PATCH && CHANNELS_ON_M && first % PATCH_PITCH + 16 <= PATCH_WIDTH &&
+        first / PATCH_PITCH < PATCH_HEIGHT)
+        return first + offset - first / PATCH_PITCH * (PATCH_PITCH - PATCH_WIDTH);
+    return dense_row(first + offset);
 }
 
 /* A piece's matrices of 8 x 8. The last has only two when MMA_N is an odd multiple of 8. */

@@ -47,6 +47,8 @@ static bool holds_whole_windows(const struct wgmma_problem *problem, const struc
 bool wgmma_generated_fits(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
 {
     const struct generated_epilogue *epilogue = problem->generated;
+    if (tiling->narrows)
+        return true;
     int64_t waiting = wgmma_accumulators(tiling) / tiling->subtiles * (tiling->subtiles - 1);
     int held = rows_ahead(epilogue) * epilogue->row_registers + epilogue->column_registers +
                8 * (epilogue->sums + epilogue->has_moments + epilogue_reads(epilogue) - 1);
@@ -64,6 +66,8 @@ double wgmma_generated_cycles(const struct wgmma_problem *problem, const struct 
                               const struct kernel_costs *costs)
 {
     const struct generated_epilogue *epilogue = problem->generated;
+    if (tiling->narrows)
+        return costs->wgmma_narrowing_cycles * (1 + wgmma_has_narrow_residual(problem, tiling));
     int waits = (epilogue->row_registers || epilogue->column_registers) + (epilogue->sums > 0);
     double subtile = costs->wgmma_generated_subtile_cycles + waits * costs->wgmma_generated_latency_cycles;
     double element = costs->wgmma_generated_element_cycles +
@@ -72,9 +76,11 @@ double wgmma_generated_cycles(const struct wgmma_problem *problem, const struct 
            subtile * (double)tiling->subtiles / (double)wgmma_accumulators(tiling);
 }
 
-double wgmma_generated_traffic(const struct wgmma_problem *problem)
+double wgmma_generated_traffic(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
 {
     const struct generated_epilogue *epilogue = problem->generated;
+    if (tiling->narrows) /* TMA loads the residual */
+        return epilogue->stored_bytes / 2;
     return epilogue->keeps_result +
            (epilogue->loaded_bytes + epilogue->stored_bytes) / 2 / epilogue_reads(epilogue);
 }
@@ -100,12 +106,25 @@ static int64_t finish_slices(const struct wgmma_problem *problem, const struct w
     return slices;
 }
 
+static void define_narrowing(struct text *text, const struct epilogue_narrowing *narrowing)
+{
+    const struct definition switches[] = {{"NARROW_RELU", narrowing->has_relu},
+                                          {"NARROW_WATCHES", narrowing->flags >= 0}};
+    define_all(text, switches, COUNT_OF(switches));
+    text_format(text, "#define NARROW_SCALE %af\n#define NARROW_RESIDUAL_SCALE %af\n", narrowing->scale,
+                narrowing->residual_scale);
+    text_format(text, narrowing->flags >= 0 ? "#define NARROW_FLAGS p%d\n" : "#define NARROW_FLAGS 0\n",
+                narrowing->flags);
+}
+
 void wgmma_define_generated(struct text *text, const struct wgmma_problem *problem,
                             const struct wgmma_tiling *tiling)
 {
     const struct generated_epilogue *epilogue = problem->generated;
     const struct definition rows[] = {{"IMAGES", problem->images}, {"ROWS_AHEAD", rows_ahead(epilogue)}};
     define_all(text, rows, COUNT_OF(rows));
+    if (tiling->narrows)
+        define_narrowing(text, &epilogue->narrowing);
     if (epilogue->sums) {
         const struct definition sums[] = {
             {"SUM_COLUMNS", problem->out.channels},

@@ -15,7 +15,7 @@ int64_t wgmma_generated_shared_bytes(const struct wgmma_problem *problem, const 
 double wgmma_generated_cycles(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling,
                               const struct kernel_costs *costs);
 /* What the epilogue loads and stores, as a multiple of the result's bytes. */
-double wgmma_generated_traffic(const struct wgmma_problem *problem);
+double wgmma_generated_traffic(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling);
 
 /* What wgmma_generated_epilogue.cuh is given. */
 void wgmma_define_generated(struct text *text, const struct wgmma_problem *problem,
@@ -23,5 +23,11 @@ void wgmma_define_generated(struct text *text, const struct wgmma_problem *probl
 /* Adds the workspace and the second kernel that its sums need. */
 void wgmma_launch_generated(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling,
                             struct generated_launch *launch);
+
+static inline bool wgmma_has_narrow_residual(const struct wgmma_problem *problem,
+                                             const struct wgmma_tiling *tiling)
+{
+    return tiling->narrows && problem->generated->narrowing.residual >= 0;
+}
 
 #endif

@@ -26,14 +26,6 @@ enum {
     STORES_EARLY = EPILOGUE_KEEPS_RESULT && !HAS_RESIDUAL
 };
 
-DEVICE void sync_warpgroup(int warpgroup)
-{
-    if (warpgroup == 0)
-        NAMED_BARRIER(2, 128);
-    else
-        NAMED_BARRIER(3, 128);
-}
-
 /* In the subtile. */
 DEVICE unsigned row_in_pass(int pass)
 {

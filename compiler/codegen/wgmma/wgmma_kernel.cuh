@@ -27,7 +27,8 @@
  *
  * The epilogue takes a subtile, of up to 64 channels, at a time. Producer warp 2 or 3 hands over a stage,
  * with the residual in it if there is one. The warpgroup overwrites it with the finished 16-bit results, and
- * the same warp stores it with TMA. A generated epilogue goes on from there (wgmma_generated_epilogue.cuh).
+ * the same warp stores it with TMA. A generated epilogue goes on from there (wgmma_generated_epilogue.cuh),
+ * unless it only narrows the result to E4M3. Then the stages hold such codes (wgmma_narrowing.cuh).
  *
  * The input is loaded in one of three ways
  *     matrix   A load is 64 channels of the tile's pixels, and serves one K step.
@@ -39,11 +40,12 @@
  * Given by wgmma.c, besides the geometry in wgmma_im2col.cuh
  *     HAS_BIAS, HAS_RESIDUAL, HAS_RELU, HAS_GELU    the epilogue
  *     E4M3, HAS_RESCALE     factors of 8 bits, which all else counts in pairs (pairs.h), and their scale
- *     HAS_PROLOGUE          the input is relu(scale x + shift), applied in registers
- *     CONSTANT_WEIGHTS      no kernel writes them, so they can be loaded before the previous kernel ends
- *     PREFETCHED_BYTES      of such weights, which the blocks bring into L2 at the start
- *     WEIGHTS_TRANSPOSED    their innermost axis is the output channel
- *     WEIGHTS_PER_IMAGE     a batch of GEMMs, each an image of one row, which is loaded as patches
+ *     PROMOTED_STEPS        0, or after how many K steps the accumulators are added to totals in FP32
+ *     NARROWS, HAS_NARROW_RESIDUAL    the result's map, and the residual's, are of a generated epilogue's
+ * codes HAS_PROLOGUE          the input is relu(scale x + shift), applied in registers CONSTANT_WEIGHTS no
+ * kernel writes them, so they can be loaded before the previous kernel ends PREFETCHED_BYTES      of such
+ * weights, which the blocks bring into L2 at the start WEIGHTS_TRANSPOSED    their innermost axis is the
+ * output channel WEIGHTS_PER_IMAGE     a batch of GEMMs, each an image of one row, which is loaded as patches
  *     FLIPPED               the taps are taken backwards, for a data gradient
  *     PHASES_Y, PHASES_X    a data gradient's strides. A patch then has every stride-th pixel of the result,
  *                           and meets every stride-th tap of STORED_FILTER_HEIGHT x STORED_FILTER_WIDTH
@@ -77,6 +79,7 @@ enum {
     TILE_PIXELS = WARPGROUP_PIXELS * (CHANNELS_ON_M ? 1 : CONSUMER_WARPGROUPS),
     SUBTILE_CHANNELS = WARPGROUP_CHANNELS < 64 ? WARPGROUP_CHANNELS : 64,
     SUBTILES = WARPGROUP_CHANNELS / SUBTILE_CHANNELS,
+    SUBTILE_PIXELS = NARROWS ? (WARPGROUP_PIXELS + 31) / 32 * 32 : WARPGROUP_PIXELS,
     K_STEPS = INPUT_LOADS * K_STEPS_PER_LOAD,
     /* A patch of 8, 16 or 32 channels is not padded to 64. A K step then spans several taps. */
     THIN_INPUT = INPUT_ROW_BYTES < 128
@@ -85,7 +88,7 @@ enum {
 /* Shared memory, in bytes. */
 enum {
     WEIGHT_BYTES = TILE_CHANNELS * 128,
-    SUBTILE_BYTES = WARPGROUP_PIXELS * SUBTILE_CHANNELS * 2,
+    SUBTILE_BYTES = SUBTILE_PIXELS * SUBTILE_CHANNELS * (NARROWS && !HAS_RESIDUAL ? 1 : 2),
     WEIGHTS_AT = 0,
     INPUT_AT = WEIGHTS_AT + WEIGHT_STAGES * WEIGHT_BYTES,
     SUBTILES_AT = INPUT_AT + INPUT_STAGES * INPUT_BYTES,
@@ -169,7 +172,9 @@ DEVICE pipeline epilogue_pipeline(int warpgroup)
 
 #include "compiler/codegen/wgmma/wgmma_epilogue.cuh"
 
-#if HAS_GENERATED_EPILOGUE
+#if NARROWS
+#include "compiler/codegen/wgmma/wgmma_narrowing.cuh"
+#elif HAS_GENERATED_EPILOGUE
 #include "compiler/codegen/wgmma/wgmma_generated_epilogue.cuh"
 #endif
 
@@ -250,7 +255,9 @@ heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, void *workspace, MAP_PARAMETER(inp
         if (HAS_PROLOGUE)
             fill_prologue_table(given.scale, given.shift);
         const float factor = HAS_RESCALE ? *given.rescale : 1;
-#if HAS_GENERATED_EPILOGUE
+#if NARROWS
+        consume_tiles_narrowing(warp / 4, given.bias, factor, NARROW_FLAGS);
+#elif HAS_GENERATED_EPILOGUE
         const epilogue_operands further = {EPILOGUE_VALUES};
         consume_tiles_with_epilogue(warp / 4, given.bias, factor, &further, (double *)workspace);
 #else

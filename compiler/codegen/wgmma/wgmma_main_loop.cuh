@@ -68,7 +68,7 @@ DEVICE unsigned input_shift(unsigned step, unsigned k)
 
 /* Starts one K step as a wgmma group: four instructions for each block of accumulators. */
 DEVICE void start_k_step(float accumulators[M_BLOCKS][MMA_N / 2], unsigned weight_stage, unsigned input_stage,
-                         int load, int step)
+                         int load, int step, int is_first)
 {
     const int weight_shift = WEIGHTS_TRANSPOSED ? 16 * 128 / 16 : 2; /* 16 rows or 16 columns */
     const unsigned w = operand_at(weight_stage), x = operand_at(input_stage);
@@ -77,7 +77,7 @@ DEVICE void start_k_step(float accumulators[M_BLOCKS][MMA_N / 2], unsigned weigh
         apply_prologue(fragments, input_stage, load);
     wgmma_fence();
     FOR_UNROLLED (k, 4) {
-        const int accumulates = load > 0 || step > 0 || k > 0;
+        const int accumulates = !is_first || k > 0;
         if (THIN_INPUT && step * 64 + k * 16 >= TAPS * IN_CHANNELS)
             break;
         FOR_UNROLLED (m, M_BLOCKS) {
@@ -105,6 +105,24 @@ DEVICE void release(unsigned empty, int multicast)
         mbarrier_arrive_in_block(empty, lane());
 }
 
+DEVICE void pin_accumulators(float accumulators[M_BLOCKS][MMA_N / 2])
+{
+    FOR_UNROLLED (m, M_BLOCKS)
+        FOR_UNROLLED (i, MMA_N / 2)
+            pin_accumulator(&accumulators[m][i]);
+}
+
+/* wgmma cuts each product of E4M3 off 13 bits below the accumulator's leading one. So a long sum is taken in
+ * short runs, which are added here. Meanwhile another warpgroup has the tensor cores. */
+DEVICE void promote(float totals[M_BLOCKS][MMA_N / 2], float accumulators[M_BLOCKS][MMA_N / 2])
+{
+    WGMMA_WAIT(0);
+    pin_accumulators(accumulators);
+    FOR_UNROLLED (m, M_BLOCKS)
+        FOR_UNROLLED (i, MMA_N / 2)
+            totals[m][i] += accumulators[m][i];
+}
+
 /* The prologue needs two sets of fragments, since wgmma still reads one while the next is made. Short K steps
  * leave no time to compute their descriptors. */
 enum {
@@ -119,17 +137,23 @@ DEVICE void run_main_loop(float accumulators[M_BLOCKS][MMA_N / 2], int wave, int
                                        WEIGHTS_RESIDENT ? 0 : wave * K_STEPS);
     pipeline input = input_pipeline(CHANNELS_ON_M ? 0 : part * WARPGROUP_PIXELS * 128, wave * INPUT_LOADS);
     unsigned used_weights = 0, used_input = 0;
+    float totals[M_BLOCKS][MMA_N / 2] = {0};
     if (CONSUMERS > 1 && wave > 0)
         mbarrier_wait(mbarrier_at(ORDER_BARRIERS + wave % CONSUMERS), (wave - 1) / CONSUMERS & 1);
 #pragma unroll LOADS_UNROLLED
     for (int load = 0; load < INPUT_LOADS; load++, ADVANCE(input, INPUT_STAGES)) {
 #pragma unroll STEPS_UNROLLED
         for (int step = 0; step < K_STEPS_PER_LOAD; step++, ADVANCE(weights, WEIGHT_STAGES)) {
+            const unsigned done = load * K_STEPS_PER_LOAD + step;
+            const int starts_run =
+                PROMOTED_STEPS ? done % (PROMOTED_STEPS + !PROMOTED_STEPS) == 0 : load == 0 && step == 0;
             if (!WEIGHTS_RESIDENT || wave < CONSUMERS)
                 wait_until_full(weights);
             if (step == 0)
                 wait_until_full(input);
-            start_k_step(accumulators, stage_data(weights), stage_data(input), load, step);
+            if (PROMOTED_STEPS && starts_run && done > 0)
+                promote(totals, accumulators);
+            start_k_step(accumulators, stage_data(weights), stage_data(input), load, step, starts_run);
             WGMMA_WAIT(1);
             if (!WEIGHTS_RESIDENT && (load > 0 || step > 0))
                 release(used_weights, MULTICASTS_WEIGHTS);
@@ -144,9 +168,10 @@ DEVICE void run_main_loop(float accumulators[M_BLOCKS][MMA_N / 2], int wave, int
     if (!WEIGHTS_RESIDENT)
         release(used_weights, MULTICASTS_WEIGHTS);
     release(used_input, MULTICASTS_INPUT);
-    FOR_UNROLLED (m, M_BLOCKS)
+    pin_accumulators(accumulators);
+    FOR_UNROLLED (m, PROMOTED_STEPS ? M_BLOCKS : 0)
         FOR_UNROLLED (i, MMA_N / 2)
-            pin_accumulator(&accumulators[m][i]);
+            accumulators[m][i] += totals[m][i];
     FOR_UNROLLED (m, HAS_RESCALE ? M_BLOCKS : 0)
         FOR_UNROLLED (i, MMA_N / 2)
             accumulators[m][i] *= rescale;

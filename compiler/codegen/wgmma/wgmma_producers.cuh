@@ -137,11 +137,11 @@ DEVICE tile subtile_at(int warpgroup, unsigned subtile)
 DEVICE void offer_subtile(map_handle residual, pipeline to, tile at)
 {
     const int pixels = USES_PATCH ? PATCH_HEIGHT * PATCH_WIDTH : WARPGROUP_PIXELS;
-    if (!HAS_RESIDUAL) {
+    if (!HAS_RESIDUAL && !HAS_NARROW_RESIDUAL) {
         mbarrier_arrive(stage_full(to));
         return;
     }
-    mbarrier_arrive_expecting(stage_full(to), pixels * SUBTILE_CHANNELS * 2);
+    mbarrier_arrive_expecting(stage_full(to), pixels * SUBTILE_CHANNELS * (HAS_RESIDUAL ? 2 : 1));
     if (USES_PATCH)
         tma_load_4d(stage_data(to), residual, stage_full(to), 0, at.channel, at.x, at.y, at.image);
     else
@@ -164,9 +164,9 @@ DEVICE void store_results(map_handle result, map_handle residual, int warpgroup)
     for (int subtile = 0; subtile < count; subtile++, ADVANCE(subtiles, SUBTILE_STAGES)) {
         tile at = subtile_at(warpgroup, subtile);
         mbarrier_wait(stage_empty(subtiles), subtiles.parity); /* the results of this pass are there */
-        if (EPILOGUE_KEEPS_RESULT && USES_PATCH)
+        if ((EPILOGUE_KEEPS_RESULT || NARROWS) && USES_PATCH)
             tma_store_4d(stage_data(subtiles), result, at.channel, at.x, at.y, at.image);
-        else if (EPILOGUE_KEEPS_RESULT)
+        else if (EPILOGUE_KEEPS_RESULT || NARROWS)
             tma_store_2d(stage_data(subtiles), result, at.channel, at.pixel);
         if (subtile + SUBTILE_STAGES < count) {
             tma_store_wait();

@@ -16,6 +16,10 @@ enum {
     MOST_HELD_REGISTERS = 200 /* of a consumer's 232; the rest are for addresses and indices */
 };
 
+/* Of E4M3. The error of wgmma's sums grows with their length. Up to this many K steps it stays below that of
+ * the factors' rounding, even where all products have one sign. */
+enum { MOST_UNPROMOTED_STEPS = 9, PROMOTED_STEPS = 2 };
+
 static const struct wgmma_consumers consumer_shapes[] = {
     {true, 1, 1, 1},  {true, 1, 2, 1},  {true, 2, 2, 1},  {true, 1, 1, 2},
     {true, 2, 1, 2},  {false, 1, 1, 1}, {false, 1, 2, 1}, {false, 1, 1, 2},
@@ -67,6 +71,8 @@ static void size_input(const struct wgmma_problem *problem, struct wgmma_tiling 
     tiling->input_bytes = round_up(MAX(loaded, read) * tiling->input_row_bytes, 1024);
     tiling->input_loads = patch ? chunks : chunks * taps;
     tiling->k_steps_per_load = thin ? divide_up(taps * channels, WGMMA_STEP_K) : patch ? taps : 1;
+    bool is_long = tiling->input_loads * tiling->k_steps_per_load > MOST_UNPROMOTED_STEPS;
+    tiling->promoted_steps = problem->factors.dtypes[1] && is_long ? PROMOTED_STEPS : 0;
 }
 
 static bool size_grid(const struct search *search, struct wgmma_tiling *tiling)
@@ -130,8 +136,14 @@ static bool size_memory(const struct search *search, struct wgmma_tiling *tiling
     table += problem->generated ? wgmma_generated_shared_bytes(problem, tiling) : 0;
     int64_t subtile_bytes = tiling->consumers.count * tiling->consumers.warpgroups *
                             tiling->warpgroup_pixels * tiling->subtile_channels * 2;
+    int64_t most_stages = tiling->subtiles;
+    if (tiling->narrows) {
+        subtile_bytes = subtile_bytes / tiling->warpgroup_pixels * round_up(tiling->warpgroup_pixels, 32) /
+                        (problem->epilogue.has_residual ? 1 : 2);
+        most_stages *= wgmma_has_narrow_residual(problem, tiling) ? 2 : 1; /* for as many bytes in flight */
+    }
     bool could_be_resident = tiling->weights_resident;
-    for (tiling->subtile_stages = tiling->subtiles; tiling->subtile_stages > 0; tiling->subtile_stages--) {
+    for (tiling->subtile_stages = most_stages; tiling->subtile_stages > 0; tiling->subtile_stages--) {
         tiling->weights_resident = could_be_resident;
         if (size_pipelines(tiling, tiling->shared_bytes - MBARRIER_BYTES - table -
                                        tiling->subtile_stages * subtile_bytes))
@@ -157,6 +169,9 @@ static double main_loop_cycles(const struct wgmma_problem *problem, const struct
     double prologue = problem->has_prologue ? instructions * costs->wgmma_prologue_cycles : 0;
     double products = wgmma_product_cycles(instructions, tiling->mma_n) *
                       (tiling->input == INPUT_PATCH ? costs->wgmma_patch_slowdown : 1);
+    if (tiling->promoted_steps && tiling->consumers.warpgroups == 1) /* the tensor cores then wait */
+        products += steps / (double)tiling->promoted_steps *
+                    (costs->wgmma_promotion_cycles + (double)wgmma_accumulators(tiling));
     double slowest = fmax(fmax(products, prologue), fmax(shared, loads));
     return slowest + costs->wgmma_unhidden_share * (loads + shared) + costs->wgmma_k_step_cycles * steps;
 }
@@ -182,10 +197,11 @@ double wgmma_estimate(const struct wgmma_problem *problem, const struct wgmma_ti
     double bytes = 2 * (double)(tiling->tile_channels * tiling->tile_pixels);
     double store = bytes / costs->wgmma_store_bytes_per_cycle;
     if (problem->generated)
-        store *= wgmma_generated_traffic(problem);
+        store *= wgmma_generated_traffic(problem, tiling);
     double residual = costs->wgmma_residual_load_factor * bytes / costs->wgmma_load_bytes_per_cycle;
     double main_loop = costs->wgmma_tile_cycles + main_loop_cycles(problem, tiling, costs) +
-                       (problem->epilogue.has_residual ? residual : 0);
+                       (problem->epilogue.has_residual ? residual : 0) +
+                       (wgmma_has_narrow_residual(problem, tiling) ? residual / 2 : 0);
     double epilogue = epilogue_cycles(problem, tiling, costs);
     if (tiling->subtile_stages < tiling->subtiles && !problem->generated)
         epilogue += store / 2;
@@ -198,11 +214,12 @@ double wgmma_estimate(const struct wgmma_problem *problem, const struct wgmma_ti
     return (cycles + (tiling->cluster > 1 ? costs->wgmma_cluster_cycles : 0)) / GEMM_HERTZ;
 }
 
-/* Besides the accumulators: the prologue's table and two sets of fragments, and biases along N. */
+/* Besides the accumulators: their totals, the prologue's table and two sets of fragments, and biases along N.
+ */
 static bool fits_registers(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling)
 {
     const struct wgmma_consumers *consumers = &tiling->consumers;
-    int64_t needed = wgmma_accumulators(tiling) +
+    int64_t needed = wgmma_accumulators(tiling) * (tiling->promoted_steps ? 2 : 1) +
                      (problem->has_prologue ? 32 + 32 * consumers->m_blocks : 0) +
                      (!consumers->channels_on_m && problem->epilogue.has_bias ? tiling->mma_n / 4 : 0);
     return needed <= MOST_HELD_REGISTERS && (!problem->generated || wgmma_generated_fits(problem, tiling));
@@ -222,6 +239,8 @@ static void consider(struct search *search, struct wgmma_tiling tiling)
     const struct wgmma_problem *problem = search->problem;
     size_tile(&tiling);
     size_input(problem, &tiling);
+    tiling.narrows = problem->generated && problem->generated->narrowing.scale > 0 &&
+                     tiling.consumers.channels_on_m && wgmma_phases(problem) == 1;
     if (tiling.tile_pixels > MOST_BOX ||
         tiling.tile_channels >= 2 * round_up(problem->out.channels, 32) + 32 ||
         !fits_registers(problem, &tiling) || !size_grid(search, &tiling) || !size_memory(search, &tiling))

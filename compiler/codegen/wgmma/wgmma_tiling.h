@@ -31,7 +31,9 @@ struct wgmma_tiling {
     int64_t channel_tiles, tiles, grid, cluster;
     int64_t input_row_bytes, input_box_bytes, input_bytes, input_loads, k_steps_per_load;
     int64_t weight_stages, input_stages, subtile_stages, shared_bytes;
-    bool weights_resident; /* a block loads them once */
+    int64_t promoted_steps; /* after so many K steps the accumulators are added to totals; 0 for never */
+    bool narrows;           /* the generated epilogue is that of wgmma_narrowing.cuh */
+    bool weights_resident;  /* a block loads them once */
     double seconds;
 };
 
