@@ -104,13 +104,13 @@ def minilm(count: int) -> tuple[Head, Batch]:
 MODELS = {"resnet50": resnet50, "vit_base": vit_base, "minilm": minilm}
 
 
-def measure(name: str, batch: int, n_batches: int, device: str, tolerance: float | None) -> None:
+def measure(name: str, batch: int, n_batches: int, device: str, options: dict[str, Any]) -> None:
     module, inputs = MODELS[name](batch * (n_batches + 1))
     module.eval()
     sample, *batches = (
         rows for rows in zip(*(each.split(batch) for each in inputs), strict=True) if len(rows[0]) == batch
     )
-    plan = mpc.compile(module, sample, precision="fp8", tolerance=tolerance, device=device)
+    plan = mpc.compile(module, sample, precision="fp8", device=device, **options)
     with torch.no_grad():
         expected = torch.cat([module(*rows) for rows in batches])
     found = torch.cat([torch.as_tensor(plan(*rows)) for rows in batches])
@@ -135,6 +135,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--batches", type=int, default=8, help="that are measured")
     parser.add_argument("--tolerance", type=float)
+    parser.add_argument("--disable", metavar="PASS", help="as for mpc")
     options = parser.parse_args()
     for name in options.models:
         measure(
@@ -142,7 +143,7 @@ def main() -> None:
             options.batch,
             options.batches,
             "cuda" if torch.cuda.is_available() else "cpu",
-            options.tolerance,
+            {"tolerance": options.tolerance, "disable": options.disable},
         )
 
 

@@ -20,6 +20,12 @@ enum precision {
 };
 enum { PRECISION_COUNT = PRECISION_INT8 + 1 };
 
+/* Of a contraction's first factor, along the axis that it sums. */
+struct channel_means {
+    int64_t count, rows; /* the channels, and the values behind each mean */
+    float *values;
+};
+
 const char *precision_name(enum precision precision); /* "auto", "fp32", ... */
 bool precision_parse(const char *name, enum precision *precision);
 
@@ -64,14 +70,15 @@ struct node {
     const struct extent *const *extents; /* likewise, for axes with a range of sizes. See extents/shapes.h. */
 
     /* Decisions of the passes. */
-    enum precision math;               /* how a contraction multiplies; PRECISION_AUTO until it is decided */
-    int8_t order[MAX_RANK];            /* the axes in memory, outermost first */
-    bool in_place;                     /* a concat whose operands are written straight into its buffer */
-    bool in_loop_kernel;               /* a contraction computed by plain loops, without tensor cores */
-    bool fits_fp16;                    /* proved to stay in FP16's range, so the guard need not watch it */
-    double largest_input;              /* on the sample, of a contraction whose math is FP8 */
-    const char *reasons;               /* why, in lines of text for `mpc explain`; may be NULL */
-    const struct layer_list *absorbed; /* other layers whose work it has taken over, latest first */
+    enum precision math;    /* how a contraction multiplies; PRECISION_AUTO until it is decided */
+    int8_t order[MAX_RANK]; /* the axes in memory, outermost first */
+    bool in_place;          /* a concat whose operands are written straight into its buffer */
+    bool in_loop_kernel;    /* a contraction computed by plain loops, without tensor cores */
+    bool fits_fp16;         /* proved to stay in FP16's range, so the guard need not watch it */
+    double largest_input;   /* on the sample, of a contraction whose math is FP8 */
+    const struct channel_means *input_means; /* the same; may be NULL */
+    const char *reasons;                     /* why, in lines of text for `mpc explain`; may be NULL */
+    const struct layer_list *absorbed;       /* other layers whose work it has taken over, latest first */
 
     /* Bookkeeping of the passes. */
     int source_id; /* the node of the unoptimised graph that has the same value, or -1 */

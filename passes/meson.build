@@ -38,6 +38,7 @@ passes_sources = files(
   'precision/bounds.c',
   'precision/centering.c',
   'precision/fp8.c',
+  'precision/fp8_residuals.c',
   'precision/gain.c',
   'precision/guard.c',
   'precision/integer.c',

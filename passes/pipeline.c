@@ -70,6 +70,8 @@ static const struct pass passes[] = {
     PASS("prologue", COMPILED_ONLY, absorb_prologues,
          "fuse a batch norm and ReLU into the convolution after them"),
     PASS("fp8", OPTIONAL, narrow_to_fp8, "give E4M3 factors to contractions, with `--precision fp8`"),
+    PASS("fp8-residuals", COMPILED_ONLY, narrow_residuals,
+         "let convolutions add the E4M3 copy of a residual"),
     PASS("wide-results", COMPILED_ONLY, widen_results, "let a last matmul write its FP32 output itself"),
     PASS("quantize", COMPILED_ONLY, quantize_weights, "store weights in 8 or 4 bits, with `--quantize`"),
     PASS("matvec", COMPILED_ONLY, choose_matvecs,

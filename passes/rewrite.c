@@ -71,6 +71,7 @@ struct node *rebuild(struct graph *graph, const struct node *node, struct node *
     result->name = node->name;
     result->math = node->math;
     result->largest_input = node->largest_input;
+    result->input_means = node->input_means;
     result->in_loop_kernel = node->in_loop_kernel;
     result->reasons = node->reasons;
     result->absorbed = node->absorbed;

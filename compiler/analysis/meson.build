@@ -3,6 +3,7 @@ analysis_sources = files(
   'calibration/calibration.c',
   'calibration/first_step.c',
   'calibration/inherited.c',
+  'calibration/means.c',
   'calibration/offsets.c',
   'calibration/outcome.c',
   'calibration/probe.c',

@@ -16,10 +16,15 @@
 #include <stdlib.h>
 
 enum { WORD = 16 };
+/* A convolution of fewer channels is bound by memory more than by arithmetic. It is also early in its
+ * network, where the channels vary little around their means and roundings do the most harm. */
+enum { FEWEST_CONV_CHANNELS = 128 };
 /* Other inputs may be this many times the sample's before the guard steps in. */
 static const double headroom = 4;
 /* A first or last layer with less of the work is not worth its error, which no other layer averages out. */
 static const double minor_share = 0.02;
+/* Nor is any layer with under this part of the average one's work. */
+static const double negligible_part = 1.0 / 32;
 
 bool graph_quantizes(const struct graph *graph)
 {
@@ -29,7 +34,7 @@ bool graph_quantizes(const struct graph *graph)
     return false;
 }
 
-static int k_axis(const struct node *contraction, int side)
+int summed_axis(const struct node *contraction, int side)
 {
     return contraction->op == OP_CONV ? 1 : contraction->inputs[side]->type.rank - 1 - side;
 }
@@ -37,7 +42,7 @@ static int k_axis(const struct node *contraction, int side)
 struct node *pad_8_bit_factor(struct graph *graph, const struct node *contraction, int side,
                               struct node *factor)
 {
-    int axis = k_axis(contraction, side);
+    int axis = summed_axis(contraction, side);
     int64_t size = contraction->inputs[side]->type.dims[axis];
     return build_pad(graph, factor, axis, 0, round_up(size, WORD) - size, 0);
 }
@@ -59,8 +64,10 @@ static const char *find_obstacle(const struct node *node, const struct range *ra
         return "no FP8 kernel takes groups";
     if (!is_fixed_weight(node->inputs[1]))
         return "FP8 is for a product with a constant weight";
-    if (node->inputs[0]->type.dims[k_axis(node, 0)] < WORD)
+    if (node->inputs[0]->type.dims[summed_axis(node, 0)] < WORD)
         return "it has fewer than 16 input channels";
+    if (node->op == OP_CONV && node->inputs[0]->type.dims[1] < FEWEST_CONV_CHANNELS)
+        return "with fewer than 128 input channels, a convolution gains too little for FP8's error";
     if (!ranges || !(ranges[node_under_views(node->inputs[0])->id].magnitude > 0))
         return "the sample gives no scale for its input";
     return NULL;
@@ -70,9 +77,9 @@ const char **find_fp8_obstacles(const struct graph *graph, const struct range *r
 {
     const char **obstacles = allocate(graph->nodes.count, sizeof *obstacles);
     bool *feeds = find_contraction_feeders(graph), *follows = allocate(graph->nodes.count, sizeof *follows);
-    double flops = 0;
+    double flops = 0, n_layers = 0;
     FOR_NODES (node, graph)
-        flops += node_flops(node);
+        flops += node_flops(node), n_layers += node_multiplies(node);
     FOR_NODES (node, graph) {
         for (int i = 0; i < node->n_inputs; i++)
             follows[node->id] |= follows[node->inputs[i]->id] || node_multiplies(node->inputs[i]) ||
@@ -81,6 +88,8 @@ const char **find_fp8_obstacles(const struct graph *graph, const struct range *r
         if (!obstacles[node->id] && !(feeds[node->id] && follows[node->id]) &&
             node_flops(node) < minor_share * flops)
             obstacles[node->id] = "a first or last layer with so little of the work is not worth FP8's error";
+        if (!obstacles[node->id] && node_flops(node) * n_layers < negligible_part * flops)
+            obstacles[node->id] = "a layer with so little of the work is not worth FP8's error";
     }
     free(follows);
     free(feeds);
@@ -105,10 +114,40 @@ static bool evaluate_constant(const struct node *node, struct arena *arena, stru
     return evaluated;
 }
 
-/* The codes of a weight whose largest magnitude becomes E4M3's. NULL if it has none, or after an error. */
-static struct node *quantize_weight(struct graph *graph, const struct node *weight, float *scale,
-                                    struct diag *diag)
+/* The weights' roundings shift each output channel by their product with the mean input. Unlike noise, no
+ * later pooling averages that out, so the bias takes it back. */
+static struct node *correct_bias(struct graph *graph, const struct node *node, const struct tensor *weight,
+                                 const struct tensor *codes, float scale)
 {
+    const struct channel_means *means = node->input_means;
+    bool is_conv = node->op == OP_CONV;
+    struct type type = {DTYPE_F32, 1, {node->type.dims[channel_axis(node)]}}, wide = weight->type;
+    wide.dtype = DTYPE_F32;
+    int64_t count = type_count(&wide), channels = wide.dims[is_conv], taps = count / channels / type.dims[0];
+    float *shifts = arena_allocate(&graph->arena, (size_t)type.dims[0], sizeof *shifts);
+    float *exact = allocate(2 * (size_t)count, sizeof *exact), *rounded = exact + count;
+    struct tensor copies[] = {tensor_wrap(&wide, exact), tensor_wrap(&wide, rounded)};
+    tensor_copy(&copies[0], weight);
+    tensor_copy(&copies[1], codes);
+    for (int64_t i = 0; i < count; i++) {
+        int64_t channel = is_conv ? i / taps % channels : i / type.dims[0];
+        if (channel < means->count) /* the others are padding */
+            shifts[is_conv ? i / taps / channels : i % type.dims[0]] +=
+                (exact[i] - scale * rounded[i]) * means->values[channel];
+    }
+    free(exact);
+    struct tensor value = tensor_wrap(&type, shifts);
+    struct node *bias = node->inputs[node_operands(node).bias];
+    return build_copy(graph, build_binary(graph, OP_ADD, bias, build_constant(graph, &value)),
+                      bias->type.dtype);
+}
+
+/* Replaces the weight among the operands with codes, whose largest magnitude is E4M3's, and corrects the
+ * bias. False if it has no such codes, or after an error. */
+static bool quantize_weight(struct graph *graph, const struct node *node, struct node **operands,
+                            float *scale, struct diag *diag)
+{
+    const struct node *weight = node->inputs[1];
     struct arena scratch = {0};
     struct tensor values[3], exact = {0}, codes;
     struct tensor_range range = {0};
@@ -123,32 +162,35 @@ static struct node *quantize_weight(struct graph *graph, const struct node *weig
                 tensor_allocate_weight(&codes, &model.type, &graph->arena, diag);
     if (made)
         tensor_copy(&codes, &exact);
+    int bias = node_operands(node).bias;
+    if (made && bias && node->input_means && (node->op == OP_CONV || weight->type.rank == 2))
+        operands[bias] = correct_bias(graph, node, &values[0], &codes, *scale);
+    operands[1] = made ? build_constant(graph, &codes) : NULL;
     free(exact.data);
     arena_release(&scratch);
-    return made ? build_constant(graph, &codes) : NULL;
+    return operands[1];
 }
 
 static struct node *with_fp8_factors(struct graph *graph, const struct node *node, struct diag *diag)
 {
     float weight_scale;
-    struct node *operands[MOST_FUSED_INPUTS] = {NULL,
-                                                quantize_weight(graph, node->inputs[1], &weight_scale, diag)};
-    if (!operands[1])
+    struct node *operands[MOST_FUSED_INPUTS] = {0};
+    for (int i = 2; i < node->n_inputs; i++)
+        operands[i] = node->inputs[i];
+    if (!quantize_weight(graph, node, operands, &weight_scale, diag))
         return NULL;
     double scale = exp2(ceil(log2(headroom * node->largest_input / dtype_table[DTYPE_E4M3].highest)));
     struct node *scaled =
         build_binary(graph, OP_MUL, node->inputs[0], build_scalar(graph, DTYPE_F32, 1 / scale));
     operands[0] = build_copy(graph, pad_8_bit_factor(graph, node, 0, scaled), DTYPE_E4M3);
     operands[1] = pad_8_bit_factor(graph, node, 1, operands[1]);
-    for (int i = 2; i < node->n_inputs; i++)
-        operands[i] = node->inputs[i];
     operands[node->n_inputs] = build_scalar(graph, DTYPE_F32, scale * weight_scale);
     union attributes attributes = node->attributes;
     *(node->op == OP_CONV ? &attributes.conv.has_rescale : &attributes.matmul.has_rescale) = true;
     struct node *narrow = rebuild(graph, node, operands, node->n_inputs + 1, &attributes, NULL);
     if (narrow)
         node_explain(graph, narrow,
-                     "fp8: its input reaches %.3g on the sample, and the guard steps in above %.3g",
+                     "fp8: its input reaches %.3g on the sample, and the guard steps in at about %.3g",
                      node->largest_input, scale * dtype_table[DTYPE_E4M3].highest);
     return narrow;
 }

@@ -12,6 +12,9 @@ bool graph_quantizes(const struct graph *graph);
  * caller frees the array. */
 const char **find_fp8_obstacles(const struct graph *graph, const struct range *ranges);
 
+/* The axis of a conv's or matmul's factor that holds the input channels. */
+int summed_axis(const struct node *contraction, int side);
+
 /* Pads a factor of a conv or matmul with zeros along K, to whole words of 16 bytes. */
 struct node *pad_8_bit_factor(struct graph *graph, const struct node *contraction, int side,
                               struct node *factor);

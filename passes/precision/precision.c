@@ -82,6 +82,7 @@ static enum precision choose_fp8(const struct assignment *assignment, struct gra
         return PRECISION_FP16;
     }
     node->largest_input = range_in(assignment, node->inputs[0], DTYPE_F16).magnitude;
+    node->input_means = assignment->ranges[node->id].input_means;
     return PRECISION_FP8;
 }
 

@@ -22,6 +22,7 @@ static struct range classify(struct tensor_range range, double limit, bool is_su
 void range_observe(struct range *range, const struct node *node, struct tensor_range value)
 {
     struct range seen = classify(value, largest_activation, node->op == OP_ADD || node->op == OP_SUB);
+    seen.input_means = range->input_means;
     if (seen.risk > range->risk || (seen.risk == range->risk && seen.magnitude > range->magnitude))
         *range = seen;
 }

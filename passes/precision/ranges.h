@@ -20,7 +20,8 @@ enum risk {
 
 struct range {
     enum risk risk;
-    double magnitude; /* the largest one, or the root mean square for RISK_SMALL */
+    double magnitude;                  /* the largest one, or the root mean square for RISK_SMALL */
+    struct channel_means *input_means; /* of a contraction, for FP8; may be NULL */
 };
 
 /* One for each node, in which only the constants are examined; the caller frees. */

@@ -13,11 +13,11 @@ from quantized import ml_dtypes, normal
 MLP = """input x: f32[48, 72]
 h = x |> a: linear(256) |> gelu |> b: linear(256) |> relu
 output y = h |> c: linear(40)"""
-CONVOLUTIONS = """input x: f32[2, 24, 9, 9]
-h = x |> a: conv2d(32, 3, padding = 1) |> relu
-h = relu(h + (h |> b: conv2d(32, 3, padding = 1) |> n: batch_norm))
-output y = h |> c: conv2d(32, 3, groups = 2) |> d: conv2d(48, 1)"""
-SAMPLES = {MLP: {"x": normal(48, 72)}, CONVOLUTIONS: {"x": normal(2, 24, 9, 9)}}
+CONVOLUTIONS = """input x: f32[2, 136, 5, 5]
+h = x |> a: conv2d(128, 3, padding = 1) |> relu
+h = relu(h + (h |> b: conv2d(128, 3, padding = 1) |> n: batch_norm))
+output y = h |> c: conv2d(128, 3, groups = 2) |> d: conv2d(112, 2) |> e: conv2d(256, 2)"""
+SAMPLES = {MLP: {"x": normal(48, 72)}, CONVOLUTIONS: {"x": normal(2, 136, 5, 5)}}
 
 
 @pytest.fixture
@@ -44,15 +44,50 @@ def test_a_layer_rounds_as_documented(mpc, fp8):
     model = "input x: f32[33, 40]\noutput y = x |> fc: linear(24)"
     y = mpc.run(model, {"x": x}, weights={"fc.weight": w, "fc.bias": bias}, **fp8)["y"]
     scale = 2.0 ** np.ceil(np.log2(4 * np.abs(x).max() / 448))
-    expected = e4m3(np.float16(x), scale) @ e4m3(w, np.abs(w).max() / 448).T + bias
+    rounded = e4m3(w, np.abs(w).max() / 448)
+    expected = e4m3(np.float16(x), scale) @ rounded.T + bias + (w - rounded) @ x.mean(0)
     assert relative_error(y, expected) < 5e-3 < 0.02 < relative_error(y, x @ w.T + bias)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "filters"),
+    [("linear(24)", (64, 40), (24, 40)), ("conv2d(24, 2)", (2, 136, 9, 9), (24, 136, 2, 2))],
+    ids=["linear", "conv"],
+)
+def test_the_bias_takes_back_the_mean_error_of_the_weights(mpc, fp8, layer, shape, filters):
+    """The inputs are exact in E4M3, and each channel has its own mean."""
+    means = np.arange(shape[1]).reshape(-1, *[1] * (len(shape) - 2)) % 13
+    sample = {"x": np.float32(means + (normal(*shape) > 0))}
+    model = f"input x: f32{list(shape)}\noutput y = x |> fc: {layer}"
+    weights = {"fc.weight": normal(*filters) / 20, "fc.bias": normal(24)}
+    exact = mpc.reference(model, sample, weights=weights)["y"]
+    assert 1e-3 < relative_error(mpc.run(model, sample, weights=weights, **fp8)["y"], exact) < 4e-3
+
+
+@pytest.mark.slow_on_host
+def test_a_residual_is_read_from_its_copy_and_is_wide_in_the_fallback(mpc, fp8):
+    model = """input x: f32[2, 128, 5, 5]
+        h = x |> a: conv2d(128, 1)
+        output y = relu(h + (h |> b: conv2d(128, 1)))"""
+    identity = np.eye(128, dtype=np.float32)[..., None, None]
+    weights = {"a.weight": identity, "b.weight": identity / 2}
+    weights |= {"a.bias": np.full(128, 0.3, np.float32), "b.bias": np.full(128, 0.1, np.float32)}
+    x = np.float32(e4m3(normal(2, 128, 5, 5), 1 / 16))
+    h = np.float16(x + np.float16(0.3))
+    copy = e4m3(h, 2.0 ** np.ceil(np.log2(4 * np.abs(h).max() / 448)))
+    for options, residual in ({"disable": "fp8-residuals"}, h), ({}, copy):
+        plan = compile_with(mpc, model, {"x": x}, weights=weights, **fp8, **options)
+        assert relative_error(mpc.run(plan, {"x": x})["y"], np.maximum(residual + copy / 2 + 0.1, 0)) < 6e-3
+    outputs, fell_back = run_plan(mpc, plan, {"x": 100 * x})
+    assert fell_back
+    assert relative_error(outputs["y"], np.maximum(1.5 * (100 * x + 0.3) + 0.1, 0)) < 1e-4
 
 
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
         (MLP, ["fp8"] * 3),
-        pytest.param(CONVOLUTIONS, ["fp8", "fp8", "fp16", "fp8"], marks=pytest.mark.slow_on_host),
+        pytest.param(CONVOLUTIONS, ["fp8", "fp8", "fp16", "fp8", "fp16"], marks=pytest.mark.slow_on_host),
     ],
     ids=["mlp", "conv"],
 )
@@ -83,7 +118,7 @@ def test_quantising_joins_the_producer(mpc, fp8, monkeypatch, family):
 
 def test_a_tolerance_widens_the_layers_that_gain_least(mpc, fp8):
     sample, exact = SAMPLES[MLP], mpc.reference(MLP, SAMPLES[MLP])["y"]
-    for tolerance, expected in (0.045, ["fp16", "fp8", "fp16"]), (5e-3, ["fp16"] * 3):
+    for tolerance, expected in (0.04, ["fp16", "fp8", "fp16"]), (5e-3, ["fp16"] * 3):
         plan = compile_with(mpc, MLP, sample, tolerance=tolerance, **fp8)
         assert relative_error(mpc.run(plan, sample)["y"], exact) < 1.1 * tolerance
         assert (
@@ -114,7 +149,7 @@ def test_values_beyond_the_calibrated_range_go_to_the_guard(mpc, fp8):
 def test_a_stored_outcome_gives_the_same_plan(mpc):
     model = mpc.write(MLP)
     first, second = (
-        compile_with(mpc, model, SAMPLES[MLP], target="host", precision="fp8", tolerance=0.045)
+        compile_with(mpc, model, SAMPLES[MLP], target="host", precision="fp8", tolerance=0.04)
         for _ in range(2)
     )
     assert first.read_bytes() == second.read_bytes()

@@ -3,6 +3,7 @@
 #include "base/parallel.h"
 #include "base/timeline.h"
 #include "compiler/analysis/calibration/first_step.h"
+#include "compiler/analysis/calibration/means.h"
 #include "compiler/analysis/calibration/offsets.h"
 #include "compiler/analysis/calibration/outcome.h"
 #include "compiler/analysis/calibration/quantized.h"
@@ -198,6 +199,8 @@ static bool check_inference(struct check *check)
     if (!compares && insists(check))
         return diag_error(check->diag, "--calibrate compares float outputs, and the model has none");
     result->ranges = find_weight_ranges(check->graph);
+    if (wants_fp8(check) && has_sample(check)) /* those of random inputs would mislead */
+        means_request(check->graph, result->ranges, &result->arena);
     timeline_mark("weight ranges");
     if (!find_references(check))
         return false;

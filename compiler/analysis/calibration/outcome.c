@@ -2,6 +2,7 @@
 
 #include "base/deferred.h"
 #include "base/parallel.h"
+#include "compiler/analysis/calibration/means.h"
 #include "compiler/autotune/tuning_file.h"
 
 #include <math.h>
@@ -125,11 +126,15 @@ static json_t *outcome_to_json(const struct graph *graph, const struct calibrati
                               json_pack("[i i b s s]", entry->node, (int)entry->n_followers, entry->follows,
                                         precision_name(entry->layer->pinned), entry->layer->pin_reason));
     }
-    return json_pack("{so so sf so so si si sf sb sf}", "risks", risks, "widened", widened, "tolerance",
-                     calibration->tolerance, "first_error", figure_to_json(calibration->first_error), "error",
-                     figure_to_json(calibration->error), "batches", (int)calibration->n_batches, "trials",
-                     (int)calibration->n_trials, "share", calibration->share, "on_gpu", calibration->on_gpu,
-                     "smallest_rms", calibration->smallest_rms);
+    json_t *outcome =
+        json_pack("{so so sf so so si si sf sb sf}", "risks", risks, "widened", widened, "tolerance",
+                  calibration->tolerance, "first_error", figure_to_json(calibration->first_error), "error",
+                  figure_to_json(calibration->error), "batches", (int)calibration->n_batches, "trials",
+                  (int)calibration->n_trials, "share", calibration->share, "on_gpu", calibration->on_gpu,
+                  "smallest_rms", calibration->smallest_rms);
+    if (fp8)
+        json_object_set_new(outcome, "means", means_to_json(graph, calibration->ranges));
+    return outcome;
 }
 
 /* With a NULL calibration these only test the list, since a damaged outcome must change nothing. */
@@ -187,7 +192,9 @@ static bool outcome_from_json(json_t *outcome, struct graph *graph, struct calib
                                         .on_gpu = on_gpu,
                                         .ranges = allocate(graph->nodes.count, sizeof(struct range)),
                                         .smallest_rms = smallest_rms};
-    return read_risks(risks, graph, calibration) && read_widened(widened, graph, calibration);
+    bool read = read_risks(risks, graph, calibration) && read_widened(widened, graph, calibration);
+    means_from_json(json_object_get(outcome, "means"), graph, calibration->ranges, &calibration->arena);
+    return read;
 }
 
 bool outcome_load(const char *key, struct graph *graph, const char *tuning_path,

@@ -1,5 +1,6 @@
 #include "compiler/analysis/calibration/probe.h"
 
+#include "compiler/analysis/calibration/means.h"
 #include "ir/reference/evaluate.h"
 #include "ir/tensor/convert.h"
 #include "passes/pipeline.h"
@@ -69,6 +70,8 @@ struct excerpt choose_excerpt(const struct graph *graph, double budget, double l
 }
 
 struct probing {
+    const struct graph *cut;
+    bool wants_means;
     struct range *ranges;
     double *smallest_rms;
 };
@@ -76,6 +79,8 @@ struct probing {
 static void observe(void *context, const struct node *node, const struct tensor *value)
 {
     const struct probing *probing = context;
+    if (probing->wants_means)
+        means_observe(probing->cut, node, value, probing->ranges);
     if (node->source_id < 0 || !dtype_is_float(node->type.dtype) || node_class(node) == CLASS_VIEW ||
         node->op == OP_CONSTANT)
         return;
@@ -90,8 +95,10 @@ static void observe(void *context, const struct node *node, const struct tensor 
 bool probe(const struct graph *cut, const struct tensor *inputs, const struct tensor *states,
            struct tensor *outputs, struct range *ranges, double *smallest_rms, struct diag *diag)
 {
-    return evaluate_step(cut, inputs, states, outputs, observe, &(struct probing){ranges, smallest_rms},
-                         diag);
+    struct probing probing = {cut, false, ranges, smallest_rms};
+    FOR_NODES (node, cut)
+        probing.wants_means |= node->source_id >= 0 && ranges[node->source_id].input_means;
+    return evaluate_step(cut, inputs, states, outputs, observe, &probing, diag);
 }
 
 static void copy_value(const void *value, const struct tensor *rounded)
@@ -159,7 +166,8 @@ struct graph *prepare_simulation(const struct graph *graph, struct excerpt excer
     context.weights = options->weights;
     if (compile_through(clone, "legalize", options, diag) && pipeline_run_pass(clone, "quantize", &context)) {
         cut(clone, excerpt);
-        if (pipeline_run_pass(clone, "epilogue", &context) && pipeline_run_pass(clone, "fp8", &context))
+        if (pipeline_run_pass(clone, "epilogue", &context) && pipeline_run_pass(clone, "fp8", &context) &&
+            pipeline_run_pass(clone, "fp8-residuals", &context))
             graph_rewrite(clone, spell_out_rounding, diag);
     }
     if (!diag_failed(diag))
