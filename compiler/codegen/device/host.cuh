@@ -1,7 +1,7 @@
 /* The dialect's primitives for a C compiler, as cuda.cuh gives them to a GPU. Follows
  * compiler/execute/host/entry.h. No system header is included, so that a name which NVRTC lacks fails here
  * too. */
-#define KERNEL(...) static void
+#define KERNEL(...) static inline void
 #define DEVICE static inline
 #define NOINLINE static __attribute__((noinline))
 #define TABLE static const

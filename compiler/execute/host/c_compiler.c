@@ -19,7 +19,7 @@
 enum { MAX_LOG_BYTES = 8192, SHELL_CANNOT_RUN = 126 };
 
 /* Integers wrap and floats round at every operation. What C++ refuses is an error here too. */
-static const char common_flags[] = "-std=gnu11 -O1 -pipe -shared -fPIC -fwrapv -fno-strict-aliasing "
+static const char common_flags[] = "-std=gnu11 -pipe -shared -fPIC -fwrapv -fno-strict-aliasing "
                                    "-ffp-contract=off -fno-math-errno -fsigned-char "
                                    "-Werror=implicit-function-declaration -Werror=incompatible-pointer-types "
                                    "-Werror=int-conversion";
@@ -49,12 +49,13 @@ static const char *processor_flags(void)
     return "";
 }
 
-/* A shell script of (compiler, source, library). As in make, $CC may have several words. */
-static const char *compile_script(const char *compiler, struct arena *arena)
+/* A shell script of (compiler, source, library). As in make, $CC may have several words. The C library is
+ * found at load time, since the linker is slow to read it. */
+static const char *compile_script(const char *compiler, bool optimize, struct arena *arena)
 {
     bool one_word = strchr(compiler, '/') && !access(compiler, X_OK);
-    return arena_format(arena, "exec %s %s%s%s \"$2\" -o \"$3\" -lm", one_word ? "\"$1\"" : "$1",
-                        common_flags, processor_flags(),
+    return arena_format(arena, "exec %s %s %s%s%s \"$2\" -o \"$3\" -nostdlib -lm -lgcc",
+                        one_word ? "\"$1\"" : "$1", optimize ? "-Og" : "-O0", common_flags, processor_flags(),
                         HOST_SANITIZED ? " -g1 -fsanitize=address -DHOST_ONE_CORE" : "");
 }
 
@@ -107,9 +108,10 @@ static bool run_compiler(const char *compiler, const char *script, struct bytes 
     return compiled;
 }
 
-bool host_compile_c(const char *text, struct arena *arena, struct bytes *library, struct diag *diag)
+bool host_compile_c(const char *text, bool optimize, struct arena *arena, struct bytes *library,
+                    struct diag *diag)
 {
-    const char *compiler = compiler_name(), *script = compile_script(compiler, arena);
+    const char *compiler = compiler_name(), *script = compile_script(compiler, optimize, arena);
     /* Machines may share a home folder, and a library loads only on the system that it was linked for. */
     struct utsname system = {0};
     uname(&system);

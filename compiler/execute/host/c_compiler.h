@@ -6,6 +6,7 @@
 
 /* The library's bytes live in the arena. An error carries the compiler's output. Threads may call this at
  * once. */
-bool host_compile_c(const char *text, struct arena *arena, struct bytes *library, struct diag *diag);
+bool host_compile_c(const char *text, bool optimize, struct arena *arena, struct bytes *library,
+                    struct diag *diag);
 
 #endif

@@ -30,6 +30,7 @@ bool host_run_fused(struct host_launcher *launcher, const struct plan_step *step
     struct plan_step loop = {.kernel = {GENERATED_ENTRY, 0, (uint32_t)launch->blocks,
                                         (uint32_t)launch->threads, 0, (uint32_t)launch->cluster,
                                         .cooperates = true},
+                             .operands = step->operands + contraction.n_operands,
                              .n_operands = step->n_epilogue_operands,
                              .label = step->label};
     return host_run_contraction(&contraction, operands, diag) &&

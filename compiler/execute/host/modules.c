@@ -15,10 +15,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+/* Kernels that move less than this take less time to run unoptimized than to optimize. */
+enum { OPTIMIZED_FROM_BYTES = 8 << 20 };
+
 /* One module's compilation. Jobs run side by side, so each has its own arena and diag. */
 struct job {
     struct text text; /* empty when the program does not use the module */
     struct map entries;
+    uint64_t work;
     struct bytes code;
     struct arena arena;
     struct diag diag;
@@ -30,11 +34,24 @@ struct loaded_library {
     void *handle;
 };
 
+/* In bytes of operands. A guard holds contractions, whose work is far more, and so may a kernel whose
+ * operands are not described. */
+static uint64_t work_of(const struct plan_step *step)
+{
+    if (step->kernel.guards || !step->operands)
+        return OPTIMIZED_FROM_BYTES;
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < step->n_operands; i++)
+        bytes += step->operands[i].size;
+    return bytes;
+}
+
 static void add_entry(struct job *job, const char *source, const struct plan_step *step)
 {
     if (!job->text.length)
         text_format(&job->text, "%s%s%s#line 1 \"kernels.cu\"\n%s\n", entry_h, host_cuh, common_cuh,
                     source ? source : "");
+    job->work += work_of(step);
     /* Steps that disagree on a kernel's operand count get an entry each, for the compiler to refuse. */
     const char *key = arena_format(&job->arena, "%s %u", step->kernel.name, step->n_operands);
     void **seen = map_slot(&job->entries, key, strlen(key));
@@ -53,7 +70,8 @@ static void compile_modules(void *jobs, int64_t begin, int64_t end)
 {
     for (struct job *job = (struct job *)jobs + begin; begin < end; begin++, job++)
         if (job->text.length)
-            host_compile_c(text_string(&job->text), &job->arena, &job->code, &job->diag);
+            host_compile_c(text_string(&job->text), job->work >= OPTIMIZED_FROM_BYTES, &job->arena,
+                           &job->code, &job->diag);
 }
 
 static void unload(void *object)
