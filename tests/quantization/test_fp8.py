@@ -187,3 +187,10 @@ def test_kernels_compile(mpc, architecture):
                 mpc, model, sample, target=architecture, precision="fp8", no_libraries=not libraries
             )
             assert "fp8" in maths(mpc, plan)
+
+
+@pytest.mark.slow
+def test_a_model_too_large_for_the_check_of_auto_still_gets_its_scales(mpc):
+    """Its one row takes over 400 GFLOP, and no part of it gives a part of the output."""
+    model = "input x: f32[1, 16384, 2048]\noutput y = x |> linear(6144) |> amax([1, 2])"
+    assert maths(mpc, mpc.compile(model, target="sm_90", tune="off", precision="fp8")) == ["fp8"]

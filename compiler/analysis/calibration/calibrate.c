@@ -107,12 +107,13 @@ static void *build_reference(void *context)
     return NULL;
 }
 
-/* A sample may hold an index that the model refuses. A run will report that; here it only ends the check. */
+/* A sample may hold an index that the model refuses. A run will report that; here it only ends the check.
+ * FP8 has no scales without a probe, so it takes the smallest excerpt however large that is. */
 static bool probe_on_cpu(struct check *check, double budget)
 {
     struct trials *trials = &check->trials;
     trials->excerpt = choose_excerpt(check->graph, budget, fmax(budget, cpu_limit));
-    if (trials->excerpt.work > fmax(budget, cpu_limit)) {
+    if (trials->excerpt.work > fmax(budget, cpu_limit) && !wants_fp8(check)) {
         trials->excerpt.work = INFINITY;
         return true;
     }
