@@ -30,7 +30,6 @@ cuda_headers = declare_dependency(compile_args: ['-isystem', cuda_home / 'includ
 cuda_libraries = [cuda_home / 'lib64', cuda_home / 'lib']
 cuda_rpath = ':'.join(cuda_libraries) # so that installed files find the libraries they were built with
 cuda = [cuda_headers, cc.find_library('cudart', dirs: cuda_libraries)]
-nvrtc = [cuda_headers, cc.find_library('nvrtc', dirs: cuda_libraries)]
 
 # Turns a text file into a header that holds it as a C string: embed.process('a.net') gives "a.net.h".
 embed = generator(find_program('tools/embed'), output: '@PLAINNAME@.h', arguments: ['@INPUT@', '@OUTPUT@'])

@@ -91,6 +91,7 @@ compiler_sources = files(
   'lower/prepare.c',
   'lower/states.c',
   'lower/steps.c',
+  'nvrtc_library.c',
   'plan_writer.c',
   'select/fused.c',
   'select/generated.c',
@@ -175,7 +176,7 @@ compiler_sources += embed.process(
   'codegen/wgmma/wgmma_producers.cuh',
   'execute/host/entry.h',
 )
-compiler_needs = [frontend, passes, runtime, nvrtc, jansson, libdl]
+compiler_needs = [frontend, passes, runtime, jansson, libdl]
 # Without implicit includes, so that nvrtc.h here does not hide the toolkit's.
 compiler = declare_dependency(include_directories: root, dependencies: compiler_needs,
   link_with: static_library('compiler', compiler_sources, include_directories: root, dependencies: compiler_needs, pic: true,

@@ -1,9 +1,9 @@
 #include "compiler/target.h"
 
 #include "base/memory.h"
+#include "compiler/nvrtc_library.h"
 
 #include <cuda_runtime_api.h>
-#include <nvrtc.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -60,9 +60,9 @@ static uint32_t parse_architecture(const char *name)
 static bool is_supported(uint32_t architecture, struct text *choices)
 {
     int count = 0;
-    nvrtcGetNumSupportedArchs(&count);
+    nvrtc.GetNumSupportedArchs(&count);
     int *architectures = allocate((size_t)count, sizeof *architectures);
-    nvrtcGetSupportedArchs(architectures);
+    nvrtc.GetSupportedArchs(architectures);
     bool found = false;
     for (int i = 0; i < count; i++) {
         if (architectures[i] < GPU_OLDEST)
@@ -77,6 +77,8 @@ static bool is_supported(uint32_t architecture, struct text *choices)
 
 static bool check_architecture(const char *name, uint32_t architecture, struct diag *diag)
 {
+    if (!nvrtc_load(diag))
+        return false;
     struct text choices = {0};
     bool supported = is_supported(architecture, &choices);
     if (architecture && architecture < GPU_OLDEST)

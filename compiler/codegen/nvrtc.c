@@ -4,10 +4,9 @@
 #include "base/workers.h"
 #include "common.cuh.h"
 #include "compiler/cache.h"
+#include "compiler/nvrtc_library.h"
 #include "cuda.cuh.h"
-#include "runtime/library/loader.h"
 
-#include <nvrtc.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -31,15 +30,14 @@ struct reply_header {
     size_t status, sizes[N_OUTPUTS];
 };
 
-static const struct {
-    nvrtcResult (*get_size)(nvrtcProgram, size_t *);
-    nvrtcResult (*get)(nvrtcProgram, char *);
-} getters[N_OUTPUTS] = {{nvrtcGetCUBINSize, nvrtcGetCUBIN},
-                        {nvrtcGetPTXSize, nvrtcGetPTX},
-                        {nvrtcGetProgramLogSize, nvrtcGetProgramLog}};
-
 static nvrtcResult append_output(nvrtcProgram program, enum output output, size_t *size, struct text *reply)
 {
+    const struct {
+        nvrtcResult (*get_size)(nvrtcProgram, size_t *);
+        nvrtcResult (*get)(nvrtcProgram, char *);
+    } getters[N_OUTPUTS] = {{nvrtc.GetCUBINSize, nvrtc.GetCUBIN},
+                            {nvrtc.GetPTXSize, nvrtc.GetPTX},
+                            {nvrtc.GetProgramLogSize, nvrtc.GetProgramLog}};
     nvrtcResult status = getters[output].get_size(program, size);
     if (status != NVRTC_SUCCESS || !*size)
         return status;
@@ -57,16 +55,16 @@ static void answer_request(struct bytes request, struct text *reply)
         options[i] = text;
     struct reply_header header = {0};
     text_append(reply, &header, sizeof header);
-    loader_load_nvrtc();
     nvrtcProgram program = NULL;
-    nvrtcResult status = nvrtcCreateProgram(&program, text, "dialect.cu", 0, NULL, NULL);
+    nvrtcResult status = nvrtc_load(NULL) ? nvrtc.CreateProgram(&program, text, "dialect.cu", 0, NULL, NULL)
+                                          : NVRTC_ERROR_INTERNAL_ERROR;
     if (status == NVRTC_SUCCESS)
-        status = nvrtcCompileProgram(program, N_OPTIONS, options);
+        status = nvrtc.CompileProgram(program, N_OPTIONS, options);
     for (enum output output = OUTPUT_CUBIN; status == NVRTC_SUCCESS && output <= OUTPUT_PTX; output++)
         status = append_output(program, output, &header.sizes[output], reply);
     if (program) {
         append_output(program, OUTPUT_LOG, &header.sizes[OUTPUT_LOG], reply);
-        nvrtcDestroyProgram(&program);
+        nvrtc.DestroyProgram(&program);
     }
     header.status = status;
     memcpy(reply->bytes, &header, sizeof header);
@@ -89,7 +87,7 @@ static bool run_nvrtc(struct job *job, const char *text, const char *const optio
     text_release(&reply);
     if (header.status != NVRTC_SUCCESS)
         return diag_error(&job->diag, "NVRTC failed for sm_%u: %s\n%s\nkernels.cu:\n%s", job->architecture,
-                          nvrtcGetErrorString((nvrtcResult)header.status),
+                          nvrtc.GetErrorString((nvrtcResult)header.status),
                           (const char *)outputs[OUTPUT_LOG].data, job->source);
     job->cubin = outputs[OUTPUT_CUBIN];
     if (with_ptx)
@@ -110,7 +108,7 @@ static void compile_module(struct job *job)
     const char *text =
         arena_format(&job->arena, "%s%s#line 1 \"kernels.cu\"\n%s", cuda_cuh, common_cuh, job->source);
     int version[2] = {0};
-    nvrtcVersion(&version[0], &version[1]);
+    nvrtc.Version(&version[0], &version[1]);
 
     struct bytes key[2 + COUNT_OF(options)] = {{text, strlen(text)}, {version, sizeof version}};
     for (size_t i = 0; i < COUNT_OF(options); i++)
@@ -139,6 +137,8 @@ static struct plan_bytes keep(struct bytes bytes, struct arena *arena)
 static bool compile_all(struct plan_module *modules, size_t n_modules, const struct target *target,
                         bool specific, struct arena *arena, struct diag *diag)
 {
+    if (n_modules && !nvrtc_load(diag))
+        return false;
     struct job *jobs = allocate(n_modules, sizeof *jobs);
     for (size_t i = 0; i < n_modules; i++)
         jobs[i] = (struct job){

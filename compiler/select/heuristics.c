@@ -2,6 +2,7 @@
 
 #include "base/map.h"
 #include "compiler/cache.h"
+#include "compiler/nvrtc_library.h"
 #include "compiler/select/operands.h"
 
 #include <cudnn_version.h>
@@ -61,6 +62,7 @@ bool heuristics_check(const struct target *target, struct diag *diag)
 /* The fields that ir/gpus.def lacks are an H100's. cuDNN refuses a description that leaves out any. */
 struct libraries *heuristics_libraries(const struct target *target, char message[STEP_MESSAGE_BYTES])
 {
+    nvrtc_load(NULL); /* cuDNN would not search for it where we do */
     const struct gpu *limits = gpu_of(target->architecture);
     struct text json = {0};
     text_format(

@@ -105,7 +105,7 @@ static void load_nvrtc(void)
     open_beside(nvrtc, name);
 }
 
-bool loader_load_nvrtc(void)
+void *loader_load_nvrtc(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_nvrtc);

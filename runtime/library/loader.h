@@ -27,7 +27,7 @@ bool loader_set_path(const char *folders);
 
 /* NVRTC opens its other half, libnvrtc-builtins, by name alone. That fails wherever its folder is not on the
  * system's path: in NVIDIA's wheels, and in a toolkit that is found through an rpath. So load it before NVRTC
- * compiles, also for cuDNN. False if NVRTC is missing. */
-bool loader_load_nvrtc(void);
+ * compiles, also for cuDNN. Returns its handle for dlsym, or NULL if it is missing. */
+void *loader_load_nvrtc(void);
 
 #endif

@@ -18,6 +18,7 @@ LAYERS = [
     "frontend",
     "passes",
     "runtime",
+    "compiler/nvrtc_library",
     "compiler/target",
     "compiler/cache",
     "compiler/plan_writer",

@@ -51,6 +51,16 @@ def static_program(tmp_path):
     return program
 
 
+def test_only_a_compile_for_a_gpu_needs_nvrtc(mpc, out_of_reach, tmp_path):
+    (tmp_path / "libraries/libnvrtc.so.13").touch()
+    model, x = mpc.write("input x: f32[4]\noutput y = x + 1"), np.arange(4, dtype=np.float32)
+    outputs = mpc.run(model, {"x": x}, target="host", no_libraries=True, env=out_of_reach)
+    np.testing.assert_array_equal(outputs["y"], x + 1)
+    for target in [["--target", "sm_90"], []]:
+        error = mpc.error(model, *target, "--no-libraries", "--tune", "off", "-o", "m.plan", env=out_of_reach)
+        assert "compiling for a GPU needs NVRTC 13" in error
+
+
 def test_results_need_no_library(mpc, target, precision, out_of_reach, rng):
     model, inputs = mpc.write(NETWORK), {"x": rng.standard_normal((8, 3, 32, 32), np.float32)}
     outputs = mpc.run(model, inputs, target=target, precision=precision, no_libraries=True, env=out_of_reach)

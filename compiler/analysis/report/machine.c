@@ -1,9 +1,9 @@
 #include "compiler/analysis/report/machine.h"
 
+#include "compiler/nvrtc_library.h"
 #include "runtime/library/library.h"
 
 #include <cuda_runtime_api.h>
-#include <nvrtc.h>
 
 static void write_version(struct version *version, uint64_t number, uint64_t major_unit, uint64_t minor_unit)
 {
@@ -19,7 +19,8 @@ void machine_versions(struct version versions[VERSION_COUNT])
     int driver = 0, runtime = 0, major = 0, minor = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess || cudaRuntimeGetVersion(&runtime) != cudaSuccess)
         (void)cudaGetLastError();
-    nvrtcVersion(&major, &minor);
+    if (nvrtc_load(NULL))
+        nvrtc.Version(&major, &minor);
     versions[0] = (struct version){"mpc", "mpc", MPC_VERSION};
     versions[1] = (struct version){"driver", "driver API"};
     versions[2] = (struct version){"cuda", "CUDA"};

@@ -1,10 +1,10 @@
 /* cuDNN's heuristics for GPUs that are not here. tools/test-cudnn runs this on other versions of cuDNN. */
 #include "compiler/select/heuristics.h"
 #include "compiler/autotune/choices.h"
+#include "compiler/nvrtc_library.h"
 #include "runtime/library/loader.h"
 #include "tests/support/contraction_steps.h"
 
-#include <nvrtc.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdlib.h>
@@ -40,10 +40,11 @@ static void every_target_gets_an_engine(void **state)
 {
     (void)state;
     int count = 0;
-    nvrtcGetNumSupportedArchs(&count);
+    assert_true(nvrtc_load(NULL));
+    nvrtc.GetNumSupportedArchs(&count);
     assert_true(count > 0);
     int *architectures = arena_allocate(&arena, (size_t)count, sizeof *architectures);
-    nvrtcGetSupportedArchs(architectures);
+    nvrtc.GetSupportedArchs(architectures);
     for (int i = 0; i < count; i++) {
         struct target target = absent((uint32_t)architectures[i]);
         struct plan_step step = convolution(16);
