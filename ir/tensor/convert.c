@@ -78,8 +78,9 @@ static inline uint8_t fp8_from_float(float value, int fraction, float largest)
 
 static inline float float_from_e4m3(uint8_t code)
 {
-    return (code & 0x7F) == 0x7F ? NAN
-                                 : 256 * float_from_f16((uint16_t)((code & 0x80) << 8 | (code & 0x7F) << 7));
+    int32_t magnitude = code & 0x7F;
+    uint32_t bits = magnitude < 8 ? bits_of((float)magnitude * 0x1p-9f) : (uint32_t)(magnitude + ((127 - 7) << 3)) << 20;
+    return magnitude == 0x7F ? NAN : float_of(bits | (uint32_t)(code & 0x80) << 24);
 }
 
 /* Rounding to odd keeps a trace of the lost digits, so that a second, coarser rounding is still correct. */
