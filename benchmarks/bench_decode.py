@@ -45,7 +45,7 @@ class Machine:
         self.start_time = time.monotonic()
 
     def say(self, row: str, side: str, text: str) -> None:
-        print(f"{time.monotonic() - self.start_time:4.0f} s  {row:18}{side:9}{text}", flush=True)
+        print(f"{time.monotonic() - self.start_time:4.0f} s  {row:18}{side:8} {text}", flush=True)
 
     def signal(self, processes: set[Process], number: int) -> None:
         for process in processes:
@@ -81,6 +81,10 @@ class Machine:
                 return dict(json.loads(await read_until(side, b"{")))
             finally:
                 self.signal(self.running, signal.SIGCONT)
+
+
+def weights_of(kind: str) -> str:
+    return kind.split("+")[0]
 
 
 def tell(side: Process) -> None:
@@ -159,7 +163,11 @@ class Row:
         flags = [f"--set={name}={str(value).lower()}" for name, value in settings.items()]
         flags += [f"--weights={self.checkpoint}", f"--precision={self.given.precision}"]
         flags += ["--target=host"] if self.given.cpu else [f"--tune={self.given.tune}"]
-        flags += [] if kind == WIDE else [f"--quantize={kind}"]
+        weights, *further = kind.split("+")
+        flags = [
+            flag for flag in flags if not any(flag.startswith(f"--{each.split('=')[0]}=") for each in further)
+        ]
+        flags += ([] if weights == WIDE else [f"--quantize={weights}"]) + [f"--{flag}" for flag in further]
         start = time.monotonic()
         async with self.machine.process(
             _native.compiler(), ROOT / "models/llama.net", *flags, "-o", plan
@@ -183,7 +191,7 @@ class Row:
             await asyncio.to_thread(plan.unlink)
         await self.has_read["PyTorch"].wait()
         error = relative_error(*(np.load(self.folder / f"{name}.npy") for name in (kind, "expected")))
-        self.passed &= kind != WIDE or error <= TOLERANCE[self.given.precision]
+        self.passed &= weights_of(kind) != WIDE or error <= TOLERANCE[self.given.precision]
         self.machine.say(self.name, kind, f"error {error:.1e}")
 
     async def profile(self, folder: Path) -> None:
@@ -204,7 +212,9 @@ class Row:
 
 def choose_folder(rows: list[Row]) -> str | None:
     """Memory, if it has room, since a plan is flushed to its disk."""
-    needed = sum(row.sizes.weight_bytes * (1 + sum(WEIGHTS[kind] for kind in row.kinds)) for row in rows)
+    needed = sum(
+        row.sizes.weight_bytes * (1 + sum(WEIGHTS[weights_of(kind)] for kind in row.kinds)) for row in rows
+    )
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     fits = os.access("/dev/shm", os.W_OK) and needed < min(shutil.disk_usage("/dev/shm").free, memory / 2)
     return "/dev/shm" if fits else None
@@ -245,7 +255,7 @@ def main() -> int:
     parser.add_argument(
         "rows",
         nargs="*",
-        metavar="WORD[:WEIGHTS,...]",
+        metavar="WORD[:WEIGHTS[+FLAG],...]",
         help=f"only the rows whose names hold the word, with weights of these kinds: {', '.join(WEIGHTS)}",
     )
     parser.add_argument("--no-peer", dest="peer", action="store_false", help="time mpc alone")
@@ -260,7 +270,7 @@ def main() -> int:
     chosen: dict[str, list[str]] = {}
     for word, _, listed in (choice.partition(":") for choice in given.rows or [""]):
         names, kinds = [name for name in known if word in name], (listed or WIDE).split(",")
-        if not names or not set(kinds) <= WEIGHTS.keys():
+        if not names or not set(map(weights_of, kinds)) <= WEIGHTS.keys():
             parser.error(f"the rows are {', '.join(known)}, and the weights {', '.join(WEIGHTS)}")
         chosen |= {name: list(dict.fromkeys(chosen.get(name, []) + kinds)) for name in names}
     try:
