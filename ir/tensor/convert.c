@@ -79,7 +79,8 @@ static inline uint8_t fp8_from_float(float value, int fraction, float largest)
 static inline float float_from_e4m3(uint8_t code)
 {
     int32_t magnitude = code & 0x7F;
-    uint32_t bits = magnitude < 8 ? bits_of((float)magnitude * 0x1p-9f) : (uint32_t)(magnitude + ((127 - 7) << 3)) << 20;
+    uint32_t bits =
+        magnitude < 8 ? bits_of((float)magnitude * 0x1p-9f) : (uint32_t)(magnitude + ((127 - 7) << 3)) << 20;
     return magnitude == 0x7F ? NAN : float_of(bits | (uint32_t)(code & 0x80) << 24);
 }
 

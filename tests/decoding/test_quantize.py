@@ -37,6 +37,7 @@ SHAPES = {
     "long groups in stages": (8, 6144, 16, 192, True),
     "several blocks of rows": (27, 128, 50, 64, True),
     "several tiles": (2, 64, 9000, 32, True),
+    "many blocks in rounds": (1, 2080, 6400, 32, True),
     "a ragged group": (2, 150, 40, 20, False),
     "many rows": (70, 96, 48, 32, False),
 }
@@ -56,6 +57,7 @@ QUICK = {
         for kind in ["fp8", "int8", "int4"]
         for case in SHAPES
         for precision in ["fp32", "fp16", "bf16"]
+        if case != "many blocks in rounds" or (kind, precision) == ("int4", "fp16")
     ],
 )
 def test_weights_on_the_grid_are_kept(mpc, rng, target, kind, case, precision):

@@ -96,18 +96,56 @@ static void write_queries(struct attention *job)
     close_block(writer);
 }
 
+/* What the operand is read from, if that has its shape and adjacent elements. Otherwise NULL. */
+static const struct node *stored_rows(const struct attention *job, int operand)
+{
+    const struct fusion *fusion = job->emitter.context->fusion;
+    const struct node *node = job->node->inputs[operand];
+    while (!fusion->stored[node->id] && node->op == OP_COPY)
+        node = node->inputs[0];
+    bool is_plain = fusion->stored[node->id] && dtype_bits(node->type.dtype) >= 8 &&
+                    fusion->homes[node->id].strides[3] == 1;
+    return is_plain && type_same_shape(&node->type, &job->node->inputs[operand]->type) ? node : NULL;
+}
+
+/* Brings a round's keys and values into L2. The loop has too few registers to load them ahead, or even
+ * together.
+ */
+static void write_prefetch(struct attention *job, const char *first)
+{
+    struct writer *writer = &job->emitter.writer;
+    long long teams = DECODING_THREADS / job->lanes;
+    for (int operand = KEY; operand <= VALUE && !job->emitter.context->is_stage; operand++) {
+        const struct node *node = stored_rows(job, operand);
+        if (!node)
+            continue;
+        const int64_t *strides = job->emitter.context->fusion->homes[node->id].strides;
+        const struct index *lane = index_at_most(writer, index_remainder(writer, job->thread, job->lanes),
+                                                 divide_up(node->type.dims[3], DECODING_VECTOR));
+        const struct index *start =
+            index_add(writer, index_affine(writer, lane, DECODING_VECTOR, 0), job->head, strides[1]);
+        const char *offset = index_value(writer, index_add(writer, start, job->entry, strides[0])).text;
+        const char *pointer = operand_name(
+            &job->emitter, (struct kernel_operand){OPERAND_TENSOR, node, false, type_bytes(&node->type)});
+        STATE(writer, "EACH(%d) prefetch_if(%s + l * %lld < end, %s + %s + (i64)(%s) * %lld + l * %lld);",
+              (int)job->keys, first, teams, pointer, offset, first, (long long)strides[2],
+              teams * strides[2]);
+    }
+}
+
 /* A team whose key is past the length reads the last one in its place. */
 static void write_keys(struct attention *job)
 {
     struct writer *writer = &job->emitter.writer;
     int bias = attention_bias_index(job->node);
     long long teams = DECODING_THREADS / job->lanes;
-    open_block(
-        writer,
-        FORMAT(writer,
-               "UNROLL_1 for (int done = 0; done < lesser(span, longest - split * span); done += %lld)",
-               teams * job->keys));
-    STATE(writer, "int first = split * span + done + THREAD / %lld;", (long long)job->lanes);
+    STATE(writer, "int team = THREAD / %lld, end = lesser(longest, split * span + span);",
+          (long long)job->lanes);
+    write_prefetch(job, "split * span + team");
+    open_block(writer, FORMAT(writer, "UNROLL_1 for (int done = split * span; done < end; done += %lld)",
+                              teams * job->keys));
+    STATE(writer, "int first = done + team;");
+    write_prefetch(job, FORMAT(writer, "first + %lld", teams * job->keys));
     STATE(writer, "struct cached_keys cached;");
     const char *slot = index_value(writer, open_unrolled_loop(writer, job->keys)).text;
     const struct index *key = index_variable(

@@ -34,6 +34,15 @@ struct joined_parts {
     FOR_UNROLLED (key, MOST_CACHE_KEYS)                                                                      \
         if (key < shape.keys)
 
+DEVICE void prefetch_if(int holds, const void *address)
+{
+#ifdef __CUDA_ARCH__
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L2 [%1]; }"
+                 :
+                 : "r"(holds), "l"(address));
+#endif
+}
+
 DEVICE int teams_of(struct cache_attention shape)
 {
     return 32 * CACHE_WARPS / shape.lanes;

@@ -20,6 +20,8 @@
 #include <math.h>
 
 enum { STAGED_BYTES = 36 << 10, LARGEST_PREFETCH = 1 << 16 };
+/* What the blocks that start together bring into L2 beyond their first round: about a third of it. */
+enum { WEIGHTS_AHEAD_BYTES = 16 << 20, MOST_RESIDENT = 4 };
 /* A row of x starts this far past a multiple of 128 bytes, so that two rows' lanes meet different banks. */
 enum { ROW_SKEW_BYTES = 64 };
 
@@ -30,13 +32,16 @@ struct matvec {
     enum dtype math;
     int64_t all_rows, rows, row_blocks, columns, depth; /* `rows` are a block's */
     int64_t tiles, steps, staged, pitch;
+    int64_t first_wave, ahead; /* so many blocks prefetch so much of the depth */
+    int resident;
     const struct index *thread, *first_row, *block; /* the last counts along the columns */
     const struct node *reductions[MOST_INLINE_REDUCTIONS];
     int n_reductions;
 };
 
 /* Enough blocks to fill the GPU twice, if there are so many tiles. Beyond that, a block takes several, so
- * that x is staged less often. Few blocks keep more loads in flight each. */
+ * that x is staged less often. Few blocks keep more loads in flight each. Many get fewer registers, since a
+ * second wave of a few blocks would take as long as the first. */
 static void choose_shape(struct matvec *job, int multiprocessors)
 {
     int bits = dtype_bits(job->weights->type.dtype);
@@ -50,12 +55,22 @@ static void choose_shape(struct matvec *job, int multiprocessors)
         if (blocks < 4 * (int64_t)multiprocessors && DECODING_WARPS / job->tiles <= MIN(all_steps, room))
             break;
     int64_t splits = DECODING_WARPS / job->tiles, own_steps = divide_up(all_steps, splits);
-    int64_t most = MIN(bits <= 16 && blocks <= multiprocessors ? 8 : 4, room / splits);
+    job->resident =
+        job->math == DTYPE_F32 || bits > 16 ? 0 : (int)MIN(divide_up(blocks, multiprocessors), MOST_RESIDENT);
+    bool has_groups = job->narrow.values && job->narrow.group < job->depth;
+    int64_t most = bits <= 16 && blocks <= multiprocessors        ? 8
+                   : has_groups && job->resident == MOST_RESIDENT ? 2
+                                                                  : 4;
+    most = MIN(most, room / splits);
     int64_t rounds = divide_up(own_steps, most);
     job->steps = divide_up(own_steps, rounds);
     int64_t stages = divide_up(rounds, room / (splits * job->steps));
     job->staged = divide_up(rounds, stages) * splits * job->steps * step_depth;
     job->pitch = job->staged + ROW_SKEW_BYTES / size;
+    job->first_wave = MIN(blocks, MOST_RESIDENT * (int64_t)multiprocessors);
+    int64_t round = splits * job->steps * step_depth;
+    int64_t round_bytes = job->first_wave * job->tiles * MATVEC_TILE * round * bits / 8;
+    job->ahead = MIN(job->depth - round, MAX(WEIGHTS_AHEAD_BYTES / MAX(round_bytes, 1), 1) * round);
 }
 
 /* FP16 takes the scales of groups in one instruction for two weights, if they are well inside its range. */
@@ -99,8 +114,12 @@ static void write_start(struct matvec *job)
           (int)(scales ? narrow->group : job->depth), zeros ? (int)zeros->type.dtype : -1, narrow->zero);
     STATE(writer, "struct matvec_thread own;");
     const char *weights = constant_name(emitter, job->weights), *scale_name = constant_name(emitter, scales);
-    STATE(writer, "start_matvec(shape, &own, %s, %s, %s, %s);", index_value(writer, job->block).text, weights,
-          scale_name, constant_name(emitter, zeros));
+    const char *constants = FORMAT(writer, "%s, %s, %s", weights, scale_name, constant_name(emitter, zeros));
+    const char *block = index_value(writer, job->block).text;
+    STATE(writer, "start_matvec(shape, &own, %s, %s);", block, constants);
+    if (job->ahead > 0 && !emitter->context->is_stage)
+        STATE(writer, "if (BLOCK < %d) prefetch_rounds(shape, %s, %d, %s);", (int)job->first_wave, block,
+              (int)job->ahead, constants);
 }
 
 static int warps_per_row(const struct matvec *job)
@@ -194,18 +213,23 @@ static void write_staging(struct matvec *job, const struct index *stage)
 {
     struct writer *writer = &job->emitter.writer;
     int64_t vectors = job->staged / DECODING_VECTOR, count = job->rows * vectors;
-    const struct index *item = open_strided_loop(writer, job->thread, DECODING_THREADS, count);
+    const struct index *item = /* a stored x takes so few registers that all of its loads can be in flight */
+        job->emitter.context->fusion->stored[node_under_views(job->x)->id] && !job->emitter.context->is_stage
+            ? index_add(writer, job->thread, open_unrolled_loop(writer, divide_up(count, DECODING_THREADS)),
+                        DECODING_THREADS)
+            : open_strided_loop(writer, job->thread, DECODING_THREADS, count);
     const struct index *row = index_divide(writer, item, vectors),
                        *own = index_remainder(writer, item, vectors);
     const struct index *vector = index_add(writer, own, stage, vectors);
     struct value value = row_vector(job, job->x, index_add(writer, job->first_row, row, 1), vector);
     watch_store(&job->emitter, node_under_views(job->x), value, (struct value){0});
-    STATE(writer, "float x[8]; EACH(8) x[l] = %s < %lld ? %s : 0;", index_value(writer, vector).text,
-          (long long)job->depth / DECODING_VECTOR, value.text);
-    const char *is_item = FORMAT(writer, "%s < %lld", index_value(writer, item).text, (long long)count);
-    const char *row_text = index_value(writer, row).text;
-    STATE(writer, "if (%s) stage_vector(shape, staged, %s, %s, x);", is_item, row_text,
-          index_value(writer, own).text);
+    STATE(writer, "float x[8]; EACH(8) x[l] = %s;", value.text);
+    const char *condition = item->high < count ? ""
+                                               : FORMAT(writer, "if (%s < %lld) ",
+                                                        index_value(writer, item).text, (long long)count);
+    const char *row_text = index_value(writer, row).text, *own_text = index_value(writer, own).text;
+    STATE(writer, "%sstage_vector(shape, staged, %s, %s, x, %s - %lld);", condition, row_text, own_text,
+          index_value(writer, vector).text, (long long)job->depth / DECODING_VECTOR);
     close_block(writer);
 }
 
@@ -323,6 +347,7 @@ void write_matvec(const struct group *group, const struct kernel_context *contex
     job.first_row = index_affine(writer, index_remainder(writer, block, job.row_blocks), job.rows, 0);
     write_body(&job, body);
     kernel->threads = DECODING_THREADS;
+    kernel->resident = job.resident > 2 ? job.resident : 0;
     kernel->cooperates = true;
     kernel->pool_bytes = writer->pool_bytes;
     kernel->libraries[0] = elements_cuh;

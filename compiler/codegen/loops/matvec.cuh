@@ -28,7 +28,8 @@ struct weight_chunk {
 
 struct matvec_thread {
     const char *weights[2], *scales, *zeros; /* the first are at its chunks of the first step */
-    int columns[2], first; /* the second is where its chunk of the first step starts along the depth */
+    unsigned first_scales[2];                /* the numbers of those chunks' scales */
+    int first;                               /* where they start along the depth */
     struct weight_chunk chunks[MOST_MATVEC_STEPS][2];
     float sums[2 * MOST_MATVEC_ROWS];
 };
@@ -66,6 +67,23 @@ DEVICE void prefetch_constant(const void *constant, int bytes, int thread)
     if (thread < (bytes + 127) / 128)
         asm volatile("prefetch.global.L2 [%0];" : : "l"((const char *)constant + 128 * thread));
 }
+
+/* A constant starts and ends at multiples of 16 bytes, with its padding. */
+DEVICE void prefetch_bits(const void *constant, u64 first, unsigned count)
+{
+#if __CUDA_ARCH__ >= 900
+    u64 start = first / 128 * 16;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+                 :
+                 : "l"((const char *)constant + start),
+                   "r"(((unsigned)first % 128 + count + 127) / 128 * 16));
+#endif
+}
+
+DEVICE void load_byte_if(unsigned *word, const char *from, int holds)
+{
+    asm volatile(PREDICATED("%1", "u8 %0, [%2]") : "+r"(*word) : "r"(holds), "l"(from));
+}
 #else
 DEVICE unsigned subtract_halves(unsigned a, unsigned b)
 {
@@ -86,6 +104,16 @@ DEVICE unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flips)
 
 DEVICE void prefetch_constant(const void *constant, int bytes, int thread)
 {
+}
+
+DEVICE void prefetch_bits(const void *constant, u64 first, unsigned count)
+{
+}
+
+DEVICE void load_byte_if(unsigned *word, const char *from, int holds)
+{
+    if (holds)
+        *word = (unsigned char)*from;
 }
 #endif
 
@@ -133,19 +161,45 @@ INLINED int has_packed_zeros(struct matvec shape)
     return shape.zero_type == TYPE_I4 || shape.zero_type == TYPE_U4;
 }
 
-INLINED void fetch_scale(struct matvec shape, const struct matvec_thread *own, struct weight_chunk *chunk,
-                         int at)
+INLINED int scale_bytes(struct matvec shape)
 {
-    chunk->scale = 0;
-    if (shape.scale_type == TYPE_F32)
-        LOAD_IF(4, &chunk->scale, own->scales + 4 * (i64)at, 0, 1);
-    else
-        LOAD_IF(2, &chunk->scale, own->scales + 2 * (i64)at, 0, 1);
-    if (shape.zero_type >= 0)
-        chunk->zero = ((const unsigned char *)own->zeros)[has_packed_zeros(shape) ? at / 2 : at];
+    return shape.scale_type == TYPE_F32 ? 4 : 2;
 }
 
-/* Past the depth a chunk is zeros, with the last scale. */
+/* How many scales past the lane's first that of a step lies. */
+INLINED unsigned scales_before(struct matvec shape, const struct matvec_thread *own, int round, int step)
+{
+    unsigned group = shape.group, k = own->first + round * round_depth(shape) + step * step_depth(shape);
+    return shape.scaling == SCALE_SUMS ? 0
+           : step_depth(shape) % shape.group == 0
+               ? round * (round_depth(shape) / shape.group) + step * (step_depth(shape) / shape.group)
+               : k / group - own->first / group;
+}
+
+/* Then a round's scales, and the bytes of its zero points, lie at constant distances from one address. */
+INLINED int steps_hold_group_pairs(struct matvec shape)
+{
+    return step_depth(shape) % (2 * shape.group) == 0;
+}
+
+/* A chunk keeps what it had unless it is `inside`. */
+INLINED void fetch_scale(struct matvec shape, struct matvec_thread *own, int round, int step, int half,
+                         int inside)
+{
+    struct weight_chunk *chunk = &own->chunks[step][half];
+    int near = steps_hold_group_pairs(shape) ? step : 0, each = has_packed_zeros(shape) ? 2 : 1;
+    unsigned at = own->first_scales[half] + scales_before(shape, own, round, step - near);
+    int further = near * (step_depth(shape) / shape.group);
+    const char *scale = own->scales + scale_bytes(shape) * (u64)at + scale_bytes(shape) * further;
+    if (shape.scale_type == TYPE_F32)
+        LOAD_IF(4, &chunk->scale, scale, 0, inside);
+    else
+        LOAD_IF(2, &chunk->scale, scale, 0, inside);
+    if (shape.zero_type >= 0)
+        load_byte_if(&chunk->zero, own->zeros + at / each + further / each, inside);
+}
+
+/* Past the depth x is zeros. A chunk of integers may then keep what it had, but floats may be infinite. */
 INLINED void fetch_step(struct matvec shape, struct matvec_thread *own, int round, int step)
 {
     int k = own->first + round * round_depth(shape) + step * step_depth(shape), inside = k < shape.depth;
@@ -154,13 +208,13 @@ INLINED void fetch_step(struct matvec shape, struct matvec_thread *own, int roun
         struct weight_chunk *chunk = &own->chunks[step][half];
         const char *from = own->weights[half] + bytes;
         EACH (8)
-            chunk->words[l] = 0;
+            if (shape.bits >= 16 || shape.type == TYPE_E5M2)
+                chunk->words[l] = 0;
         LOAD_IF(16, chunk->words, from, 0, inside);
         if (shape.bits == 32)
             LOAD_IF(16, chunk->words + 4, from, 16, inside);
         if (shape.scaling != SCALE_SUMS)
-            fetch_scale(shape, own, chunk,
-                        scale_index(shape, own->columns[half], lesser(k, shape.depth - 1)));
+            fetch_scale(shape, own, round, step, half, inside);
     }
 }
 
@@ -173,25 +227,53 @@ INLINED void start_matvec(struct matvec shape, struct matvec_thread *own, int bl
     own->zeros = (const char *)zeros;
     own->first = warp % splits * shape.steps * step_depth(shape) + THREAD % 4 * 8 * chunk_vectors(shape);
     EACH (2) {
-        own->columns[l] =
-            lesser(column_of_slot(shape, 16 * tile + 8 * l + THREAD % 32 / 4), shape.columns - 1);
-        own->weights[l] =
-            (const char *)weights + ((u64)own->columns[l] * shape.depth + own->first) * shape.bits / 8;
+        int column = lesser(column_of_slot(shape, 16 * tile + 8 * l + THREAD % 32 / 4), shape.columns - 1);
+        own->weights[l] = (const char *)weights + ((u64)column * shape.depth + own->first) * shape.bits / 8;
+        own->first_scales[l] = scale_index(shape, column, shape.scaling == SCALE_SUMS ? 0 : own->first);
     }
     EACH (2 * MOST_MATVEC_ROWS)
         own->sums[l] = 0;
-    FOR_UNROLLED (step, MOST_MATVEC_STEPS)
+    FOR_UNROLLED (step, MOST_MATVEC_STEPS) {
+        struct weight_chunk empty = {{0}};
+        own->chunks[step][0] = own->chunks[step][1] = empty;
         if (step < shape.steps)
             fetch_step(shape, own, 0, step);
+    }
     EACH (2)
         if (shape.scale_type >= 0 && shape.scaling == SCALE_SUMS)
-            fetch_scale(shape, own, &own->chunks[0][l], scale_index(shape, own->columns[l], 0));
+            fetch_scale(shape, own, 0, 0, l, 1);
+}
+
+/* Brings so much more of the depth of the block's columns into L2, which keeps the memory busy while the
+ * kernels before this one end. */
+INLINED void prefetch_rounds(struct matvec shape, int block, int ahead, const void *weights,
+                             const void *scales, const void *zeros)
+{
+    int k = round_depth(shape), groups = (k + ahead - 1) / shape.group - k / shape.group + 1;
+    int scale_bits = 8 * scale_bytes(shape), zero_bits = has_packed_zeros(shape) ? 4 : 8;
+    if (THREAD % 32)
+        return;
+    UNROLL_1 for (int slot = THREAD / 32; slot < 16 * shape.tiles; slot += MATVEC_WARPS)
+    {
+        int column = lesser(column_of_slot(shape, 16 * shape.tiles * block + slot), shape.columns - 1);
+        u64 at = scale_index(shape, column, k);
+        prefetch_bits(weights, ((u64)column * shape.depth + k) * shape.bits, ahead * shape.bits);
+        if (shape.scaling != SCALE_SUMS)
+            prefetch_bits(scales, at * scale_bits, groups * scale_bits);
+        if (shape.scaling != SCALE_SUMS && shape.zero_type >= 0)
+            prefetch_bits(zeros, at * zero_bits, groups * zero_bits);
+    }
 }
 
 /* Narrow weights leave their word in pairs that are half a word apart, so x takes the same order. Within a
- * step, the vectors that the lanes read together lie side by side. */
-INLINED void stage_vector(struct matvec shape, void *staged, int row, unsigned vector, const float *values)
+ * step, the vectors that the lanes read together lie side by side.
+ *
+ * Unless `past_end` is negative, the vector is zeros. NVRTC would make a branch of a choice, and each load
+ * would then wait for the one before. */
+INLINED void stage_vector(struct matvec shape, void *staged, int row, unsigned vector, const float *values,
+                          int past_end)
 {
+    unsigned mask = (unsigned)(past_end >> 31);
     unsigned each = chunk_vectors(shape), in_word = 2 * each;
     int at = row * shape.pitch + 8 * (vector / (4 * each) * 4 * each + vector % each * 4 + vector / each % 4);
     ALIGNED float ordered[8];
@@ -199,12 +281,14 @@ INLINED void stage_vector(struct matvec shape, void *staged, int row, unsigned v
     EACH (8)
         ordered[l] = values[l / in_word * in_word + l % in_word / 2 + l % 2 * each];
     if (shape.math == TYPE_F32) {
+        EACH (8)
+            ordered[l] = float_from_bits(bits_from_float(ordered[l]) & mask);
         MOVE(16, (float *)staged + at, ordered);
         MOVE(16, (float *)staged + at + 4, ordered + 4);
         return;
     }
     EACH (4)
-        pairs[l] = pair_of(shape.math, ordered[2 * l], ordered[2 * l + 1]);
+        pairs[l] = pair_of(shape.math, ordered[2 * l], ordered[2 * l + 1]) & mask;
     MOVE(16, (f16 *)staged + at, pairs);
 }
 
@@ -216,7 +300,7 @@ INLINED float scale_of(struct matvec shape, const struct weight_chunk *chunk)
     return shape.type == TYPE_E4M3 ? 256 * scale : scale;
 }
 
-INLINED int zero_of(struct matvec shape, const struct weight_chunk *chunk, int at)
+INLINED int zero_of(struct matvec shape, const struct weight_chunk *chunk, unsigned at)
 {
     if (shape.zero_type < 0)
         return shape.zero;
@@ -227,7 +311,8 @@ INLINED int zero_of(struct matvec shape, const struct weight_chunk *chunk, int a
 }
 
 /* Two narrow weights less their zero point, exactly, in FP16. An integer goes into the last bits of 1024,
- * which spares a conversion. E4M3 keeps its bits, and so comes out 256 times too small. */
+ * which spares a conversion, or four bits higher into 64, which spares a shift. E4M3 keeps its bits, and so
+ * comes out 256 times too small. */
 INLINED unsigned exact_pair(struct matvec shape, unsigned word, int pair, int zero)
 {
     if (shape.type == TYPE_E4M3 || shape.type == TYPE_E5M2) {
@@ -235,10 +320,14 @@ INLINED unsigned exact_pair(struct matvec shape, unsigned word, int pair, int ze
         return shape.type == TYPE_E5M2 ? word & 0xFF00FF00u
                                        : (word & 0x80008000u) | (word >> 1 & 0x3F803F80u);
     }
-    unsigned mask = shape.bits == 4 ? 0x000F000Fu : 0x00FF00FFu;
-    unsigned origin = 0x6400 + (shape.type == TYPE_I4 ? 8 : shape.type == TYPE_I8 ? 128 : 0);
-    return subtract_halves(mask_and_flip(word >> pair * shape.bits, mask, origin * 0x10001u),
-                           (origin + zero) * 0x10001u);
+    int place = shape.bits == 4 ? pair % 2 * 4 : 0;
+    unsigned mask = (shape.bits == 4 ? 0x000F000Fu : 0x00FF00FFu) << place;
+    unsigned origin = (place ? 0x5400 : 0x6400) + ((shape.type == TYPE_I4   ? 8
+                                                    : shape.type == TYPE_I8 ? 128
+                                                                            : 0)
+                                                   << place);
+    return subtract_halves(mask_and_flip(word >> (pair * shape.bits - place), mask, origin * 0x10001u),
+                           origin * 0x10001u + (unsigned)zero * (0x10001u << place));
 }
 
 /* Eight of a chunk's weights, as pairs of the type of x, and as floats. The caller uses one or the other. */
@@ -247,6 +336,8 @@ INLINED void widen_vector(struct matvec shape, const struct weight_chunk *chunk,
 {
     int each = chunk_vectors(shape);
     float scale = shape.scaling == SCALE_SUMS ? 1 : scale_of(shape, chunk);
+    unsigned half_scale =
+        shape.scale_type == TYPE_F16 && shape.type != TYPE_E4M3 ? chunk->scale : to_f16(scale);
     EACH (4) {
         unsigned pair = shape.bits >= 16
                             ? chunk->words[l]
@@ -256,21 +347,22 @@ INLINED void widen_vector(struct matvec shape, const struct weight_chunk *chunk,
                                 : shape.type == TYPE_BF16 ? from_bf16_pair(pair, i)
                                                           : from_f16_pair(pair, i) * scale;
         if (shape.scaling == SCALE_HALVES)
-            pair = multiply_halves(pair, to_f16(scale) * 0x10001u);
+            pair = multiply_halves(pair, half_scale * 0x10001u);
         else if (shape.bits < 16 && (shape.math == TYPE_BF16 || shape.scaling == SCALE_FLOATS))
             pair = pair_of(shape.math, floats[2 * l], floats[2 * l + 1]);
         pairs[l] = pair;
     }
 }
 
-/* `at` is the lane's place in a staged row, and `k` its place in the whole depth. */
+/* `at` is the lane's place in a staged row, and `further` is from scales_before. */
 INLINED void multiply_vector(struct matvec shape, struct matvec_thread *own, int step, int vector,
-                             const void *staged, int at, int k)
+                             const void *staged, int at, unsigned further)
 {
     struct piece piece;
     float weights[2][8];
     FOR_UNROLLED (half, 2) {
-        int scale = scale_index(shape, own->columns[half], lesser(k, shape.depth - 1));
+        /* Only its parity counts. */
+        unsigned scale = own->first_scales[half] + (steps_hold_group_pairs(shape) ? 0 : further);
         int zero = zero_of(shape, &own->chunks[shape.scaling == SCALE_SUMS ? 0 : step][half], scale);
         unsigned pairs[4];
         widen_vector(shape, &own->chunks[step][half], vector, zero, pairs, weights[half]);
@@ -308,7 +400,8 @@ INLINED void multiply_staged(struct matvec shape, struct matvec_thread *own, con
             FOR_UNROLLED (vector, 4)
                 if (vector < chunk_vectors(shape))
                     multiply_vector(shape, own, step, vector, staged,
-                                    k - lane_depth - start + 32 * vector + THREAD % 4 * 8, k);
+                                    k - lane_depth - start + 32 * vector + THREAD % 4 * 8,
+                                    scales_before(shape, own, round, step));
             if (round_depth(shape) < shape.depth)
                 fetch_step(shape, own, round + 1, step);
         }
