@@ -63,3 +63,10 @@ def test_its_gradients():
 def test_a_complex_result_or_a_write_is_refused(finish):
     with pytest.raises(mpc.Error, match="complex"):
         mpc.compile(Rotary(finish), torch.randn(2, 3, 4))
+
+
+def test_only_the_operator_without_a_complex_form_is_named():
+    model = Rotary(lambda _, z, __: torch.fft.irfft(z.sqrt() * 2))
+    with pytest.raises(mpc.Error, match="only for real numbers") as refusal:
+        mpc.compile(model, torch.randn(2, 3, 4))
+    assert refusal.value.operators == ["aten.sqrt"]

@@ -29,7 +29,27 @@ def written_under_masks(x):
     return y, z, w
 
 
+def exponential_units(x):
+    x = x * 1e4
+    scaled = torch.ops.aten.elu(x, 2, 3, 0.5)
+    return functional.elu(x), functional.selu(x), functional.celu(x, 0.5), scaled
+
+
+def spectrum_of_silence(x):
+    return torch.fft.rfft(x * (torch.arange(6) < 4)[:, None]).abs()
+
+
+def complex_products(x):
+    a, b = torch.complex(x[0], x[1]), torch.complex(x[1], -x[0].cos())
+    joined = torch.cat([a**3, x[0], b.square()], 1), torch.stack([a, b], 1)
+    products = a @ b.mT, a.t().movedim(0, 1).repeat(2, 1), torch.einsum("ij,kj,kl->il", a, b, a)
+    return [torch.view_as_real(each) for each in (*joined, *products)]
+
+
 FORMS = {
+    "exponential_units": exponential_units,
+    "complex_products": complex_products,
+    "silence": spectrum_of_silence,
     "views": written_through_views,
     "masks": written_under_masks,
     "strides": lambda x: (x.mT.as_strided((3, 2), (5, 2), 1), x[:, 1::2].as_strided((2, 4), (8, 1))),

@@ -113,9 +113,9 @@ class Walker:
         try:
             return self._call(node, arguments, keywords)
         except Exception as error:  # PyTorch's decompositions refuse with exceptions of any kind
-            given = cells_in((arguments, keywords))
-            follows = any(free_unbacked_symbols(cell.value.meta) for cell in given)  # from an earlier refusal
-            reason = "" if follows else _describe(node.target, error)
+            given = [part for cell in cells_in((arguments, keywords)) for part in _complex.real_parts(cell)]
+            follows = any(free_unbacked_symbols(x.value.meta) or _complex.was_refused(x) for x in given)
+            reason = "" if follows else _describe(node.target, error)  # only the first refusal is named
             missing = Expression("missing", reason, [cell.read() for cell in given])
             missing.path = self._translator.path
         if isinstance(node.target, torch._ops.OpOverload):

@@ -12,18 +12,8 @@ from .._syntax import Expression, Value, net
 # The prelude has these under the same names, with the same further arguments.
 _SAME = (
     *("abs", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "reciprocal"),
-    *(
-        "relu",
-        "relu6",
-        "sigmoid",
-        "silu",
-        "mish",
-        "gelu",
-        "hardsigmoid",
-        "hardswish",
-        "leaky_relu",
-        "softplus",
-    ),
+    *("relu", "relu6", "leaky_relu", "celu", "selu", "gelu", "silu", "mish", "softplus"),
+    *("sigmoid", "hardsigmoid", "hardswish"),
 )
 _COMPARISONS = {getattr(aten, name): getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _LOGIC = {aten.logical_and: operator.and_, aten.logical_or: operator.or_, aten.logical_xor: operator.ne}
@@ -47,6 +37,17 @@ def _same(call: Call, x: Value, *rest: Any, **keywords: Any) -> Expression:
     if keywords.get("approximate") == "none":
         keywords = {}
     return getattr(net, _name(call))(call.cast(x), *rest, **keywords)  # type: ignore[no-any-return]
+
+
+@rule(aten.elu)
+def _elu(call: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Any:
+    """PyTorch's decomposition overflows on the side that it does not use, and its gradient is then NaN."""
+    unit = (
+        net.elu(x, alpha)
+        if input_scale == 1
+        else net.where(x > 0, x, alpha * net.expm1(net.clamp(x, max=0) * input_scale))
+    )
+    return unit if scale == 1 else unit * scale
 
 
 @rule(aten.floor, aten.ceil, aten.round.default)
