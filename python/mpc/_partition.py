@@ -45,14 +45,17 @@ def _reads_float(node: Node) -> bool:
     return getattr(source, "pass_arg_as_tensor", False)
 
 
+def _in_branches(cond: Any) -> list[Node]:
+    branches = (cond.graph.owning_module.get_submodule(each.target) for each in cond.args[1:3])
+    return [node for branch in branches for node in branch.graph.nodes]
+
+
 def _reason(node: Node, training: bool) -> str | None:
     """The importer takes some nodes only within their graph."""
-    if _reads_float(node) or node.target in (
-        *_AUTOCAST,
-        torch._C._set_grad_enabled,
-        torch.ops.higher_order.cond,
-    ):
+    if _reads_float(node) or node.target in (*_AUTOCAST, torch._C._set_grad_enabled):
         return None
+    if node.target is torch.ops.higher_order.cond:
+        return next(filter(None, (_reason(each, training) for each in _in_branches(node))), None)
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return str(node.target.name())
     if has_sparse_gradient(node):

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from harness import ROOT
 from mpc import Error, export
+from mpc._importer import translate
 from torch_checks import Function
 
 pytestmark = [pytest.mark.large, pytest.mark.usefixtures("inference")]
@@ -184,6 +185,18 @@ def test_a_backward_pass_of_the_models_own_refuses_only_training(mpc, tmp_path):
     torch.testing.assert_close(run(mpc, path, {"input": x})["output"], model(x))
     training = mpc.arguments(path, train=True, loss="mse", optimizer="sgd", target="host")
     assert "of its own in Reversal" in mpc.error("explain", *training)
+
+
+@pytest.mark.slow
+@torch.enable_grad()
+def test_only_a_branch_with_its_own_backward_pass_refuses_training():
+    def model(branch):
+        choose = Function(lambda h: torch.cond(h.sum() > 0, lambda y: branch(y) * 2, lambda y: y * 3, (h,)))
+        return nn.Sequential(nn.Linear(2, 2), choose)
+
+    assert "where(" in translate(model(torch.sin), torch.ones(2, 2), training=True).text
+    with pytest.raises(Error, match="of its own in a branch"):
+        translate(model(Reversal.apply), torch.ones(2, 2), training=True)
 
 
 def test_only_its_own_files_are_replaced(tmp_path):

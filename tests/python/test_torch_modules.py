@@ -8,7 +8,8 @@ from torch import nn
 import mpc
 from architectures import built
 from harness import assert_close
-from torch_checks import assert_same, small_cnn
+from mpc._importer import translate
+from torch_checks import assert_same, evaluate, small_cnn
 
 pytestmark = [pytest.mark.large, pytest.mark.usefixtures("package", "inference")]
 
@@ -52,6 +53,15 @@ class Branching(nn.Module):
 class Delicate(nn.Module):
     def forward(self, x):
         return x / (x + 1e-9), x * 1.000005 - x
+
+
+def test_a_transformers_mask_is_not_read_while_tracing(mpc):
+    model, x = nn.Transformer(4, 2, 1, 1, 4, batch_first=True).eval(), torch.randn(1, 3, 4)
+    causal = model.generate_square_subsequent_mask(3)
+    translation = translate(model, {"src": x, "tgt": x, "src_mask": causal, "tgt_mask": causal})
+    for mask in (causal, causal.T.contiguous()):
+        (actual,) = evaluate(mpc, translation, [x, x, mask, mask])
+        assert_same(actual, model(x, x, mask, mask).detach())
 
 
 def test_constants_near_zero_and_one_are_kept():

@@ -67,6 +67,27 @@ def test_training(backend, middle, name):
     assert len(backend.plans) == 2
 
 
+@pytest.mark.parametrize("is_plain", [pytest.param(True, marks=pytest.mark.slow), False])
+def test_training_through_cond(backend, is_plain):
+    branch = torch.sin if is_plain else Reversed.apply
+    theirs = Around(lambda h: torch.cond(h.sum() < 99, lambda y: branch(y) * 2, lambda y: y * 3, (h,)))
+    ours, x = copy.deepcopy(theirs), torch.randn(3, 4)
+    backend(ours)(x).sum().backward()
+    theirs.middle = lambda h: branch(h) * 2
+    theirs(x).sum().backward()
+    assert_same(ours.first.weight.grad, theirs.first.weight.grad)
+    assert ["autograd" in each for each in backend.warnings] == [True] * (not is_plain)
+
+
+def test_a_part_without_inputs(backend):
+    def model(x):
+        return halves(torch.arange(4.0))[0] * x
+
+    x = torch.randn(4)
+    assert_same(backend(model)(x), model(x))
+    assert (len(backend.plans), len(backend.warnings)) == (2, 1)
+
+
 def test_inference(backend, device):
     model, x = Around(lambda h: sum(halves(h))).to(device), torch.randn(3, 4, device=device)
     with torch.no_grad():

@@ -50,6 +50,24 @@ def test_selections_of_some_none_and_all(device):
         assert_all_close(plan(given), selections(given))
 
 
+def masks_spelled_twice(x):
+    labels = (x[:, 0] > 0).long() + (x[:, 1] > 0)
+    loss = functional.cross_entropy(x[labels != 0], labels[labels != 0])
+    gaps = x[~x[:, 2].gt(0), 0] - x[~x[:, 2].gt(0), 1]
+    # A write to a mask, or to what it was made from, makes it another mask.
+    y = x.clone()
+    first, second = y > 0, y > 0
+    first[0] = False
+    y.neg_()
+    return loss, gaps, x[first], x[second], x[y > 0]
+
+
+def test_masks_that_are_spelled_twice_have_one_count():
+    x = torch.randn(9, 3)
+    plan = mpc.compile(Function(masks_spelled_twice), x, precision="fp32", tune="off")
+    assert_all_close(plan(x), masks_spelled_twice(x))
+
+
 def suppressions(x):
     boxes, scores = torch.cat([x[:, :2], x[:, :2] + x[:, 2:4] / 4], 1), x[:, 4]
     kept = nms(boxes, scores, 0.3)

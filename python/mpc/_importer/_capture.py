@@ -20,9 +20,10 @@ from torch.utils import _pytree as pytree
 from .._layouts import memory_order
 from .._native import PACKAGE, Error
 from . import _attributes, _counters, _substitutes, _untraced
+from ._masks import SharedMasks
+from ._own_gradients import OwnGradients
 from ._padded_encoder import packing_encoders
 from ._recurrences import WholeRecurrences
-from ._rules import RULES
 from ._windows import WindowsAsNarrow
 
 # Exporting changes PyTorch's global settings for a while.
@@ -206,26 +207,6 @@ def _name_inputs(given: Any, parameters: Sequence[inspect.Parameter]) -> list[tu
     return inputs
 
 
-def _has_rule(backward: Any) -> bool:
-    """Whether it belongs to a library's operator that mpc translates, and so differentiates itself."""
-    names = (f"GeneratedBackwardFor_{str(key).replace('.', '_')}" for key in RULES)
-    return backward._forward_cls.__name__ in names
-
-
-def _refuse_custom_gradients(result: Any) -> None:
-    """The graph has only an autograd.Function's forward pass, whose derivative may be another."""
-    pending, seen = [getattr(each, "grad_fn", None) for each in pytree.tree_leaves(result)], set()
-    while pending:
-        if (function := pending.pop()) is not None and function not in seen:
-            if isinstance(function, torch.autograd.function.BackwardCFunction) and not _has_rule(function):
-                raise Error(
-                    f"the model has a backward pass of its own in {function._forward_cls.__name__}: "
-                    'write that with plain operators and detach(), or use torch.compile(model, backend="mpc")'
-                )
-            seen.add(function)
-            pending += [each for each, _ in function.next_functions]
-
-
 class _DataAsDetach(torch.overrides.TorchFunctionMode):
     """torch.export loses track of `x.data`, which shares memory as `x.detach()` does."""
 
@@ -260,6 +241,7 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *calls: Sequence[Any]) -> list[Any]:
         snapshot, counts = _attributes.Snapshot(self.module), _counters.Counts(self.module)
+        own_gradients = OwnGradients()
         try:
             for index, tensors in enumerate(calls):
                 arguments, keywords = self._rebuild(tensors)
@@ -268,6 +250,8 @@ class _Flat(torch.nn.Module):
                 with (
                     hiding,
                     _DataAsDetach(),
+                    own_gradients.watching_branches(),
+                    SharedMasks(),
                     WholeRecurrences(),
                     WindowsAsNarrow(self),
                     packing_encoders(),
@@ -279,7 +263,7 @@ class _Flat(torch.nn.Module):
             leaves, self.found.spec = pytree.tree_flatten(result)
             self.found.names = _name_outputs(result)
             results = [leaf for leaf in leaves if leaf is not None]
-            _refuse_custom_gradients(results)
+            own_gradients.refuse(results)
             return snapshot.write_buffers(results) if self.found.writes_buffers else results
         finally:
             self.found.numbers = snapshot.numbers()

@@ -33,6 +33,8 @@ def _expression(size: Any) -> Any:
 
 def _assumptions(shape_env: Any) -> list[Any]:
     """Whatever the model, PyTorch or a rule has assumed of the sizes."""
+    if shape_env is None:  # a trace without inputs
+        return []
     found = [guard.expr for guard in shape_env.guards]
     found += [each.expr for deferred in shape_env.deferred_runtime_asserts.values() for each in deferred]
     for name, bounds in shape_env.var_to_range.items():

@@ -34,6 +34,10 @@ def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> An
     return torch.ops.mpc_importer.nms(boxes, scores, iou_threshold, idxs)
 
 
+def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    return is_causal is True
+
+
 class _PoolsWithIndices(torch.overrides.TorchFunctionMode):
     """PyTorch's max_pool1d fixes a symbolic length, unless it is asked for the indices too."""
 
@@ -61,9 +65,13 @@ def substituted() -> Iterator[None]:
     experts, of which one loops over those that have tokens and another copies a weight for each token.
 
     PyTorch's pools round their sizes with a needless branch, which would tie a trace to odd or even sizes.
+    Its transformers read their mask only to find out whether the causal flag can stand for it.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch("torch._meta_registrations.div_rtn", operator.floordiv))
+        stack.enter_context(
+            _code_of(torch.nn.modules.transformer._detect_is_causal_mask, _is_said_to_be_causal)
+        )
         stack.enter_context(_PoolsWithIndices())
         if boxes := sys.modules.get("torchvision.ops.boxes"):
             _define_nms()
