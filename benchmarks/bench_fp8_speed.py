@@ -14,6 +14,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).resolve().parents[1]
 BINARY = os.environ.get("MPC", ROOT / "build" / "mpc")
 PRECISIONS = ("fp16", "fp8")
@@ -41,6 +43,10 @@ def compile_plan(name: str, precision: str, folder: Path, options: argparse.Name
     words = [word for each in (rehearsal if options.cpu else settings).split() for word in ("--set", each)]
     words += ["--target", "host"] if options.cpu else ["--tune", options.tune]
     plan = folder / f"{name}-{precision}.plan"
+    if model == "resnet50" and precision == "fp8":  # only with a sample are its convolutions' inputs centred
+        shape = (1, 3, 32, 32) if options.cpu else (128, 3, 224, 224)
+        np.save(folder / "x.npy", np.random.default_rng(0).standard_normal(shape, np.float32))
+        words += ["--input", f"x={folder / 'x.npy'}"]
     command(ROOT / "models" / f"{model}.net", *words, "--precision", precision, "-o", plan)
     return plan
 

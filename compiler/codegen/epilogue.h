@@ -25,13 +25,15 @@ enum { EPILOGUE_WIDEST = 8 };
 
 /* An epilogue that computes no more than
  *
- *     codes = e4m3(scale * relu(result + residual_scale * residual))
+ *     codes = e4m3(scale * relu(result + residual_scale * residual) - centres)
  *
- * with or without the ReLU and the residual, which is of E4M3 too. Both tensors have the result's strides. A
- * kernel may compute this in its own way, from the accumulators. */
+ * with or without the ReLU, the residual, which is of E4M3 too, and the centres, which are a constant float
+ * for each column. The two tensors have the result's strides. A kernel may compute this in its own way, from
+ * the accumulators. */
 struct epilogue_narrowing {
     double scale, residual_scale; /* the first is 0 for any other epilogue */
-    int codes, residual, flags;   /* among the epilogue's operands, or -1. The flags are the guard's. */
+    int codes, residual, centres,
+        flags; /* among the epilogue's operands, or -1. The flags are the guard's. */
     bool has_relu;
 };
 

@@ -3,6 +3,9 @@
  *
  *     matmul(x, w, bias)   ->   matmul(e4m3 copy(x / sx), quantize(w, sw), bias, sx sw) with the flag rescale
  *
+ * A convolution without padding takes x / sx less each channel's mean on the sample, its *centre*. The
+ * smaller values round more finely, and the bias makes up for the rest.
+ *
  * Each tensor has one scale, since a float's relative error does not depend on it. Like a 16-bit copy, that
  * of the input fuses into its producer, is watched by the guard, and is wide in the guard's fallback. */
 #include "passes/precision/fp8.h"
@@ -10,6 +13,7 @@
 #include "ir/quantize.h"
 #include "ir/reference/evaluate.h"
 #include "passes/pass.h"
+#include "passes/precision/guard.h"
 #include "passes/rewrite.h"
 
 #include <math.h>
@@ -114,11 +118,56 @@ static bool evaluate_constant(const struct node *node, struct arena *arena, stru
     return evaluated;
 }
 
-/* The weights' roundings shift each output channel by their product with the mean input. Unlike noise, no
- * later pooling averages that out, so the bias takes it back. */
-static struct node *correct_bias(struct graph *graph, const struct node *node, const struct tensor *weight,
-                                 const struct tensor *codes, float scale)
+struct narrowing {
+    const struct pass_context *context;
+    bool *is_centred; /* by old id */
+};
+
+/* Padding would stand for the centre, and not for zero. */
+static bool can_centre(const struct node *node)
 {
+    const struct conv_attributes *conv = &node->attributes.conv;
+    return node->op == OP_CONV && node->input_means && conv->epilogue.has_bias && !conv->before[0] &&
+           !conv->before[1] && !conv->after[0] && !conv->after[1];
+}
+
+/* All FP8 readers of a tensor agree, so that they share one copy. */
+static bool *find_centred(const struct graph *graph)
+{
+    bool *is_centred = allocate(2 * graph->nodes.count, sizeof(bool)),
+         *refuses = is_centred + graph->nodes.count;
+    FOR_NODES (node, graph)
+        if (node->math == PRECISION_FP8 && !can_centre(node))
+            refuses[node->inputs[0]->id] = true;
+    FOR_NODES (node, graph)
+        is_centred[node->id] = node->math == PRECISION_FP8 && !refuses[node->inputs[0]->id];
+    return is_centred;
+}
+
+static double input_scale(const struct node *node)
+{
+    return exp2(ceil(log2(headroom * node->largest_input / dtype_table[DTYPE_E4M3].highest)));
+}
+
+/* Of the scaled input. They are E4M3 numbers, so that a ReLU's zeros stay exact. */
+static struct tensor find_centres(struct graph *graph, const struct node *conv)
+{
+    struct type type = {DTYPE_F32, 4, {1, conv->inputs[0]->type.dims[1], 1, 1}};
+    float *values = arena_allocate(&graph->arena, (size_t)type.dims[1], sizeof *values);
+    for (int64_t i = 0; i < MIN(type.dims[1], conv->input_means->count); i++) {
+        struct tensor code = tensor_wrap(&(struct type){DTYPE_E4M3}, &(uint8_t){0});
+        tensor_fill(&code, conv->input_means->values[i] / input_scale(conv));
+        values[i] = (float)tensor_float_at(&code, 0);
+    }
+    return tensor_wrap(&type, values);
+}
+
+/* The weights' roundings shift each output channel by their product with the mean input. Unlike noise, no
+ * later pooling averages that out, so the bias takes it back. `centres` may be NULL. */
+static struct node *correct_bias(struct graph *graph, const struct node *node, const struct tensor *weight,
+                                 const struct tensor *codes, float scale, const float *centres)
+{
+    float unit = (float)input_scale(node);
     const struct channel_means *means = node->input_means;
     bool is_conv = node->op == OP_CONV;
     struct type type = {DTYPE_F32, 1, {node->type.dims[channel_axis(node)]}}, wide = weight->type;
@@ -133,7 +182,8 @@ static struct node *correct_bias(struct graph *graph, const struct node *node, c
         int64_t channel = is_conv ? i / taps % channels : i / type.dims[0];
         if (channel < means->count) /* the others are padding */
             shifts[is_conv ? i / taps / channels : i % type.dims[0]] +=
-                (exact[i] - scale * rounded[i]) * means->values[channel];
+                (exact[i] - scale * rounded[i]) * means->values[channel] +
+                (centres ? scale * rounded[i] * unit * centres[channel] : 0);
     }
     free(exact);
     struct tensor value = tensor_wrap(&type, shifts);
@@ -144,8 +194,8 @@ static struct node *correct_bias(struct graph *graph, const struct node *node, c
 
 /* Replaces the weight among the operands with codes, whose largest magnitude is E4M3's, and corrects the
  * bias. False if it has no such codes, or after an error. */
-static bool quantize_weight(struct graph *graph, const struct node *node, struct node **operands,
-                            float *scale, struct diag *diag)
+static bool quantize_weight(struct graph *graph, const struct node *node, const float *centres,
+                            struct node **operands, float *scale, struct diag *diag)
 {
     const struct node *weight = node->inputs[1];
     struct arena scratch = {0};
@@ -164,24 +214,28 @@ static bool quantize_weight(struct graph *graph, const struct node *node, struct
         tensor_copy(&codes, &exact);
     int bias = node_operands(node).bias;
     if (made && bias && node->input_means && (node->op == OP_CONV || weight->type.rank == 2))
-        operands[bias] = correct_bias(graph, node, &values[0], &codes, *scale);
+        operands[bias] = correct_bias(graph, node, &values[0], &codes, *scale, centres);
     operands[1] = made ? build_constant(graph, &codes) : NULL;
     free(exact.data);
     arena_release(&scratch);
     return operands[1];
 }
 
-static struct node *with_fp8_factors(struct graph *graph, const struct node *node, struct diag *diag)
+static struct node *with_fp8_factors(struct graph *graph, const struct node *node, bool is_centred,
+                                     struct diag *diag)
 {
+    struct tensor centres = is_centred ? find_centres(graph, node) : (struct tensor){0};
     float weight_scale;
     struct node *operands[MOST_FUSED_INPUTS] = {0};
     for (int i = 2; i < node->n_inputs; i++)
         operands[i] = node->inputs[i];
-    if (!quantize_weight(graph, node, operands, &weight_scale, diag))
+    if (!quantize_weight(graph, node, centres.data, operands, &weight_scale, diag))
         return NULL;
-    double scale = exp2(ceil(log2(headroom * node->largest_input / dtype_table[DTYPE_E4M3].highest)));
+    double scale = input_scale(node);
     struct node *scaled =
         build_binary(graph, OP_MUL, node->inputs[0], build_scalar(graph, DTYPE_F32, 1 / scale));
+    if (is_centred)
+        scaled = build_binary(graph, OP_SUB, scaled, build_constant(graph, &centres));
     operands[0] = build_copy(graph, pad_8_bit_factor(graph, node, 0, scaled), DTYPE_E4M3);
     operands[1] = pad_8_bit_factor(graph, node, 1, operands[1]);
     operands[node->n_inputs] = build_scalar(graph, DTYPE_F32, scale * weight_scale);
@@ -195,14 +249,16 @@ static struct node *with_fp8_factors(struct graph *graph, const struct node *nod
     return narrow;
 }
 
-static struct node *narrow_node(struct graph *graph, struct node *node, void *passes)
+static struct node *narrow_node(struct graph *graph, struct node *node, void *state)
 {
-    const struct pass_context *context = passes;
+    const struct narrowing *narrowing = state;
+    const struct pass_context *context = narrowing->context;
     if (node->math != PRECISION_FP8 || node_has_8_bits(node) || diag_failed(context->diag))
         return NULL;
     bool is_plain = !node->in_loop_kernel && is_fixed_weight(node->inputs[1]) &&
                     !(node->op == OP_CONV && node->attributes.conv.has_prologue);
-    struct node *narrow = is_plain ? with_fp8_factors(graph, node, context->diag) : NULL;
+    struct node *narrow =
+        is_plain ? with_fp8_factors(graph, node, narrowing->is_centred[node->id], context->diag) : NULL;
     if (library_accepts(narrow, context))
         return narrow;
     node->math = PRECISION_FP16;
@@ -215,8 +271,23 @@ bool narrow_to_fp8(struct graph *graph, const struct pass_context *context)
     bool is_marked = false;
     FOR_NODES (node, graph)
         is_marked |= node->math == PRECISION_FP8;
-    if (!is_marked || !graph_rewrite(graph, narrow_node, (void *)context))
+    if (!is_marked)
         return false;
-    eliminate_common_subexpressions(graph, context);
-    return true;
+    struct narrowing narrowing = {context, find_centred(graph)};
+    bool changed = graph_rewrite(graph, narrow_node, &narrowing);
+    free(narrowing.is_centred);
+    if (changed)
+        eliminate_common_subexpressions(graph, context);
+    return changed;
+}
+
+struct fp8_copy read_fp8_copy(const struct node *node)
+{
+    struct fp8_copy copy = {0};
+    const struct node *scaled = is_fp8_copy(node) ? node->inputs[0] : NULL;
+    if (scaled && scaled->op == OP_SUB && scaled->inputs[1]->op == OP_CONSTANT)
+        copy.centres = scaled->inputs[1], scaled = scaled->inputs[0];
+    if (scaled && scaled->op == OP_MUL && is_uniform(scaled->inputs[1], &copy.factor) && copy.factor > 0)
+        copy.source = scaled->inputs[0];
+    return copy;
 }

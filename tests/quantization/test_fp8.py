@@ -64,6 +64,18 @@ def test_the_bias_takes_back_the_mean_error_of_the_weights(mpc, fp8, layer, shap
     assert 1e-3 < relative_error(mpc.run(model, sample, weights=weights, **fp8)["y"], exact) < 4e-3
 
 
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_convolution_without_padding_rounds_the_distance_from_the_mean(mpc, fp8, padding):
+    model = f"input x: f32[2, 136, 6, 6]\noutput y = x |> fc: conv2d(136, 1, padding = {padding})"
+    weights = {"fc.weight": np.eye(136, dtype=np.float32)[..., None, None], "fc.bias": normal(136) / 10}
+    sample = {"x": normal(2, 136, 6, 6) + np.float32(np.arange(136) % 9)[:, None, None]}
+    found, exact = (
+        run(model, sample, weights=weights, **options)["y"]
+        for run, options in ((mpc.run, fp8), (mpc.reference, {}))
+    )
+    assert relative_error(found, exact) < (0.03 if padding else 0.008)
+
+
 @pytest.mark.slow_on_host
 def test_a_residual_is_read_from_its_copy_and_is_wide_in_the_fallback(mpc, fp8):
     model = """input x: f32[2, 128, 5, 5]
@@ -72,9 +84,11 @@ def test_a_residual_is_read_from_its_copy_and_is_wide_in_the_fallback(mpc, fp8):
     identity = np.eye(128, dtype=np.float32)[..., None, None]
     weights = {"a.weight": identity, "b.weight": identity / 2}
     weights |= {"a.bias": np.full(128, 0.3, np.float32), "b.bias": np.full(128, 0.1, np.float32)}
-    x = np.float32(e4m3(normal(2, 128, 5, 5), 1 / 16))
+    x = np.float32(e4m3(normal(1, 128, 5, 5), 1 / 16) * np.reshape([1, -1], (2, 1, 1, 1)))  # with means of 0
     h = np.float16(x + np.float16(0.3))
-    copy = e4m3(h, 2.0 ** np.ceil(np.log2(4 * np.abs(h).max() / 448)))
+    scale = 2.0 ** np.ceil(np.log2(4 * np.abs(h).max() / 448))
+    centres = e4m3((x + 0.3).mean((0, 2, 3), keepdims=True), scale)
+    copy = e4m3(h - centres, scale) + centres
     for options, residual in ({"disable": "fp8-residuals"}, h), ({}, copy):
         plan = compile_with(mpc, model, {"x": x}, weights=weights, **fp8, **options)
         assert relative_error(mpc.run(plan, {"x": x})["y"], np.maximum(residual + copy / 2 + 0.1, 0)) < 6e-3

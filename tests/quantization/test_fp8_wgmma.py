@@ -12,7 +12,7 @@ from random_checks import seeds
 
 C = 144
 # `h` is narrowed for the last layer, whose weights are the identity. So the output shows its codes.
-SHOWN = {"conv": f"conv2d({C}, 1, bias = false)", "linear": f"linear({C}, bias = false)"}
+SHOWN = {"conv": f"conv2d({C}, 1)", "linear": f"linear({C}, bias = false)"}
 CASES = {
     "narrow residual, patches": (
         (2, C, 7, 11),
@@ -57,7 +57,7 @@ def layers(body, rng, shape):
         weight = rng.standard_normal((int(outputs), inputs, *window), np.float32)
         weights[f"{name}.weight"] = weight / np.float32(np.sqrt(weight[0].size))
         weights[f"{name}.bias"] = rng.standard_normal(int(outputs), np.float32)
-    return weights
+    return weights | ({"last.bias": rng.standard_normal(C, np.float32)} if len(shape) == 4 else {})
 
 
 @pytest.mark.slow_on_host
@@ -73,6 +73,7 @@ def test_codes_are_those_of_two_launches(mpc, options, case, variant):
     plan = compile_with(mpc, model, sample, **options)
     assert b"#define NARROWS 1" in plan.read_bytes()
     assert (b"#define HAS_NARROW_RESIDUAL 1" in plan.read_bytes()) == case.startswith("narrow")
+    assert (b"#define HAS_NARROW_CENTRES 1" in plan.read_bytes()) == (len(shape) == 4)
     found, fell_back = run_plan(mpc, plan, sample)
     apart = mpc.run(model, sample, disable="fuse-epilogue", **options)["y"]
     assert not fell_back

@@ -1,5 +1,6 @@
 #include "compiler/codegen/loops/narrowing.h"
 
+#include "passes/precision/fp8.h"
 #include "passes/rewrite.h"
 
 enum { WORD_BYTES = 16 };
@@ -28,14 +29,25 @@ static int find_codes(const struct epilogue_shape *shape, const struct kernel *k
     return -1;
 }
 
+static bool are_by_column(const struct epilogue_shape *shape, const struct node *centres)
+{
+    return shape->result->op == OP_CONV &&
+           node_epilogue(shape->result)->activation != CONTRACTION_GELU_TANH &&
+           centres->type.dtype == DTYPE_F32 && centres->type.rank == 4 &&
+           centres->type.dims[1] == shape->columns && varies_only_along(centres, 1) &&
+           shape->fusion->homes[centres->id].strides[1] == 1;
+}
+
 struct epilogue_narrowing find_narrowing(const struct epilogue_shape *shape, const struct kernel *kernel)
 {
     const struct epilogue_narrowing none = {0};
     const struct node *codes = shape->group->members.items[0].node;
-    struct epilogue_narrowing found = {
-        .codes = find_codes(shape, kernel, codes), .residual = -1, .flags = -1};
-    const struct node *value = is_fp8_copy(codes) ? under_scale(codes->inputs[0], &found.scale) : NULL;
-    if (!value || found.codes < 0 || shape->group->members.count > 1)
+    struct fp8_copy copy = read_fp8_copy(codes);
+    struct epilogue_narrowing found = {copy.factor, .codes = find_codes(shape, kernel, codes), .residual = -1,
+                                       .centres = -1, .flags = -1};
+    const struct node *value = copy.source;
+    if (!value || found.codes < 0 || (copy.centres && !are_by_column(shape, copy.centres)) ||
+        shape->group->members.count > 1)
         return none;
     if (value != shape->result &&
         (node_epilogue(shape->result)->activation || node_epilogue(shape->result)->has_residual))
@@ -49,7 +61,9 @@ struct epilogue_narrowing find_narrowing(const struct epilogue_shape *shape, con
     for (int i = 0; i < (int)kernel->n_operands; i++)
         if (kernel->operands[i].role == OPERAND_FLAGS)
             found.flags = i;
+        else if (copy.centres && kernel->operands[i].node == copy.centres)
+            found.centres = i;
         else if (i != found.codes && i != found.residual && kernel->operands[i].node != shape->result)
             return none;
-    return value == shape->result ? found : none;
+    return value == shape->result && !copy.centres == (found.centres < 0) ? found : none;
 }

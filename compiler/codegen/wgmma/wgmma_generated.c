@@ -106,15 +106,19 @@ static int64_t finish_slices(const struct wgmma_problem *problem, const struct w
     return slices;
 }
 
+/* The kernel's parameter for one of the epilogue's operands, or null for -1. */
+static void define_parameter(struct text *text, const char *name, int operand)
+{
+    text_format(text, "#define HAS_%s %d\n", name, operand >= 0);
+    text_format(text, operand >= 0 ? "#define %s p%d\n" : "#define %s 0\n", name, operand);
+}
+
 static void define_narrowing(struct text *text, const struct epilogue_narrowing *narrowing)
 {
-    const struct definition switches[] = {{"NARROW_RELU", narrowing->has_relu},
-                                          {"NARROW_WATCHES", narrowing->flags >= 0}};
-    define_all(text, switches, COUNT_OF(switches));
-    text_format(text, "#define NARROW_SCALE %af\n#define NARROW_RESIDUAL_SCALE %af\n", narrowing->scale,
-                narrowing->residual_scale);
-    text_format(text, narrowing->flags >= 0 ? "#define NARROW_FLAGS p%d\n" : "#define NARROW_FLAGS 0\n",
-                narrowing->flags);
+    text_format(text, "#define NARROW_SCALE %af\n#define NARROW_RESIDUAL_SCALE %af\n#define NARROW_RELU %d\n",
+                narrowing->scale, narrowing->residual_scale, narrowing->has_relu);
+    define_parameter(text, "NARROW_CENTRES", narrowing->centres);
+    define_parameter(text, "NARROW_FLAGS", narrowing->flags);
 }
 
 void wgmma_define_generated(struct text *text, const struct wgmma_problem *problem,

@@ -256,7 +256,7 @@ heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, void *workspace, MAP_PARAMETER(inp
             fill_prologue_table(given.scale, given.shift);
         const float factor = HAS_RESCALE ? *given.rescale : 1;
 #if NARROWS
-        consume_tiles_narrowing(warp / 4, given.bias, factor, NARROW_FLAGS);
+        consume_tiles_narrowing(warp / 4, given.bias, factor, NARROW_CENTRES, NARROW_FLAGS);
 #elif HAS_GENERATED_EPILOGUE
         const epilogue_operands further = {EPILOGUE_VALUES};
         consume_tiles_with_epilogue(warp / 4, given.bias, factor, &further, (double *)workspace);

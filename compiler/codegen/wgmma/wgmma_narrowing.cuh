@@ -8,7 +8,8 @@
  *
  * Given by wgmma_generated.c
  *     NARROW_SCALE, NARROW_RESIDUAL_SCALE, NARROW_RELU    the arithmetic
- *     NARROW_WATCHES, NARROW_FLAGS    whether the plan has a guard, and the parameter that has its flags */
+ *     NARROW_CENTRES, NARROW_FLAGS    the parameters that have those and the guard's flags, if HAS_... is 1
+ */
 
 enum { QUADS = MMA_N / 8, SPANS = SUBTILE_PIXELS / 32 }; /* a span is the four quads of one stmatrix */
 
@@ -62,11 +63,16 @@ DEVICE void add_narrow_residual(float *values, unsigned stage, float scale)
     }
 }
 
-DEVICE void write_codes(unsigned stage, float *values, const f16 biases[2], float rescale, int warpgroup)
+static_assert(!HAS_GELU || !HAS_NARROW_CENTRES, "the centres are subtracted before the activation");
+
+DEVICE void write_codes(unsigned stage, float *values, const f16 biases[2], const float centres[2],
+                        float rescale, int warpgroup)
 {
+    const int has_relu = HAS_RELU || NARROW_RELU;
     const float early = HAS_GELU ? 1 : NARROW_SCALE; /* it commutes with a ReLU */
     FOR_UNROLLED (i, MMA_N / 2)
-        values[i] = fmaf(values[i], early * rescale, HAS_BIAS ? early * widen(biases[i / 2 % 2]) : 0);
+        values[i] = fmaf(values[i], early * rescale,
+                         (HAS_BIAS ? early * widen(biases[i / 2 % 2]) : 0) - centres[i / 2 % 2]);
     if (HAS_RESIDUAL)
         add_wide_residual(values, stage, early, warpgroup);
     /* The guard counts on the loop kernel to see a -inf from a 16-bit factor before its ReLU. NaN passes. */
@@ -76,10 +82,13 @@ DEVICE void write_codes(unsigned stage, float *values, const f16 biases[2], floa
         add_narrow_residual(values, stage, NARROW_SCALE * NARROW_RESIDUAL_SCALE);
     FOR_UNROLLED (i, HAS_GELU ? MMA_N / 2 : 0)
         values[i] = NARROW_SCALE * quick_gelu_tanh(values[i]);
+    FOR_UNROLLED (i, has_relu && HAS_NARROW_CENTRES ? MMA_N / 2 : 0)
+        values[i] = maximumf(values[i], -centres[i / 2 % 2]);
     FOR_UNROLLED (span, SPANS) {
         unsigned pairs[4] = {0};
         FOR_UNROLLED (quad, min(QUADS - 4 * span, 4))
-            pairs[quad] = pair_channels(to_e4m3_quad(values + 16 * span + 4 * quad, HAS_RELU || NARROW_RELU));
+            pairs[quad] =
+                pair_channels(to_e4m3_quad(values + 16 * span + 4 * quad, has_relu && !HAS_NARROW_CENTRES));
         store_matrices(stage + span_offset(span), pairs, 4, 1);
     }
 }
@@ -111,7 +120,8 @@ DEVICE int finds_saturated(const unsigned char *stage, tile at)
     return (found & 0x80808080u) && at.channel + warp_channel() < OUT_CHANNELS;
 }
 
-DEVICE void consume_tiles_narrowing(int warpgroup, const f16 *bias, float rescale, unsigned *flags)
+DEVICE void consume_tiles_narrowing(int warpgroup, const f16 *bias, float rescale, const float *all_centres,
+                                    unsigned *flags)
 {
     const int part = warpgroup % CONSUMER_WARPGROUPS; /* of the tile */
     pipeline subtiles = epilogue_pipeline(warpgroup);
@@ -121,11 +131,18 @@ DEVICE void consume_tiles_narrowing(int warpgroup, const f16 *bias, float rescal
         f16 biases[BIAS_PAIRS][2];
         if (HAS_BIAS)
             load_biases(biases, bias, tile_at(wave).channel + part * WARPGROUP_CHANNELS);
+        float centres[M_BLOCKS][2] = {0};
+        FOR_UNROLLED (i, HAS_NARROW_CENTRES ? 2 * M_BLOCKS : 0) {
+            const int c = tile_at(wave).channel + part * WARPGROUP_CHANNELS + i / 2 * 64 + warp_channel() +
+                          i % 2 * 8 + lane() / 4;
+            load_early(4, (unsigned *)&centres[i / 2][i % 2], all_centres + min(c, OUT_CHANNELS - 1));
+        }
         run_main_loop(accumulators, wave, part, 1);
         FOR_UNROLLED (subtile, SUBTILES) {
             wait_until_full(subtiles);
-            write_codes(stage_data(subtiles), accumulators[subtile], biases[subtile], rescale, warpgroup);
-            if (NARROW_WATCHES &&
+            write_codes(stage_data(subtiles), accumulators[subtile], biases[subtile], centres[subtile],
+                        rescale, warpgroup);
+            if (HAS_NARROW_FLAGS &&
                 finds_saturated(shared_memory + (stage_data(subtiles) - shared_at(0)),
                                 subtile_at(warpgroup, wave / CONSUMERS * SUBTILES + subtile)))
                 *(unsigned char *)flags = 1;
