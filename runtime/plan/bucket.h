@@ -43,7 +43,7 @@ struct bucket {
     uint32_t n_ranges, n_formulas;
 };
 
-/* Nearly every file includes this one, and <math.h> would add half to the time that clang-tidy takes. */
+/* Nearly every file includes this one, and clang-tidy is slow to read <math.h>. */
 static inline double formula_apply(enum formula_op op, double a, double b)
 {
     switch (op) {
