@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from harness import BINARY, PRECISIONS, Mpc, gpu_target
+from harness import ABSENT_CUBLASLT, BINARY, PRECISIONS, Mpc, gpu_target
 from variants import Variant
 
 
@@ -91,6 +91,13 @@ def package(cache_folder, monkeypatch):
     """Points the Python package in python/ at the build under test."""
     monkeypatch.setenv("MPC_BUILD_DIR", str(BINARY.parent))
     monkeypatch.setenv("MPC_CACHE_DIR", str(cache_folder))
+    if not gpu_target():  # the command starts faster on the stand-in for cuBLASLt
+        from mpc import _native
+
+        def environment(real=_native.compiler_environment):
+            return real() | {"LD_LIBRARY_PATH": f"{ABSENT_CUBLASLT}:{real()['LD_LIBRARY_PATH']}"}
+
+        monkeypatch.setattr(_native, "compiler_environment", environment)
 
 
 @pytest.fixture(params=["fused", "unfused"])

@@ -127,10 +127,10 @@ def test_layout_copies_do_not_grow_with_depth(mpc, precision, channels):
       output x
     """
     shallow, deep = (
-        mpc.explain(model, target="host", precision=precision, set={"depth": depth})["launches"]
-        for depth in (2, 8)
+        mpc.explain(model, target="host", precision=precision, set={"depth": depth}) for depth in (2, 8)
     )
     # One launch a layer. Padding 97 channels for the tensor cores splits the norm into statistics and result.
-    assert deep - shallow <= (3 if channels % 8 == 0 or precision == "fp32" else 4) * (8 - 2)
-    steps = mpc.explain(model, target="host", precision=precision, set={"depth": 8})["steps"]
-    assert sum(step["label"].endswith(("layout", "cast")) for step in steps) <= 2  # at the edges
+    assert deep["launches"] - shallow["launches"] <= (
+        3 if channels % 8 == 0 or precision == "fp32" else 4
+    ) * (8 - 2)
+    assert sum(step["label"].endswith(("layout", "cast")) for step in deep["steps"]) <= 2  # at the edges

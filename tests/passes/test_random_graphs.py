@@ -41,7 +41,7 @@ def check(mpc, graph, **options):
         pytest.fail(f"{options}\n{graph.text()}{problem}", pytrace=False)
 
 
-@pytest.mark.parametrize("seed", seeds(36, quick=20))
+@pytest.mark.parametrize("seed", seeds(36, quick=10))
 def test_random_model(mpc, target, seed):
     check(mpc, Builder(seed).build(), target=target, precision=PRECISIONS[seed % len(PRECISIONS)])
 

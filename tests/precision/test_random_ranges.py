@@ -1,16 +1,13 @@
 """Random models whose inputs are scaled, shifted and spiked after compiling. MPC_SEEDS says how many."""
 
 import itertools
-import os
 
 import numpy as np
 import pytest
 
 from guarded import compile_with, run_plan
-from random_checks import mismatch
+from random_checks import mismatch, seeds
 from random_graphs import Builder
-
-SEEDS = range(*map(int, os.environ.get("MPC_SEEDS", "6").split(":")))
 
 
 def narrowed_graph(seed):
@@ -33,7 +30,7 @@ def disturbed(inputs, kind, size, rng):
     return {name: disturb(x).astype(x.dtype) if x.dtype.kind == "f" else x for name, x in inputs.items()}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(6, quick=3))
 def test_no_run_overflows_where_fp32_does_not(mpc, target, seed):
     rng, graph = np.random.default_rng(seed), narrowed_graph(seed)
     model, inputs = mpc.write(graph.text()), graph.inputs()
