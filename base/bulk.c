@@ -71,7 +71,8 @@ void *bulk_allocate(size_t size)
     if (size > SIZE_MAX / 4)
         return NULL;
     size += sizeof(struct block);
-    struct block *mapped = bulk_fits(size) ? NULL : map_new_file(size), *block = mapped ? mapped : calloc(1, size);
+    struct block *mapped = bulk_fits(size) ? NULL : map_new_file(size),
+                 *block = mapped ? mapped : calloc(1, size);
     if (!block)
         return NULL;
     block->size = size;
