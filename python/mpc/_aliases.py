@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import torch
+from torch._C import _functorch
 from torch.fx import Node
 
 from ._layouts import memory_of
@@ -17,6 +18,8 @@ def value_of(node: Node) -> Any:
 
 def memory(node: Node) -> int | None:
     value = value_of(node)
+    while isinstance(value, torch.Tensor) and _functorch.is_functorch_wrapped_tensor(value):
+        value = _functorch.get_unwrapped(value)
     return memory_of(value) if isinstance(value, torch.Tensor) and value.layout == torch.strided else None
 
 

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_fre
 
 from ._aliases import read_data_as_detach
 from ._autograd import DifferentiableGraph, call_obstacle, trains
+from ._blocks import needs_inference_mode, read_inference_mode_as_no_grad
 from ._floats import with_float_settings
 from ._importer import Unsupported
 from ._native import Error
@@ -233,6 +234,10 @@ def compile_graph(
 ) -> Any:
     """The backend. `options` are those of mpc.compile that go to the command line."""
     _guard_weights()
+    if needs_inference_mode(graph, example_inputs):
+        _warn("it writes to an inference tensor in a block of inference_mode")
+        return graph.forward
+    read_inference_mode_as_no_grad(graph)
     read_data_as_detach(graph)
     options = _MODES.get(mode, {}) | dict(options or {})
     compile_part = functools.partial(_compile_part, options=options)

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ._aliases import hidden_writes, memory, value_of
 from ._autograd import has_sparse_gradient, trains
+from ._blocks import transformed
 from ._cuts import find_cuts
 from ._importer import refusal
 
@@ -54,13 +55,20 @@ def _reason(node: Node, training: bool) -> str | None:
     """The importer takes some nodes only within their graph."""
     if _reads_float(node) or node.target in (*_AUTOCAST, torch._C._set_grad_enabled):
         return None
+    if getattr(node.target, "__module__", None) == "torch.nn.attention":  # sdpa_kernel's, which only chooses
+        return None
     if node.target is torch.ops.higher_order.cond:
-        return next(filter(None, (_reason(each, training) for each in _in_branches(node))), None)
+        return next(iter(_reasons(_in_branches(node), training).values()), None)
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return str(node.target.name())
     if has_sparse_gradient(node):
         return "a sparse gradient"
     return refusal(node, training=training)
+
+
+def _reasons(nodes: list[Node], training: bool) -> dict[Node, str]:
+    known = dict.fromkeys(transformed(nodes), "a transform of torch.func")
+    return {node: reason for node in nodes if (reason := known.get(node) or _reason(node, training))}
 
 
 def _is_uninitialised(node: Node) -> bool:
@@ -71,9 +79,15 @@ def _is_plain(node: Node) -> bool:
     return isinstance(node.meta.get("example_value"), torch.Tensor | torch.SymInt | torch.SymFloat | int)
 
 
+def _is_setting(node: Node) -> bool:
+    """As of `sdpa_kernel`. A plan ignores it, so PyTorch must run its counterpart too."""
+    is_known = node.target in (*_AUTOCAST, torch._C._set_grad_enabled)
+    return not is_known and all(value_of(each) is None for each in (node, *node.all_input_nodes))
+
+
 def _left_to_pytorch(nodes: list[Node], reasons: dict[Node, str], cuts: set[Node]) -> set[Node]:
     """A part takes only tensors and numbers, and leaves autocast and gradients as it found them."""
-    left = {*reasons, *filter(_reads_float, nodes)}
+    left = {*reasons, *filter(_reads_float, nodes), *filter(_is_setting, nodes)}
     left.update([node for node in nodes if _is_uninitialised(node) and not left.isdisjoint(node.users)])
     places = {node: place for place, node in enumerate(nodes)}
     regions = _switch_regions(nodes)
@@ -134,7 +148,7 @@ def partition(module: Any, compile_part: Callable[[Any], Any], warn: Callable[[s
     """A callable that gives each part to what `compile_part` made of it, and runs the rest in PyTorch."""
     nodes = [node for node in module.graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
     training = trains(module)
-    reasons = {node: reason for node in nodes if (reason := _reason(node, training))}
+    reasons = _reasons(nodes, training)
     reasons |= dict.fromkeys(hidden_writes(nodes), "a write through .data")
     cuts = find_cuts(module, nodes) if training else set()
     if not reasons and not cuts:

@@ -46,7 +46,17 @@ def complex_products(x):
     return [torch.view_as_real(each) for each in (*joined, *products)]
 
 
+def beside_blocks_without_gradients(x):
+    y = x.sin()
+    with torch.no_grad():
+        largest, copy = y.float().to(x.device).type_as(x).amax(), y.to(copy=True)
+    with torch.inference_mode():
+        teacher = y.cos()
+    return y * largest, y * copy, y + teacher, y * y.mean().item()
+
+
 FORMS = {
+    "without_gradients": beside_blocks_without_gradients,
     "exponential_units": exponential_units,
     "complex_products": complex_products,
     "silence": spectrum_of_silence,

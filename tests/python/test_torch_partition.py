@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_checks import assert_same
 
@@ -77,6 +78,49 @@ def test_training_through_cond(backend, is_plain):
     theirs(x).sum().backward()
     assert_same(ours.first.weight.grad, theirs.first.weight.grad)
     assert ["autograd" in each for each in backend.warnings] == [True] * (not is_plain)
+
+
+def with_a_teacher(h):
+    with torch.inference_mode():
+        teacher = h.cos()
+    return h + teacher
+
+
+def with_a_chosen_kernel(h):
+    with sdpa_kernel(SDPBackend.MATH):
+        rows = h.lgamma()[None]
+        return nn.functional.scaled_dot_product_attention(rows, rows, rows)[0]
+
+
+@pytest.mark.parametrize(
+    ("middle", "n_warnings"),
+    [
+        (with_a_teacher, 0),
+        (lambda h: torch.vmap(torch.func.grad(lambda row: row.sin().prod()))(h), 1),
+        pytest.param(with_a_chosen_kernel, 1, marks=pytest.mark.slow),
+    ],
+    ids=["inference_mode", "transforms", "sdpa_kernel"],
+)
+def test_blocks_end_as_they_began(backend, middle, n_warnings):
+    theirs, x = Around(middle), torch.randn(3, 4)
+    ours = copy.deepcopy(theirs)
+    for model in (backend(ours), theirs):
+        model(x).square().sum().backward()
+    assert_same(ours.first.weight.grad, theirs.first.weight.grad)
+    assert len(backend.warnings) == n_warnings
+    assert backend.plans
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_a_write_that_needs_inference_mode(backend):
+    @torch.inference_mode()
+    def count(total):
+        return total.add_(1) * 2
+
+    with torch.inference_mode():
+        total = torch.zeros(2)
+    assert backend(count)(total).tolist() == [2, 2]
+    assert total.tolist() == [1, 1]
 
 
 def test_a_part_without_inputs(backend):

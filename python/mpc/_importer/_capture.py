@@ -255,6 +255,9 @@ class _Flat(torch.nn.Module):
                     WholeRecurrences(),
                     WindowsAsNarrow(self),
                     packing_encoders(),
+                    _substitutes.showing_inference_mode()
+                    if torch.is_grad_enabled()
+                    else contextlib.nullcontext(),
                     _untraced.refusing(self.module),
                 ):
                     result = self._run(*arguments, **keywords)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from . import _complex, _counts, _schemas, _windows
@@ -48,6 +49,20 @@ def _through_end_of_vmap(first: Any, rest: Iterator[Any]) -> list[Any]:
         depth += {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}.get(_name(node), 0)
         nodes += [node] if node.op == "call_function" else []
     return nodes
+
+
+def _returns_operand(operator: Any, traced: Any, result: Any) -> bool:
+    """As `x.float()` may. The graph then has the result in place of `x`, so no_grad must not detach it."""
+    arguments, keywords = traced
+    x = arguments[0] if arguments else None
+    if not (isinstance(x, FakeTensor) and isinstance(result, FakeTensor)) or _schemas.written(operator):
+        return False
+    if len(tensors_in(traced)) > 1 and operator.overloadpacket not in (aten.to, aten.type_as):
+        return False
+    if x.dtype != result.dtype or not statically_known_true(sym_eq(x.shape, result.shape)):
+        return False
+    with x.fake_mode, torch.no_grad():
+        return operator(*arguments, **keywords) is x
 
 
 def _describe(target: Any, error: Exception) -> str:
@@ -147,6 +162,12 @@ class Walker:
         if not isinstance(target, torch._ops.OpOverload):
             raise Unsupported
         traced = torch.fx.map_arg((node.args, node.kwargs), _example)
+        if (
+            self._translator.training
+            and not self._translator.has_gradients
+            and _returns_operand(target, traced, result)
+        ):
+            return arguments[0]
         counting = _counts.Counting(self._translator, target, traced, result, self._places)
         if counting.applies((arguments, keywords)):
             return counting.translate(arguments, keywords)
@@ -202,7 +223,9 @@ class Walker:
             return size
         values = [each.read() if isinstance(each, Cell) else each for each in arguments]
         if target in (aten.item.default, aten._local_scalar_dense.default):
-            return _number(net.cast(net.reshape(values[0], []), _SYMBOLS[type(result)]), result)
+            number = net.cast(net.reshape(values[0], []), _SYMBOLS[type(result)])
+            has_gradient = self._translator.training and isinstance(result, torch.SymFloat)
+            return _number(net.detach(number) if has_gradient else number, result)
         if target not in _ARITHMETIC:
             raise Unsupported(_DATA_DEPENDENT)
         if isinstance(result, torch.SymFloat):

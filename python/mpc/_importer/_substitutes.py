@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -57,6 +58,27 @@ def _code_of(function: Any, other: Any) -> Iterator[None]:
         yield
     finally:
         function.__code__ = own
+
+
+@contextlib.contextmanager
+def showing_inference_mode() -> Iterator[None]:
+    """A trace shows `no_grad` but not `inference_mode`, so in this thread the one comes with the other."""
+    thread, kind = threading.get_ident(), torch.inference_mode
+    enter, leave = kind.__enter__, kind.__exit__
+    switches: dict[Any, Any] = {}
+
+    def entered(block: Any) -> None:
+        if threading.get_ident() == thread and torch.is_grad_enabled() == block.mode:
+            switches[block] = torch.set_grad_enabled(not block.mode)
+        enter(block)
+
+    def left(block: Any, *error: Any) -> None:
+        leave(block, *error)
+        if switch := switches.pop(block, None):
+            switch.__exit__(*error)
+
+    with mock.patch.multiple(kind, __enter__=entered, __exit__=left):
+        yield
 
 
 @contextlib.contextmanager
