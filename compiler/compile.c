@@ -183,8 +183,10 @@ static bool compile_into(struct compilation *compilation, struct graph *graph,
         return false;
     if (graph->recipes && options->refit != REFIT_NEVER)
         assume_fp16_ranges(graph, options->input_ranges);
+    if (!pipeline_run(graph, "guard", "unpad", &passes))
+        return false;
     graph_pack_ports(graph);
-    if (!pipeline_run(graph, "guard", NULL, &passes))
+    if (!pipeline_run(graph, "unpad", NULL, &passes))
         return false;
     struct fusion fusion;
     fuse(graph, &passes, &fusion);

@@ -29,6 +29,7 @@ struct model_options {
     size_t n_settings;
     struct range_cut *cut;      /* may be NULL; see ir/extents/extent.h */
     size_t buckets;             /* how many programs the ranges are cut into; 0 leaves that to mpc */
+    bool may_stop_early;        /* the precision has kernels that skip padding, so fewer will do */
     bool *is_read;              /* may be NULL; by setting, a .net model marks those that it makes use of */
     const char *entry;          /* one of model_list_entries; NULL for a model without any */
     const char *weights_path;   /* NULL: a warning, and seeded initialisers */

@@ -134,6 +134,8 @@ struct node *graph_add(struct graph *graph, enum op op, struct node *const *inpu
     for (int axis = type.rank; axis < MAX_RANK; axis++)
         type.dims[axis] = 0;
     model.type = type;
+    if (op == OP_COPY)
+        model.live = inputs[0]->live;
     for (int i = 0; i < n_inputs && !graph->is_masking; i++)
         if (inputs[i]->extents)
             return add_with_extents(graph, &model);
@@ -212,6 +214,14 @@ bool graph_remove_dead(struct graph *graph)
     }
     hold_states(graph, -1);
     return graph->nodes.count != before;
+}
+
+bool live_axes_lead(const struct type *type, unsigned axes)
+{
+    for (int axis = 0; axes >> axis; axis++)
+        if (!(axes >> axis & 1) && type->dims[axis] != 1)
+            return false;
+    return true;
 }
 
 bool node_order_is_valid(const struct node *node)

@@ -53,6 +53,33 @@ enum input_role {
 
 struct extent;
 
+/* What masking knew of a value's padding. A node that stands for several values has the highest. */
+enum padding_use {
+    PADDING_UNKNOWN,
+    PADDING_FREE,   /* copies of the last live entries would do as well */
+    PADDING_NEEDED, /* a reader counts on its values */
+    PADDING_MASK    /* the node is the mask of an axis, whose size is the first word */
+};
+
+/* By axis: 0 where it is fixed, or else 1 + the formula that gives its size. */
+struct port_words {
+    uint32_t words[MAX_RANK];
+};
+
+/* The entries of two leading axes, such as the tokens of [batch, seq]. Of one axis, the second has size 1. */
+struct live_rows {
+    int64_t capacities[2];
+    uint32_t words[2];
+    struct live_count count, length; /* of all rows, and along the second axis if that varies */
+};
+
+/* How the unpad pass stores a node. Counted row-major over `axes`, its live rows come first and without gaps.
+ * The rest may never be written. A single axis may have several places for each row. */
+struct live_axes {
+    const struct live_rows *rows; /* NULL for a node that is computed whole */
+    unsigned axes;                /* bit i is axis i; none has size 1 */
+};
+
 struct node {
     enum op op;
     int id; /* its position in graph->nodes */
@@ -68,10 +95,13 @@ struct node {
 
     struct node **counts; /* by axis, while a frontend builds the graph; usually NULL. See counts.h. */
     const struct extent *const *extents; /* likewise, for axes with a range of sizes. See extents/shapes.h. */
+    enum padding_use padding;            /* these two are what is left of them after masking */
+    struct port_words sizes;
 
     /* Decisions of the passes. */
     enum precision math;    /* how a contraction multiplies; PRECISION_AUTO until it is decided */
     int8_t order[MAX_RANK]; /* the axes in memory, outermost first */
+    struct live_axes live;  /* see the unpad pass */
     bool in_place;          /* a concat whose operands are written straight into its buffer */
     bool in_loop_kernel;    /* a contraction computed by plain loops, without tensor cores */
     bool fits_fp16;         /* proved to stay in FP16's range, so the guard need not watch it */
@@ -117,15 +147,12 @@ enum graph_mode {
 
 const char *graph_mode_name(enum graph_mode mode); /* "inference", ... */
 
-/* By axis: 0 where it is fixed, or else 1 + the formula that gives its size. */
-struct port_words {
-    uint32_t words[MAX_RANK];
-};
-
 struct graph_bucket {
     struct bucket bucket;
     const struct port_words *inputs, *outputs;
     size_t n_outputs; /* of the model; a check may add others */
+    const struct live_rows *rows;
+    size_t n_rows;
 };
 
 struct graph {
@@ -221,6 +248,9 @@ static inline bool is_put_into(const struct node *node, const struct node *table
 {
     return node->op == OP_PUT && node_under_puts(node) == table;
 }
+
+/* Whether only axes of size 1 come before the node's live axes, or between them. */
+bool live_axes_lead(const struct type *type, unsigned axes);
 
 /* A weight whose value is known only at run time. */
 static inline bool node_is_live_weight(const struct node *node)

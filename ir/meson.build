@@ -7,6 +7,7 @@ ir_sources = files(
   'extents/finish.c',
   'extents/infinite.c',
   'extents/masks.c',
+  'extents/notes.c',
   'extents/pack.c',
   'extents/padding.c',
   'extents/regroup.c',

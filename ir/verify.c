@@ -69,6 +69,9 @@ static bool check_node(struct verifier *verifier, const struct node *node)
         return false;
     if (!node_order_is_valid(node))
         return broken(verifier, "its order is not a permutation of its axes");
+    for (int i = node->op == OP_GATHER; !node->live.rows && i < node->n_inputs; i++)
+        if (node->inputs[i]->live.rows)
+            return broken(verifier, "it reads the rows of operand %d that may not be written", i);
     if (node->in_place && node->op != OP_CONCAT)
         return broken(verifier, "only a concat can be in place");
     return node->name || !node_needs_name(node) || broken(verifier, "it needs a name");

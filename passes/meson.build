@@ -87,6 +87,9 @@ passes_sources = files(
   'training/recompute.c',
   'training/scatter.c',
   'training/weight_copies.c',
+  'unpad/lookups.c',
+  'unpad/row_rules.c',
+  'unpad/unpad.c',
   'verdict.c',
 )
 passes_needs = [ir]

@@ -14,7 +14,7 @@ graph_pass simplify, eliminate_common_subexpressions, fold_constants, raise_laye
     absorb_prologues, widen_results, prove_bounds, reduce_channels_first;
 graph_pass attend_to_caches, quantize_weights, choose_matvecs;
 graph_pass sink_views, join_groups, multiply_quantized, narrow_to_fp8, narrow_residuals;
-graph_pass settle_updates, narrow_states;
+graph_pass settle_updates, narrow_states, unpad_rows;
 /* These take a training step that is not yet differentiated. */
 graph_pass trim_forward_pass, join_projections, pool_before_relu;
 

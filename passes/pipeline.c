@@ -82,6 +82,7 @@ static const struct pass passes[] = {
     PASS("decompose", ALWAYS, decompose, "spell out norms, softmax and long scans"),
     PASS("channel-groups", COMPILED_ONLY, reduce_channels_first,
          "reduce a channels-last group norm channel by channel"),
+    PASS("unpad", COMPILED_ONLY, unpad_rows, "with ranges, store live rows first so that kernels stop early"),
     PASS("layout", COMPILED_ONLY, assign_layout, "keep convolutions' tensors channels-last"),
     PASS("concat", COMPILED_ONLY, place_concats, "write the parts of a concatenation straight into it"),
     PASS("fuse", OPTIONAL, NULL, "put neighbouring nodes into one loop kernel"),
@@ -151,7 +152,7 @@ static void dump(const struct graph *graph, const char *name, FILE *stream)
  * graph keeps its nodes, and once layouts are chosen a copy must stay a copy. */
 static bool folds_after(const struct pass *pass)
 {
-    return pass > find_pass("fold") && pass < find_pass("layout");
+    return pass > find_pass("fold") && pass < find_pass("unpad");
 }
 
 bool pipeline_run_pass(struct graph *graph, const char *name, const struct pass_context *context)

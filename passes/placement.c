@@ -119,7 +119,7 @@ void preferred_order(const struct node *contraction, int index, bool channels_la
         order[axis] = (int8_t)axis;
     if (op_table[contraction->op].attributes == ATTRIBUTES_ATTENTION) {
         /* Tokens outside heads, so that merging the heads afterwards is free. */
-        if (index >= contraction->n_inputs ||
+        if (index >= contraction->n_inputs || (contraction->live.axes >> 2 & 1 && index < 3) ||
             (contraction->op == OP_ATTENTION_BACKWARD && (index == 3 || index == 4)))
             memcpy(order, (int8_t[]){0, 2, 1, 3}, 4);
     } else if (contraction->op == OP_MATMUL) {

@@ -12,6 +12,8 @@ static void hand_over(struct node *node, struct node *replacement)
     if (!replacement->name && node_class(replacement) != CLASS_LEAF && node_class(node) != CLASS_LEAF)
         replacement->name = node->name;
     replacement->fits_fp16 |= node->fits_fp16;
+    if (node->padding > replacement->padding)
+        replacement->padding = node->padding, replacement->sizes = node->sizes;
     replacement->source_id = MAX(replacement->source_id, node->source_id);
 }
 

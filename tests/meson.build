@@ -70,6 +70,7 @@ unit_tests = {
   'compiler/cli/step_check': cli,
   'compiler/codegen/attention': emulation,
   'compiler/codegen/attention_backward': emulation,
+  'compiler/codegen/live_counts': emulation,
   'compiler/codegen/mma': emulation,
   'compiler/codegen/multistage': emulation,
   'compiler/codegen/nvrtc': compiler,
@@ -85,6 +86,6 @@ unit_tests = {
 foreach path, needs : unit_tests
   name = path.split('/')[-1]
   test(name, executable('test_' + name, 'unit' / path + '.c', dependencies: [needs, cmocka]),
-    suite: name in ['attention', 'attention_backward', 'mma', 'multistage', 'wgmma_results'] ? 'emulated' : [],
+    suite: name in ['attention', 'attention_backward', 'live_counts', 'mma', 'multistage', 'wgmma_results'] ? 'emulated' : [],
     workdir: meson.project_source_root(), env: {'MPC_CACHE_DIR': meson.current_build_dir() / 'cache'}, timeout: 300)
 endforeach

@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MOST_REPEATS = 16, FAVOURITES = 3, MOST_LEADERS = 4, RETIMING_ROUNDS = 3 };
 
@@ -26,6 +27,7 @@ struct step_timing {
     struct timing_bench *bench;
     struct candidate *running;
     bool follows_itself; /* the latest work on the stream is the running candidate */
+    int turn;            /* of the next launch in a recording */
     int repeats;         /* the same for all, so that all pay the same share of a gap */
     double best_seconds;
     struct library_times {
@@ -50,20 +52,31 @@ void timing_bench_release(struct timing_bench *bench)
 }
 
 /* Repeats are chained as the steps of a plan are. */
+static bool launch_on(struct step_timing *timing, void *const *operands, cudaStream_t stream, char *message)
+{
+    bool dependent = timing->follows_itself && timing->bench->dependent_launch;
+    timing->follows_itself = true;
+    return dispatch_launch(timing->running->loaded, operands, timing->bench->test.workspace, stream,
+                           dependent, message);
+}
+
+/* A step that stops early takes the samples of its live count in turn. */
 static bool launch_running(void *context, cudaStream_t stream, char *message)
 {
     struct step_timing *timing = context;
-    struct test_operands *test = &timing->bench->test;
-    bool dependent = timing->follows_itself && timing->bench->dependent_launch;
-    timing->follows_itself = true;
-    return dispatch_launch(timing->running->loaded, test->operands, test->workspace, stream, dependent,
-                           message);
+    const struct test_operands *test = &timing->bench->test;
+    void *operands[CONTRACTION_MAX_OPERANDS];
+    memcpy((void *)operands, (const void *)test->operands, sizeof operands);
+    if (*test->sample_sizes)
+        operands[test->shapes.count] = test->sample_sizes[++timing->turn % LIVE_SAMPLES];
+    return launch_on(timing, operands, stream, message);
 }
 
 static bool launch_plainly(void *context, cudaStream_t stream, char *message)
 {
-    ((struct step_timing *)context)->follows_itself = false;
-    return launch_running(context, stream, message);
+    struct step_timing *timing = context;
+    timing->follows_itself = false;
+    return launch_on(timing, timing->bench->test.operands, stream, message);
 }
 
 static bool warm_up(struct timing_bench *bench, const struct gpu_recording *recording, char *message)
@@ -96,6 +109,7 @@ static bool time_replays(struct step_timing *timing, int repeats, struct gpu_rec
     struct timing_bench *bench = timing->bench;
     char *message = timing->running->failure;
     timing->follows_itself = false;
+    timing->turn = 0;
     bool timed =
         gpu_record(&bench->timer, (struct gpu_work){launch_running, timing}, repeats, recording, message) &&
         warm_up(bench, recording, message) && gpu_time_recording(&bench->timer, recording, seconds, message);
@@ -108,6 +122,7 @@ static bool time_replays(struct step_timing *timing, int repeats, struct gpu_rec
  * doubted, and the fastest of a few single replays decides whether the candidate is timed in full. */
 static bool time_candidate(struct step_timing *timing, struct candidate *candidate, double *seconds)
 {
+    timing->turn = 0;
     if (!check_candidate(timing, candidate) ||
         !gpu_time_launch(&timing->bench->timer, (struct gpu_work){launch_running, timing}, seconds,
                          candidate->failure))
@@ -124,7 +139,8 @@ static bool time_candidate(struct step_timing *timing, struct candidate *candida
             return true;
     }
     if (!timing->repeats)
-        timing->repeats = (int)fmin(ceil(replay_seconds / *seconds), MOST_REPEATS);
+        timing->repeats = (int)round_up((int64_t)fmin(ceil(replay_seconds / *seconds), MOST_REPEATS),
+                                        *timing->bench->test.sample_sizes ? LIVE_SAMPLES : 1);
     return time_replays(timing, timing->repeats, &candidate->recording, seconds);
 }
 

@@ -8,6 +8,7 @@
 #include "ir/tensor/tensor.h"
 #include "runtime/dispatch/dispatch.h"
 #include "runtime/generated/generated.h"
+#include "runtime/plan/step_kind.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -93,9 +94,9 @@ static bool place_operands(struct trial *trial, char *message)
     }
     if (!gpu_check(cudaMalloc((void **)&trial->memory, size + 1), "hold the operands", message))
         return false;
-    memcpy((void *)trial->operands, (const void *)test->operands,
-           (size_t)test->shapes.count * sizeof(void *));
-    trial->own = trial->operands + test->shapes.count;
+    size_t n_first = (size_t)step_count_operands(pair->contraction);
+    memcpy((void *)trial->operands, (const void *)test->operands, n_first * sizeof(void *));
+    trial->own = trial->operands + n_first;
     for (uint32_t i = 0; i < pair->n_operands; i++)
         trial->own[i] = pair->operands[i].kind == EPILOGUE_RESULT ? test->operands[test->shapes.result]
                                                                   : trial->memory + offsets[i];

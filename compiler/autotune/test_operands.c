@@ -17,6 +17,7 @@ enum {
     /* What the CPU spends on one step, unless the fewest samples take more. */
     REFERENCE_MULTIPLICATIONS = 1 << 19,
     FEWEST_SAMPLES = 4,
+    SIZES_BYTES = MOST_FORMULAS * sizeof(int32_t),
     POISON = 0xFF
 };
 
@@ -48,7 +49,8 @@ static void convert(void *to, enum dtype to_dtype, const void *from, enum dtype 
     tensor_copy(&target, &source);
 }
 
-static bool place_operands(struct test_operands *test, uint64_t workspace_bytes, char *message)
+static bool place_operands(struct test_operands *test, uint64_t workspace_bytes, bool has_sizes,
+                           char *message)
 {
     size_t offsets[CONTRACTION_MAX_OPERANDS] = {0}, size = workspace_bytes;
     for (int i = 0; i < test->shapes.count; i++) {
@@ -58,6 +60,8 @@ static bool place_operands(struct test_operands *test, uint64_t workspace_bytes,
         offsets[i] = (size_t)round_up((int64_t)size, PLAN_ALIGNMENT) + skew;
         size = offsets[i] + contraction_operand_bytes(&test->shapes, i);
     }
+    size_t sizes_at = (size_t)round_up((int64_t)size, PLAN_ALIGNMENT);
+    size = sizes_at + (size_t)(1 + LIVE_SAMPLES) * SIZES_BYTES;
     /* A strided copy of the samples may be checked as if its last row were whole. */
     size += (size_t)test->sample_step * element_bytes(test) + PLAN_ALIGNMENT;
     if (size > test->capacity) {
@@ -69,7 +73,39 @@ static bool place_operands(struct test_operands *test, uint64_t workspace_bytes,
     test->workspace = test->memory;
     for (int i = 0; i < test->shapes.count; i++)
         test->operands[i] = test->memory + offsets[i];
+    memset((void *)test->sample_sizes, 0, sizeof test->sample_sizes);
+    if (has_sizes)
+        test->operands[test->shapes.count] = test->memory + sizes_at;
     return true;
+}
+
+static void set_sample(int32_t *words, const struct plan_step *step, int sample)
+{
+    struct live_count live = step_live(step);
+    int64_t count = live_sample(&live, live.capacity, sample);
+    if (step->kind == STEP_ATTENTION && step->attention.length.word) {
+        const struct live_count *length = &step->attention.length;
+        struct attention_description part = live_attention_sample(&step->attention, sample);
+        words[length->word - 1] = (int32_t)(length->capacity - part.q.dims[2]);
+        count = part.q.dims[0] * part.q.dims[2];
+    }
+    words[live.word - 1] = (int32_t)(live.capacity - count);
+}
+
+static bool fill_sizes(struct test_operands *test, const struct plan_step *step, cudaStream_t stream,
+                       char *message)
+{
+    char *device = test->operands[test->shapes.count];
+    int32_t *words = allocate(1 + LIVE_SAMPLES, SIZES_BYTES);
+    for (size_t i = 0; i < LIVE_SAMPLES; i++) {
+        set_sample(words + (1 + i) * MOST_FORMULAS, step, (int)i);
+        test->sample_sizes[i] = device + (1 + i) * SIZES_BYTES;
+    }
+    cudaError_t error = cudaMemcpyAsync(device, words, (size_t)(1 + LIVE_SAMPLES) * SIZES_BYTES,
+                                        cudaMemcpyHostToDevice, stream);
+    error = error ? error : cudaStreamSynchronize(stream);
+    free(words);
+    return gpu_check(error, "fill the sizes", message);
 }
 
 struct spread {
@@ -220,8 +256,10 @@ bool test_operands_prepare(struct test_operands *test, const struct plan_step *s
 {
     test->shapes = contraction_operands(step);
     space_samples(test);
+    bool has_sizes = step_live(step).word;
     struct patterns *patterns = allocate(1, sizeof *patterns);
-    bool ready = place_operands(test, step->workspace.size, message);
+    bool ready = place_operands(test, step->workspace.size, has_sizes, message) &&
+                 (!has_sizes || fill_sizes(test, step, stream, message));
     for (int i = 0; ready && i < test->shapes.result; i++)
         ready = fill_input(test, i, spread_of(test, step, i), patterns, stream, message);
     choose_samples(test);

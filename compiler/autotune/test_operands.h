@@ -3,6 +3,7 @@
 #define COMPILER_AUTOTUNE_TEST_OPERANDS_H
 
 #include "compiler/autotune/gpu_timer.h"
+#include "compiler/codegen/live_count.h"
 #include "compiler/select/operands.h"
 
 #include <cuda_runtime_api.h>
@@ -12,6 +13,8 @@ enum { CHECKED_SAMPLES = 384 };
 /* A zeroed one is ready for test_operands_prepare, which reuses its memory from step to step. */
 struct test_operands {
     void *operands[CONTRACTION_MAX_OPERANDS], *workspace;
+    /* For a step with a live count, else NULL. Its last operand starts as zeros, with which all is live. */
+    void *sample_sizes[LIVE_SAMPLES];
 
     struct contraction_operands shapes;
     char *memory;

@@ -18,6 +18,8 @@ struct model_options session_model_options(const struct options *options)
     return (struct model_options){.settings = options->settings.items,
                                   .n_settings = options->settings.count,
                                   .buckets = MIN(options->buckets.value, MAX_SHAPES),
+                                  .may_stop_early = options->precision != PRECISION_FP32 &&
+                                                    options->precision != PRECISION_FP8,
                                   .entry = options->entry,
                                   .kv_cache = (int64_t)MIN(options->kv_cache.value, MAX_ELEMENTS),
                                   .weights_path = options->weights,

@@ -31,7 +31,7 @@ static const struct kernel_family *const families[] = {
 
 static bool is_used(const struct kernel_family *family, const struct plan_step *step)
 {
-    if (step_has_8_bits(step) && !family->takes_8_bits)
+    if ((step_has_8_bits(step) && !family->takes_8_bits) || (step_live(step).word && !family->stops_early))
         return false;
     const char *names = getenv("MPC_FAMILIES");
     if (!names)

@@ -35,6 +35,7 @@ struct tensor_kernels {
 struct kernel_family {
     const char *name;
     bool takes_8_bits; /* otherwise it is not asked about such a step */
+    bool stops_early;  /* likewise, for a step with a live count */
     /* Appends every kernel that can run the step, in any order; none for a step that is not for this family.
      * Reads only the step's kind and description, and the target's architecture, multiprocessors and
      * no_libraries. It runs on many threads at once, and often, so it should take well under a millisecond.

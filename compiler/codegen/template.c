@@ -123,12 +123,24 @@ void define_generated_epilogue(struct text *text, const struct generated_epilogu
 
 void define_operands(struct text *text, const struct template_operand *operands, size_t count)
 {
+    define_live_operands(text, operands, count, &(struct live_count){0});
+}
+
+void define_live_operands(struct text *text, const struct template_operand *operands, size_t count,
+                          const struct live_count *live)
+{
+    if (live->word)
+        text_format(text, "#define LIVE_PART(total) ((total) - (total) / %lld * sizes[%lld])\n",
+                    (long long)live->capacity, (long long)live->word - 1);
+    else
+        text_format(text, "#define LIVE_PART(total) (total)\n");
+    text_format(text, "#define STOPS_EARLY %d\n", live->word != 0);
     assert(operands[0].present);
     text_format(text, "#define OPERAND_PARAMETERS");
     for (size_t i = 0; i < count; i++)
         if (operands[i].present)
             text_format(text, "%s %s *%s", i ? "," : "", operands[i].type, operands[i].name);
-    text_format(text, "\n#define OPERAND_VALUES");
+    text_format(text, "%s\n#define OPERAND_VALUES", live->word ? ", const int *sizes" : "");
     for (size_t i = 0; i < count; i++)
         text_format(text, "%s %s", i ? "," : "", operands[i].present ? operands[i].name : "0");
     text_format(text, "\n");

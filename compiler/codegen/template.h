@@ -28,6 +28,10 @@ struct template_operand {
 
 /* OPERAND_PARAMETERS declares those that are present. OPERAND_VALUES lists all, with 0 for the others. */
 void define_operands(struct text *text, const struct template_operand *operands, size_t count);
+/* The same for a family that stops early. With a count the parameters end in `sizes`, which only the kernel's
+ * own body sees. There LIVE_PART(total) is the live part of a multiple of the capacity. */
+void define_live_operands(struct text *text, const struct template_operand *operands, size_t count,
+                          const struct live_count *live);
 
 /* Releases the text, and returns a copy of it. */
 const char *keep_text(struct text *text, struct arena *arena);

@@ -43,6 +43,13 @@ static struct contraction_factors describe_factors(const struct node *node)
                                         node_operands(node).rescale != 0};
 }
 
+/* Of an unpadded node whose live rows come first. */
+static struct live_count describe_live(const struct node *node)
+{
+    return node->live.rows && live_axes_lead(&node->type, node->live.axes) ? node->live.rows->count
+                                                                           : (struct live_count){0};
+}
+
 /* A bias is packed, and a residual has the result's strides. */
 static bool describe_epilogue(const struct node *node, const struct placement *placements,
                               struct contraction_epilogue *epilogue)
@@ -99,6 +106,8 @@ static bool describe_conv(const struct node *node, const struct placement *place
     conv->groups = shape->groups;
     conv->has_prologue = shape->has_prologue;
     conv->constant_weights = has_constant_weights(node);
+    if (node->op == OP_CONV)
+        conv->live = describe_live(node);
     memcpy(conv->stride, shape->stride, sizeof conv->stride);
     memcpy(conv->dilation, shape->dilation, sizeof conv->dilation);
     memcpy(conv->before, shape->before, sizeof conv->before);
@@ -160,9 +169,11 @@ static bool describe_matmul(const struct node *node, const struct placement *pla
     matmul->factors = describe_factors(node);
     matmul->f32_result = node->type.dtype != matmul->math.dtype;
     matmul->constant_weights = has_constant_weights(node);
+    bool is_tall = node->inputs[1]->type.rank == 2 && describe_matmul_as(node, placements, 0, matmul);
+    if (is_tall)
+        matmul->live = describe_live(node);
     return describe_epilogue(node, placements, &matmul->epilogue) &&
-           ((node->inputs[1]->type.rank == 2 && describe_matmul_as(node, placements, 0, matmul)) ||
-            describe_matmul_as(node, placements, node->type.rank - 2, matmul));
+           (is_tall || describe_matmul_as(node, placements, node->type.rank - 2, matmul));
 }
 
 static bool describe_heads(const struct type *type, const struct placement *placement,
@@ -170,6 +181,21 @@ static bool describe_heads(const struct type *type, const struct placement *plac
 {
     *heads = describe_tensor(type, placement, (int8_t[]){0, 1, 2, 3});
     return heads->strides[3] == 1 && heads->strides[2] > 0 && heads->strides[1] > 0 && heads->strides[0] > 0;
+}
+
+/* Unpadded tokens must be evenly spaced from one entry to the next. */
+static bool describe_tokens(const struct node *node, struct attention_description *attention)
+{
+    const struct live_rows *rows = node->live.rows;
+    const struct contraction_tensor *tensors[] = {&attention->q, &attention->k, &attention->v, &attention->o};
+    attention->live = rows->count;
+    if (!(node->live.axes >> 2 & 1))
+        return true;
+    attention->length = rows->length.word ? rows->length : rows->count;
+    for (size_t i = 0; i < COUNT_OF(tensors); i++)
+        if (tensors[i]->dims[0] > 1 && tensors[i]->strides[0] != tensors[i]->dims[2] * tensors[i]->strides[2])
+            return false;
+    return true;
 }
 
 static bool describe_attention(const struct node *node, const struct placement *placements,
@@ -200,7 +226,8 @@ static bool describe_attention(const struct node *node, const struct placement *
              same_strides(&node->inputs[5]->type, placements[5].strides,
                           packed_placement(node->inputs[5], (int8_t[]){0, 1, 2, 3}).strides);
     else
-        ok = ok && describe_heads(&node->type, &placements[last], &attention->o);
+        ok = ok && describe_heads(&node->type, &placements[last], &attention->o) &&
+             (!node->live.rows || describe_tokens(node, attention));
     return ok && (!bias || describe_heads(&node->inputs[bias]->type, &placements[bias], &attention->bias)) &&
            (!offset ||
             describe_heads(&node->inputs[offset]->type, &placements[offset], &attention->offset)) &&

@@ -7,6 +7,7 @@
  * GPU, the runtime calls a library and then that kernel. */
 #include "compiler/autotune/epilogues.h"
 #include "compiler/codegen/loops/epilogue.h"
+#include "compiler/codegen/loops/live.h"
 #include "compiler/lower/lowering.h"
 #include "passes/rewrite.h"
 #include "runtime/generated/launch.h"
@@ -66,7 +67,7 @@ static const struct node *contraction_of(const struct lowering *lowering, uint32
 
 static const struct access *result_of(const struct lowering *lowering, uint32_t step)
 {
-    return &task_of(lowering, step)->accesses[task_of(lowering, step)->n_accesses - 1];
+    return &task_of(lowering, step)->accesses[contraction_of(lowering, step)->n_inputs];
 }
 
 /* Whether a step may move across those strictly between the two. A step with a partner may itself move to the
@@ -108,10 +109,13 @@ static const struct epilogue_operand *list_operands(struct pairing *pairing, str
                                                     const struct kernel *kernel)
 {
     struct epilogue_operand *operands = arena_allocate(&pairing->arena, kernel->n_operands, sizeof *operands);
+    bool is_unpadded = group_live_axes(launch_of(pairing->lowering, places.loop)->groups.items[0]).rows;
     for (size_t i = 0; i < kernel->n_operands; i++) {
         const struct node *node =
             kernel->operands[i].role == OPERAND_TENSOR ? kernel->operands[i].node : NULL;
         const struct access *access = &task_of(pairing->lowering, places.loop)->accesses[i];
+        if (is_unpadded && node == graph_sizes_input(pairing->lowering->graph))
+            node = NULL; /* while it is timed, zeros say that no row is missing */
         operands[i] = (struct epilogue_operand){
             !node                                                           ? EPILOGUE_SCRATCH
             : node == contraction_of(pairing->lowering, places.contraction) ? EPILOGUE_RESULT
@@ -142,6 +146,9 @@ static const char *add_pair(struct pairing *pairing, struct places places)
                           &context, &pair.epilogue);
     if (refusal)
         return refusal;
+    const struct live_rows *rows = contraction_of(lowering, places.contraction)->live.rows;
+    if (rows && (group_live_axes(launch->groups.items[0]).rows != rows || pair.epilogue.sums))
+        return "needs rows that the contraction may skip";
     places.fused = can_cross(pairing, places.loop, places) ? places.contraction : places.loop;
     if (places.fused == places.loop && !can_cross(pairing, places.contraction, places))
         return "must wait for another step that needs the result";

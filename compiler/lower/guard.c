@@ -19,7 +19,7 @@ static void leave_small_outputs_to_guard(const struct graph *graph, struct guard
     int64_t room = MOST_SCANNED_BY_GUARD;
     for (size_t i = 0; i < graph->outputs.count; i++) {
         const struct node *base = node_under_views(graph->outputs.items[i].node);
-        if (!guard->watches[base->id].scans || type_count(&base->type) > room)
+        if (!guard->watches[base->id].scans || type_count(&base->type) > room || base->live.rows)
             continue;
         room -= type_count(&base->type);
         guard->watches[base->id].scans = false;

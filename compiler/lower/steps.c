@@ -3,6 +3,7 @@
 #include "compiler/lower/describe.h"
 #include "compiler/lower/lowering.h"
 #include "passes/rewrite.h"
+#include "runtime/plan/step_kind.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -50,7 +51,7 @@ static bool lower_library_call(struct lowering *lowering, const struct launch *l
                     : node->op == OP_ATTENTION && context.training ? 2
                                                                    : 1;
     struct access *accesses =
-        reserve_operands(lowering, step, task, (size_t)node->n_inputs + (size_t)n_results);
+        reserve_operands(lowering, step, task, (size_t)node->n_inputs + (size_t)n_results + 1);
     struct placement placements[MAX_CONTRACTION_TENSORS];
     explain_step(lowering, launch, NULL, step);
     for (int i = 0; i < node->n_inputs; i++) {
@@ -66,6 +67,12 @@ static bool lower_library_call(struct lowering *lowering, const struct launch *l
         step->traffic_bytes += type_bytes(&group->members.items[i].node->type);
     if (!describe_contraction(node, placements, context, step))
         return false;
+    task->n_accesses = step->n_operands -= !step_live(step).word;
+    if (step_live(step).word) {
+        const struct node *sizes = graph_sizes_input(lowering->graph);
+        accesses[step->n_operands - 1] =
+            tensor_access(lowering, &sizes->type, &lowering->fusion->homes[sizes->id], false);
+    }
     if (lowering->fallback)
         fallback_add_contraction(lowering->fallback, node, step);
     else
@@ -97,7 +104,8 @@ struct kernel_context kernel_context_of(struct lowering *lowering)
                                    &lowering->shared->checks,
                                    &lowering->compilation->arena,
                                    lowering->guard.watches,
-                                   lowering->fallback != NULL};
+                                   lowering->fallback != NULL,
+                                   .sizes = graph_sizes_input(lowering->graph)};
 }
 
 /* `scratch` has the buffers of a dedicated operation. */

@@ -139,7 +139,7 @@ bool generated_append(const struct plan_step *step, const struct tensor_kernel *
     struct plan_module module;
     if (!tensor_kernel_compile(kernel, options->target, arena, &module, diag))
         return false;
-    generated_pack(&module, &kernel->launch, (uint64_t)contraction_views(step).count, options, arena, choice);
+    generated_pack(&module, &kernel->launch, (uint64_t)step_count_operands(step), options, arena, choice);
     return true;
 }
 

@@ -26,6 +26,7 @@ struct chooser {
     int n_ranges;
     struct box whole;
     LIST(struct box) boxes;
+    bool has_rows; /* that the unpad pass can take */
     /* A run takes latency + work * the product of (size / largest) ** power. */
     double latency, work, powers[MOST_RANGES];
 };
@@ -72,11 +73,21 @@ static void cut_box(struct chooser *chooser, size_t index, int range, int64_t la
     LIST_PUSH(chooser->boxes, upper);
 }
 
+static bool varies_only_in_rows(const struct graph *graph)
+{
+    for (size_t i = 0; graph->bucket && i < graph->inputs.count; i++)
+        for (int axis = 2; axis < MAX_RANK; axis++)
+            if (graph->bucket->inputs[i].words[axis])
+                return false;
+    return graph->bucket && graph->bucket->n_rows;
+}
+
 static bool cut_at_comparisons(struct chooser *chooser)
 {
     for (size_t index = 0; index < chooser->boxes.count;) {
         struct range_cut cut = {0};
         struct graph *graph = load(chooser, &chooser->boxes.items[index], &cut);
+        chooser->has_rows = graph && varies_only_in_rows(graph);
         outliner_release_graph(chooser->outliner, graph);
         int range = 0;
         while (range < chooser->n_ranges && strcmp(chooser->whole.ranges[range].name, cut.name) != 0)
@@ -218,7 +229,11 @@ void choose_buckets(struct outliner *outliner, const struct setting *settings, s
             chooser.setting_of[chooser.n_ranges++] = i;
     LIST_PUSH(chooser.boxes, chooser.whole);
     bool takes_one_program = outliner->model->replaceable || outliner->model->n_gradients;
-    if (cut_at_comparisons(&chooser) && chooser.boxes.count < most && !takes_one_program)
+    bool loads = cut_at_comparisons(&chooser);
+    /* Where kernels stop early, a further bucket only brings tiles that suit its sizes better. */
+    if (chooser.has_rows && outliner->model->may_stop_early && !outliner->model->buckets)
+        most -= most / 3;
+    if (loads && chooser.boxes.count < most && !takes_one_program)
         cut_for_speed(&chooser, most);
     qsort(chooser.boxes.items, chooser.boxes.count, sizeof *chooser.boxes.items, compare_boxes);
     for (size_t i = 0; i < chooser.boxes.count; i++)

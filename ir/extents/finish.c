@@ -1,6 +1,6 @@
 #include "ir/extents/finish.h"
 
-#include "ir/extents/padding.h"
+#include "ir/extents/notes.h"
 #include "ir/extents/table.h"
 
 #include <stdlib.h>
@@ -10,6 +10,7 @@ struct rewriting {
     struct graph *graph;
     struct node **nodes;
     struct padded *values; /* by source_id */
+    live_rows_list rows;
 };
 
 /* The capacity that follows from the operands' may be more than the extent needs, or only 1. */
@@ -72,6 +73,8 @@ static bool rewrite_node(struct rewriting *rewriting, struct node *node)
     if (value->node && !value->node->name && (size_t)value->node->id >= n_earlier &&
         node_class(node) != CLASS_LEAF)
         value->node->name = node->name;
+    if (value->node)
+        note_padding(graph, value, &rewriting->rows);
     return value->node && !graph->error[0];
 }
 
@@ -167,7 +170,7 @@ static struct bucket list_formulas(struct graph *graph)
     return (struct bucket){table->ranges, formulas, table->n_ranges, (uint32_t)table->words.count};
 }
 
-static bool rewrite(struct graph *graph)
+static bool rewrite(struct graph *graph, struct graph_bucket *bucket)
 {
     size_t count = graph->nodes.count;
     struct rewriting rewriting = {graph, graph->nodes.items, allocate(count, sizeof(struct padded))};
@@ -186,6 +189,9 @@ static bool rewrite(struct graph *graph)
     }
     free((void *)rewriting.nodes);
     free(rewriting.values);
+    arena_adopt(&graph->arena, rewriting.rows.items, free);
+    bucket->rows = rewriting.rows.items;
+    bucket->n_rows = rewriting.rows.count;
     return ok;
 }
 
@@ -196,7 +202,7 @@ bool graph_mask_padding(struct graph *graph, struct diag *diag)
     const struct layer *layer = graph->layer;
     graph_remove_dead(graph);
     struct graph_bucket *bucket = list_ports(graph);
-    if (!check_inputs(graph) || !rewrite(graph))
+    if (!check_inputs(graph) || !rewrite(graph, bucket))
         return diag_error_at(diag, graph->error_location, "%s", graph->error);
     bucket->bucket = list_formulas(graph);
     graph->bucket = bucket;

@@ -17,10 +17,8 @@ static struct port_layout layout_of(struct graph *graph, struct node *sizes, con
     int64_t entries = 1;
     for (int axis = 0; axis < type->rank; entries *= type->dims[axis++]) {
         struct factor *factor = &layout.padded[axis];
-        factor->capacity = type->dims[axis];
+        *factor = factor_of_word(graph, sizes, type->dims[axis], port->words[axis]);
         if (port->words[axis]) {
-            factor->size =
-                build_reshape(graph, build_slice(graph, sizes, 0, port->words[axis] - 1, 1, 1), 0, NULL);
             layout.has_gaps |= entries > 1;
             layout.packed[0].capacity = entries * factor->capacity;
             layout.n_packed = 1;
@@ -43,7 +41,7 @@ static void unpack_input(struct graph *graph, size_t index, struct node *sizes)
     struct node *node = graph->inputs.items[index];
     graph->layer = node->layer;
     struct port_layout layout = layout_of(graph, sizes, &node->type, &graph->bucket->inputs[index]);
-    if (!layout.n_packed || !type_count(&node->type)) {
+    if (!layout.n_packed || node->live.rows || !type_count(&node->type)) {
         list_again(graph, node);
         return;
     }
@@ -63,7 +61,7 @@ static void pack_output(struct graph *graph, size_t index, struct node *sizes)
     struct node *node = graph->outputs.items[index].node;
     graph->layer = node->layer;
     struct port_layout layout = layout_of(graph, sizes, &node->type, &graph->bucket->outputs[index]);
-    if (!layout.has_gaps || !type_count(&node->type))
+    if (!layout.has_gaps || node->live.rows || !type_count(&node->type))
         return;
     struct node *packed =
         look_up_regrouped(graph, node, layout.padded, node->type.rank, layout.packed, layout.n_packed);

@@ -1,5 +1,7 @@
 #include "ir/extents/padding.h"
 
+#include "ir/extents/table.h"
+
 #include <math.h>
 
 struct padded_axis plain_axis(const struct extent *extent, bool is_loose)
@@ -47,6 +49,10 @@ struct node *axis_mask(struct graph *graph, const struct padded_axis *layout, in
         }
         places = i ? build_with_scalar(graph, OP_DIV, places, (double)part.capacity) : NULL;
     }
+    if (mask && layout->n_parts == 1 && graph->mode == GRAPH_INFERENCE) {
+        mask->padding = PADDING_MASK;
+        mask->sizes.words[0] = 1 + extent_word(graph, layout->parts[0]);
+    }
     return mask;
 }
 
@@ -76,6 +82,8 @@ void fill_axes(struct graph *graph, struct padded *x, int64_t axes, double fille
         x->axes[axis].is_zero = false;
     if (mask)
         x->node = build_where(graph, mask, x->node, filler_of(graph, x->node->type.dtype, filler));
+    if (mask && x->node)
+        x->node->padding = PADDING_NEEDED;
 }
 
 /* Lookups along an axis that may be empty would find nothing to repeat. */

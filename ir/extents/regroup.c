@@ -1,5 +1,11 @@
 #include "ir/extents/regroup.h"
 
+struct factor factor_of_word(struct graph *graph, struct node *sizes, int64_t capacity, uint32_t word)
+{
+    return (struct factor){
+        capacity, word ? build_reshape(graph, build_slice(graph, sizes, 0, word - 1, 1, 1), 0, NULL) : NULL};
+}
+
 struct node *every_place(struct graph *graph, int64_t capacity, int axis, int rank)
 {
     struct type line = {DTYPE_I32, rank, {1, 1, 1, 1, 1, 1, 1, 1}};

@@ -10,6 +10,9 @@ struct factor {
     struct node *size; /* NULL where all of the capacity is live */
 };
 
+/* After masking: a factor whose size is formula `word` - 1 in `sizes`, or fixed if `word` is 0. */
+struct factor factor_of_word(struct graph *graph, struct node *sizes, int64_t capacity, uint32_t word);
+
 /* 0, 1, 2, ... along one axis of a tensor whose others have size 1. */
 struct node *every_place(struct graph *graph, int64_t capacity, int axis, int rank);
 /* The same, but the padding repeats the last live place. */
@@ -25,7 +28,7 @@ struct node *look_up_regrouped(struct graph *graph, struct node *x, const struct
                                const struct factor *to, int n_to);
 
 /* pack.c. A run's inputs and outputs have no gaps, and start where their tensors do. This makes a graph with
- * a bucket take and give them so, in place of padded ones. */
+ * a bucket take and give them so, in place of padded ones. Those that `unpad` has stored so stay. */
 void graph_pack_ports(struct graph *graph);
 
 #endif

@@ -34,6 +34,8 @@ static struct node *copy_in_order(struct graph *graph, struct layout *layout, st
     if (x->op == OP_RESHAPE && !memcmp(order, row_major, MAX_RANK) && !view_placement(x, &placement)) {
         struct node *copy = copy_in_order(graph, layout, x->inputs[0], order);
         struct node *view = build_reshape(graph, copy, x->type.rank, x->type.dims);
+        if (view && view != copy)
+            view->live = x->live;
         return view ? view : x;
     }
     char key[sizeof(struct node *) + MAX_RANK];

@@ -36,6 +36,14 @@ struct formula {
     double number;
 };
 
+/* A count that is known only at run time. A step that has one takes SIZES_INPUT as a further operand, after
+ * its results. No step writes that, so a kernel may read it before its producers end. */
+struct live_count {
+    int64_t word;     /* 0 for none. Else 1 + the place of the i32 that holds capacity - count. */
+    int64_t capacity; /* the count is from 1 to this */
+    int64_t mean;     /* over the program's sizes, for estimates and tuning */
+};
+
 /* All zeros for a program with fixed shapes. */
 struct bucket {
     const struct size_range *ranges;

@@ -4,6 +4,7 @@
 #ifndef RUNTIME_PLAN_CONTRACTION_H
 #define RUNTIME_PLAN_CONTRACTION_H
 
+#include "runtime/plan/bucket.h"
 #include "runtime/plan/epilogue.h"
 
 struct contraction_math {
@@ -45,6 +46,7 @@ struct conv_description {
      * type. The two vectors are f32. Padding stays zero. */
     int64_t has_prologue;
     struct contraction_factors factors;
+    struct live_count live; /* forward only: just the first count / capacity of the images matter */
 };
 
 /* (a [batch, m, k], b [batch, k, n], fused_operands...) -> d [batch, m, n].
@@ -58,6 +60,7 @@ struct matmul_description {
     int64_t constant_weights; /* no earlier step writes b or the bias */
     int64_t f32_result;       /* d, the bias and the residual are f32, though a and b have 16 bits */
     struct contraction_factors factors;
+    struct live_count live; /* with a batch of 1: just the first count / capacity of the rows matter */
 };
 
 /* Forward: (q [B, H, S, D], k [B, G, T, D], v [B, G, T, E], bias?, offset?, keep?) -> o [B, H, S, E], lse?
@@ -81,6 +84,10 @@ struct attention_description {
     /* Only by mpc's own kernels. */
     int64_t has_offset, has_bias_gradient;
     struct contraction_tensor offset, d_bias;
+    /* Forward only. Without a length, just the first count / capacity of the batch matters.
+     * With one, which only mpc's own kernels take, S = T is its capacity and `live` counts tokens. Each entry
+     * of q, k, v and o then has `length` rows, and starts where the one before it ends. */
+    struct live_count live, length;
 };
 
 #endif

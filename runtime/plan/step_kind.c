@@ -68,6 +68,11 @@ static bool same_dims(const struct contraction_tensor *a, const struct contracti
     return memcmp(a->dims, b->dims, sizeof a->dims) == 0;
 }
 
+static bool divides(const struct live_count *live, int64_t total)
+{
+    return !live->word || (live->word > 0 && live->capacity > 0 && total % live->capacity == 0);
+}
+
 /* ---- Convolution ---- */
 
 static void add_conv_views(struct contraction_views *views, const struct plan_step *step)
@@ -90,6 +95,7 @@ static bool conv_is_consistent(const struct plan_step *step)
         (step_has_8_bits(step) && (conv->direction != CONV_FORWARD || conv->has_prologue)))
         return false;
     return conv->direction >= CONV_FORWARD && conv->direction <= CONV_FILTER && conv->groups >= 1 &&
+           divides(&conv->live, conv->y.dims[0]) && (!conv->live.word || conv->direction == CONV_FORWARD) &&
            conv->x.dims[0] == conv->y.dims[0] && conv->w.dims[0] == conv->y.dims[1] &&
            conv->x.dims[1] % conv->groups == 0 && conv->x.dims[1] / conv->groups == conv->w.dims[1];
 }
@@ -124,7 +130,9 @@ static void add_matmul_views(struct contraction_views *views, const struct plan_
 /* Each size is stated only once. */
 static bool matmul_is_consistent(const struct plan_step *step)
 {
-    return has_valid_factors(step) && !(step_has_8_bits(step) && step->matmul.f32_result);
+    const struct matmul_description *matmul = &step->matmul;
+    return has_valid_factors(step) && !(step_has_8_bits(step) && matmul->f32_result) &&
+           divides(&matmul->live, matmul->m) && (!matmul->live.word || matmul->batch == 1);
 }
 
 static int64_t matmul_depth(const struct plan_step *step)
@@ -171,6 +179,16 @@ static void add_attention_backward_views(struct contraction_views *views, const 
         add(views, VIEW_RESULT, step->attention.d_bias);
 }
 
+static bool has_valid_counts(const struct attention_description *attention)
+{
+    const struct live_count *live = &attention->live, *length = &attention->length;
+    const int64_t *q = attention->q.dims;
+    if (!length->word)
+        return divides(live, q[0]);
+    return live->word > 0 && length->word > 0 && q[2] > 0 && length->capacity == q[2] &&
+           attention->k.dims[2] == q[2] && live->capacity % q[2] == 0 && live->capacity / q[2] == q[0];
+}
+
 static bool attention_is_consistent(const struct plan_step *step)
 {
     const struct attention_description *attention = &step->attention;
@@ -180,7 +198,7 @@ static bool attention_is_consistent(const struct plan_step *step)
     return q[3] == k[3] && k[2] == v[2] && q[2] == o[2] && v[3] == o[3] &&
            (!attention->has_keep || same_dims(&attention->keep, &scores)) &&
            (!attention->has_bias_gradient || same_dims(&attention->d_bias, &scores)) && k[1] > 0 &&
-           q[1] % k[1] == 0;
+           q[1] % k[1] == 0 && has_valid_counts(attention);
 }
 
 static bool attention_backward_is_consistent(const struct plan_step *step)
@@ -200,7 +218,7 @@ static int64_t attention_depth(const struct plan_step *step)
 
 #define FUSES(member)                                                                                        \
     offsetof(struct plan_step, member.epilogue), offsetof(struct plan_step, member.constant_weights),        \
-        offsetof(struct plan_step, member.factors)
+        offsetof(struct plan_step, member.factors), offsetof(struct plan_step, member.live)
 
 static const struct step_kind_info kinds[] = {
     [STEP_KERNEL] = {"kernel", sizeof(struct kernel_record)},
@@ -208,9 +226,10 @@ static const struct step_kind_info kinds[] = {
                    conv_depth},
     [STEP_MATMUL] = {"matmul", sizeof(struct matmul_description), FUSES(matmul), add_matmul_views,
                      matmul_is_consistent, matmul_depth},
-    [STEP_ATTENTION] = {"attention", sizeof(struct attention_description), 0, 0, 0, add_attention_views,
+    [STEP_ATTENTION] = {"attention", sizeof(struct attention_description), 0, 0, 0,
+                        offsetof(struct plan_step, attention.live), add_attention_views,
                         attention_is_consistent, attention_depth},
-    [STEP_ATTENTION_BACKWARD] = {"attention_backward", sizeof(struct attention_description), 0, 0, 0,
+    [STEP_ATTENTION_BACKWARD] = {"attention_backward", sizeof(struct attention_description), 0, 0, 0, 0,
                                  add_attention_backward_views, attention_backward_is_consistent,
                                  attention_depth},
 };
@@ -256,6 +275,17 @@ struct contraction_factors step_factors(const struct plan_step *step)
     size_t at = kinds[step->kind].factors_at;
     return at ? *(const struct contraction_factors *)((const char *)step + at)
               : (struct contraction_factors){0};
+}
+
+struct live_count step_live(const struct plan_step *step)
+{
+    size_t at = kinds[step->kind].live_at;
+    return at ? *(const struct live_count *)((const char *)step + at) : (struct live_count){0};
+}
+
+int step_count_operands(const struct plan_step *step)
+{
+    return contraction_views(step).count + (step_live(step).word != 0);
 }
 
 bool step_has_constant_weights(const struct plan_step *step)

@@ -11,7 +11,8 @@ struct step_kind_info {
     size_t description_bytes; /* in a plan's file */
 
     /* The rest is for contractions alone. */
-    size_t epilogue_at, constant_weights_at, factors_at; /* offsets in the step; 0 for a kind without them */
+    /* Offsets in the step; 0 for a kind without them. */
+    size_t epilogue_at, constant_weights_at, factors_at, live_at;
     /* Its operands in order, with their roles. The description need not make sense. */
     void (*add_views)(struct contraction_views *views, const struct plan_step *step);
     /* Whether the description's shapes agree with each other. */
@@ -35,6 +36,9 @@ void step_drop_activation(struct plan_step *step);
 bool step_has_constant_weights(const struct plan_step *step);
 /* Zero for a kind that has none. */
 struct contraction_factors step_factors(const struct plan_step *step);
+struct live_count step_live(const struct plan_step *step);
+/* Its views, and the sizes if it has a live count. A generated epilogue's operands follow. */
+int step_count_operands(const struct plan_step *step);
 
 static inline bool step_has_8_bits(const struct plan_step *step)
 {

@@ -86,9 +86,15 @@ static bool check_contraction(const struct plan_step *step, struct failure *fail
         return failure_set(failure, MPC_ERROR_PLAN, "the libraries take only f32, f16 and bf16");
     if (math->alignment < 1 || PLAN_ALIGNMENT % math->alignment != 0)
         return failure_set(failure, MPC_ERROR_PLAN, "%" PRId64 " is not an alignment", math->alignment);
-    bool ok =
-        REQUIRE(step->n_operands - step->n_epilogue_operands == (uint32_t)views.count,
-                "found %u operands, expected %d", step->n_operands - step->n_epilogue_operands, views.count);
+    bool ok = REQUIRE(step->n_operands - step->n_epilogue_operands == (uint32_t)step_count_operands(step),
+                      "found %u operands, expected %d", step->n_operands - step->n_epilogue_operands,
+                      step_count_operands(step));
+    if (ok && step_live(step).word) {
+        uint64_t n_words = step->operands[views.count].size / sizeof(int32_t);
+        ok = REQUIRE((uint64_t)step_live(step).word <= n_words &&
+                         (step->kind != STEP_ATTENTION || (uint64_t)step->attention.length.word <= n_words),
+                     "a live count lies outside the sizes");
+    }
     for (int i = 0; ok && i < views.count; i++) {
         const struct plan_operand *operand = &step->operands[i];
         uint64_t extent = plan_extent(4, views.items[i].dims, views.items[i].strides);

@@ -54,7 +54,8 @@ def pass_names(mpc):
 
 def test_every_pass_has_a_case_and_a_near_miss(mpc):
     found = {(path.parent.name, is_near_miss(path)) for path in INPUTS}
-    assert found == {(name, near_miss) for name in pass_names(mpc) for near_miss in (False, True)}
+    names = set(pass_names(mpc)) - {"unpad"}  # text has no form for ranges; see ranges/test_early_stops.py
+    assert found == {(name, near_miss) for name in names for near_miss in (False, True)}
 
 
 def test_passes_run_in_the_order_of_the_table(mpc):

@@ -1,6 +1,7 @@
 """Seeded random graphs with ranges, against the same graphs at fixed sizes. MPC_SEEDS=N tries more."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -41,17 +42,17 @@ def random_model(choice):
         step = choice.choice(STEPS).format(x=x, y=y, a=a, c=c, label=f"layer{i}").replace("'", '"')
         is_output = i == count + 1 or choice.random() < 0.3
         lines.append(f"{'output ' * is_output}t{i} = ({step}){'[:12, :20, :20]' * (i % 3 == 0)}")
-    return HEADER + "\n".join(lines) + "\n"
+    return "\n".join(lines) + "\n"
 
 
-def compare(mpc, seed, **options):
+def compare(mpc, seed, start="t0", **options):
     choice, rng = random.Random(seed), np.random.default_rng(seed)
 
     def inputs(b, s):
         shapes = {"t0": (b, s, 3), "t1": (2, b + 1, 2 * s)}
         return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
-    model = random_model(choice)
+    model = HEADER + f"u0 = {start}\n" + re.sub(r"\bt0\b", "u0", random_model(choice))
     print(model)
     points = [(choice.randint(1, 4), choice.randint(1, 7)) for _ in range(2)]
     compare_sizes(mpc, model, {"b": "1..4", "s": "1..7"}, points, inputs, **options)
@@ -65,3 +66,9 @@ def test_random_masks(mpc, seed):
 @pytest.mark.parametrize("seed", seeds(40, 2))
 def test_random_plans(mpc, target, seed):
     compare(mpc, seed + 1000, target=target)
+
+
+@pytest.mark.parametrize("seed", seeds(10, 2))
+def test_random_readers_of_unpadded_rows(mpc, target, seed):
+    start = "t0 |> up: linear(16) |> down: linear(3)"
+    compare(mpc, seed + 2000, start, target=target, precision="fp16")

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import MODELS, assert_close
+from harness import MODELS, assert_close, gpu_target
 
 pytestmark = [pytest.mark.usefixtures("package"), pytest.mark.slow_on_host]
 
@@ -47,6 +47,57 @@ def test_minilm_matches_onnx_runtime(mpc, target, precision, rng):
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         assert_close(plan(**inputs), session.run(None, inputs)[0], precision, f"the output at {point}")
     assert plan.fallback_runs == 0
+
+
+def check_bert_at_seeded_shapes(model, target, rng, folder, **options):
+    """One plan for batches of 1..64 and lengths of 1..512, at the two corners and 48 other shapes."""
+    import torch
+
+    from mpc import compile as compile_module
+    from peer.modules import FirstResult
+
+    names = ["input_ids", "attention_mask"]
+    module = FirstResult(model.eval().requires_grad_(False), names)
+
+    def inputs(point):
+        mask = padded_rows(rng, *point).astype(np.int64)
+        return torch.from_numpy(rng.integers(1000, 30000, point) * mask), torch.from_numpy(mask)
+
+    axes = {0: torch.export.Dim("batch", min=1, max=64), 1: torch.export.Dim("seq", min=1, max=512)}
+    options |= {"target": target, "tune": "off", "output": folder / "bert.plan"}
+    plan = compile_module(module, inputs((4, 96)), dynamic_shapes=((axes, axes),), **options)
+    device = "cpu" if target == "host" or not torch.cuda.is_available() else "cuda"
+    module.to(device)
+    for point in sizes_for("gpu", rng)[2]:
+        given = inputs(point)
+        expected = module(*(x.to(device) for x in given)).cpu()
+        assert_close(plan(*(x.numpy() for x in given)), expected.numpy(), "auto", f"the output at {point}")
+    assert plan.fallback_runs == 0
+
+
+@pytest.mark.gpu
+def test_minilm_with_random_weights_at_50_shapes(rng, tmp_path):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+    model = transformers.BertModel(config, add_pooling_layer=False)
+    check_bert_at_seeded_shapes(model, gpu_target(), rng, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [1, 6])
+def test_published_minilm_at_50_shapes(rng, tmp_path, layers):
+    import transformers
+
+    try:
+        model = transformers.AutoModel.from_pretrained(
+            "sentence-transformers/all-MiniLM-L6-v2", num_hidden_layers=layers, add_pooling_layer=False
+        )
+    except OSError as error:
+        pytest.skip(f"cannot download the model: {type(error).__name__}")
+    check_bert_at_seeded_shapes(model, "host", rng, tmp_path, buckets=2)
 
 
 def test_xlmr_matches_pytorch(mpc, target, rng):

@@ -5,18 +5,34 @@
 
 enum { WARP_QUERIES = 16, MOST_PREFETCHED_KEYS = 256 };
 
+/* Tensor maps are fixed, and the length is not. So the last axis of an unpadded tensor advances by one row,
+ * from a start that lies a capacity before the tensor. Entry e is at (e + 1) length, and its row r at
+ * capacity - length + r. That sums to the right address, and TMA's own bounds end the entry. */
+static struct tensor_map tokens_map(const struct attention_description *attention,
+                                    const struct contraction_tensor *tensor, int64_t operand, int64_t rows)
+{
+    struct tensor_map map = attention_map(tensor, operand, rows);
+    if (attention->length.word) {
+        map.offset_bytes = -map.dims[1] * map.stride_bytes[1];
+        map.dims[3] = map.dims[3] * map.dims[1] + 1;
+        map.stride_bytes[3] = map.stride_bytes[1];
+    }
+    return map;
+}
+
 static struct generated_launch launch_of(const struct attention_description *attention,
                                          const struct attention_tiling *tiling)
 {
     int64_t result = 3 + !!attention->has_bias + !!attention->has_offset + !!attention->has_keep;
-    return (struct generated_launch){.blocks = tiling->blocks,
-                                     .threads = (tiling->warpgroups + 1) * WARPGROUP_THREADS,
-                                     .shared_bytes = tiling->shared_bytes,
-                                     .n_maps = 4,
-                                     .maps = {attention_map(&attention->q, 0, ATTENTION_TILE_QUERIES),
-                                              attention_map(&attention->k, 1, tiling->keys),
-                                              attention_map(&attention->v, 2, round_up(tiling->keys, 16)),
-                                              attention_map(&attention->o, result, WARP_QUERIES)}};
+    return (struct generated_launch){
+        .blocks = tiling->blocks,
+        .threads = (tiling->warpgroups + 1) * WARPGROUP_THREADS,
+        .shared_bytes = tiling->shared_bytes,
+        .n_maps = 4,
+        .maps = {tokens_map(attention, &attention->q, 0, ATTENTION_TILE_QUERIES),
+                 tokens_map(attention, &attention->k, 1, tiling->keys),
+                 tokens_map(attention, &attention->v, 2, round_up(tiling->keys, 16)),
+                 tokens_map(attention, &attention->o, result, WARP_QUERIES)}};
 }
 
 static const char *definitions_of(const struct plan_step *step, const struct attention_tiling *tiling,
@@ -70,4 +86,4 @@ static void offer(const struct plan_step *step, const struct target *target, con
     }
 }
 
-const struct kernel_family attention_family = {.name = "attention", .offer = offer};
+const struct kernel_family attention_family = {.name = "attention", .stops_early = true, .offer = offer};

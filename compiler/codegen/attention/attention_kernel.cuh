@@ -40,7 +40,6 @@
 #include "compiler/codegen/attention/attention_step.cuh"
 
 enum {
-    ITEMS = ALL_HEADS * PARTS,
     KEY_PANELS = (DEPTH + 63) / 64, /* and those of the queries */
     VALUE_PANELS = (VALUE_DEPTH + 63) / 64,
     STAGES_BIAS = 0,
@@ -88,11 +87,35 @@ DEVICE stage query_stage(unsigned uses)
 #include "compiler/codegen/attention/attention_order.cuh"
 #include "compiler/codegen/attention/attention_softmax.cuh"
 
-DEVICE work_item item_at(unsigned wave)
+DEVICE int count_parts(const context *given)
 {
-    head_part found = part_at(wave, ALL_HEADS, SECTION_GROUPS * GROUP, PARTS);
-    int first_tile = (CAUSAL ? PARTS - 1 - found.rank : found.rank) * QUERY_TILES;
-    work_item item = {found.head, first_tile, tiles_seen(64 * (first_tile + QUERY_TILES))};
+    return UNPADDED && PARTS > 1 ? (unsigned)(given->length + 64 * QUERY_TILES - 1) / (64 * QUERY_TILES)
+                                 : PARTS;
+}
+
+/* Of this block. Only live items are dealt out. */
+DEVICE unsigned count_items(const context *given)
+{
+    return count_waves(HEADS_OF(given) * count_parts(given));
+}
+
+/* Where TMA finds a row of an entry. An unpadded entry is placed to end where the map's rows do, so that
+ * those past its length load as zeros and are not stored (attention.c). */
+DEVICE int map_row(const context *given, int row)
+{
+    return UNPADDED ? row + QUERY_COUNT - given->length : row;
+}
+
+DEVICE int map_entry(const context *given, unsigned head)
+{
+    return UNPADDED ? (head / HEADS + 1) * given->length : head / HEADS;
+}
+
+DEVICE work_item item_at(const context *given, unsigned wave)
+{
+    head_part found = part_at(wave, HEADS_OF(given), SECTION_GROUPS * GROUP, count_parts(given));
+    int first_tile = (CAUSAL ? count_parts(given) - 1 - found.rank : found.rank) * QUERY_TILES;
+    work_item item = {found.head, first_tile, tiles_seen(given, 64 * (first_tile + QUERY_TILES))};
     return item;
 }
 
@@ -101,7 +124,7 @@ DEVICE work_item item_at(unsigned wave)
 DEVICE int first_query(int tile, unsigned wave)
 {
     const int last_tile = (QUERY_COUNT - 1) / 64, idle_warps = 3 - (QUERY_COUNT - 1) % 64 / 16;
-    return 64 * tile - (tile == last_tile ? 16 * (int)(wave % (idle_warps + 1)) : 0);
+    return 64 * tile - (!UNPADDED && tile == last_tile ? 16 * (int)(wave % (idle_warps + 1)) : 0);
 }
 
 #include "compiler/codegen/attention/attention_producers.cuh"
@@ -220,8 +243,8 @@ DEVICE void store_results(const query_rows *rows, const context *given, map_hand
     sync_warp();
     if (elect_one())
         FOR_UNROLLED (panel, VALUE_PANELS)
-            tma_store_4d(buffer + panel * RESULT_PANEL, results, 64 * panel, rows->first,
-                         (unsigned)head % HEADS, (unsigned)head / HEADS);
+            tma_store_4d(buffer + panel * RESULT_PANEL, results, 64 * panel, map_row(given, rows->first),
+                         (unsigned)head % HEADS, map_entry(given, head));
 }
 
 /* A single tile of keys is released after the whole item, and by every warp, even one that had no queries in
@@ -239,10 +262,11 @@ DEVICE void release_keys_and_values(unsigned uses)
 DEVICE void consume_queries(const context *given, map_handle results, work_item item, unsigned wave,
                             unsigned dealt, unsigned uses)
 {
-    const int tile = item.first_tile + dealt - wave * QUERY_TILES, key_tiles = tiles_seen(64 * (tile + 1));
+    const int tile = item.first_tile + dealt - wave * QUERY_TILES,
+              key_tiles = tiles_seen(given, 64 * (tile + 1));
     const int first = first_query(tile, wave) + given->warp % 4 * 16;
-    const int is_live =
-        (QUERY_COUNT % (64 * QUERY_TILES) == 0) | ((first >= 64 * tile) & (first < QUERY_COUNT));
+    const int is_live = (!UNPADDED && QUERY_COUNT % (64 * QUERY_TILES) == 0) |
+                        ((first >= 64 * tile) & (first < QUERIES_OF(given)));
     query_rows rows;
     start_rows(&rows, given, item.head, is_live ? first : 0, is_live, KEY_TILES > 1);
     attend_keys(&rows, given, item.head, key_tiles, query_stage(dealt), uses);
@@ -257,8 +281,8 @@ DEVICE void consume_queries(const context *given, map_handle results, work_item 
 DEVICE void consume_items(const context *given, map_handle results)
 {
 #pragma unroll 1
-    for (unsigned wave = 0, uses = 0, dealt = given->warp / 4; wave < count_waves(ITEMS); wave++) {
-        work_item item = item_at(wave);
+    for (unsigned wave = 0, uses = 0, dealt = given->warp / 4; wave < count_items(given); wave++) {
+        work_item item = item_at(given, wave);
 #pragma unroll 1
         for (; dealt < (wave + 1) * QUERY_TILES; dealt += WARPGROUPS)
             consume_queries(given, results, item, wave, dealt, uses);
@@ -274,7 +298,8 @@ KERNEL(128 * (WARPGROUPS + 1), 1)
 heavy(OPERAND_PARAMETERS, float *workspace, MAP_PARAMETER(queries), MAP_PARAMETER(keys),
       MAP_PARAMETER(values), MAP_PARAMETER(results))
 {
-    const context given = {OPERAND_VALUES, workspace, warp_index()};
+    context given = {OPERAND_VALUES, workspace, warp_index()};
+    TAKE_SIZES(given);
     const int producer = given.warp - 4 * WARPGROUPS;
     admit_consumers();
     if (producer == 0 && elect_one()) {
@@ -295,9 +320,9 @@ heavy(OPERAND_PARAMETERS, float *workspace, MAP_PARAMETER(queries), MAP_PARAMETE
             return;
         wait_for_producers();
         if (producer == 0)
-            produce_keys_and_values(keys, values);
+            produce_keys_and_values(&given, keys, values);
         else
-            produce_queries(queries, given.keep);
+            produce_queries(&given, queries);
     } else {
         if (WARPGROUPS > 1)
             TAKE_REGISTERS(CONSUMER_REGISTERS);

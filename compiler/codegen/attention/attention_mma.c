@@ -2,6 +2,8 @@
  */
 #include "compiler/codegen/attention/attention.h"
 
+#include "compiler/codegen/live_count.h"
+
 #include <math.h>
 
 enum { THREADS = 128, ROW_BYTES = 2 * ATTENTION_PANEL_COLUMNS, MOST_ACCUMULATORS = 192 };
@@ -37,8 +39,8 @@ static bool complete(const struct attention_description *attention, const struct
            (row_tiles == 1 || q[2] > ATTENTION_TILE_QUERIES);
 }
 
-static double estimate(const struct attention_description *attention, const struct target *target,
-                       const struct tiling *tiling, const struct kernel_costs *costs)
+static double estimate_blocks(const struct attention_description *attention, const struct target *target,
+                              const struct tiling *tiling, const struct kernel_costs *costs)
 {
     const int64_t *q = attention->q.dims, *v = attention->v.dims;
     double rows = (double)tiling->row_tiles, keys = (double)tiling->keys, width = (double)(q[3] + v[3]);
@@ -53,6 +55,24 @@ static double estimate(const struct attention_description *attention, const stru
     return costs->attention_launch_seconds +
            (tiles * costs->attention_key_tile_cycles + costs->attention_epilogue_cycles) / ATTENTION_HERTZ +
            hypot(compute / ATTENTION_HERTZ, bytes / costs->attention_bytes_per_second);
+}
+
+static double estimate(const struct attention_description *attention, const struct target *target,
+                       const struct tiling *tiling, const struct kernel_costs *costs)
+{
+    struct tiling live = *tiling;
+    int samples = count_live_samples(&attention->live);
+    double seconds = 0;
+    for (int i = 0; i < samples; i++) {
+        struct attention_description part = live_attention_sample(attention, i);
+        const int64_t *q = part.q.dims;
+        if (attention->live.word) {
+            live.key_tiles = divide_up(part.k.dims[2], tiling->keys);
+            live.blocks = q[0] * q[1] * divide_up(q[2], tiling->row_tiles * ATTENTION_TILE_QUERIES);
+        }
+        seconds += estimate_blocks(&part, target, &live, costs) / samples;
+    }
+    return seconds;
 }
 
 static const char *definitions_of(const struct plan_step *step, const struct tiling *tiling,
@@ -94,4 +114,5 @@ static void offer(const struct plan_step *step, const struct target *target, con
         }
 }
 
-const struct kernel_family attention_mma_family = {.name = "attention_mma", .offer = offer};
+const struct kernel_family attention_mma_family = {
+    .name = "attention_mma", .stops_early = true, .offer = offer};

@@ -49,11 +49,11 @@ enum {
 
 DEVICE void load_keys(const context *given, int head, int first_query, int tile)
 {
-    int first = tile * KEYS, valid = KEY_COUNT - first;
+    int first = tile * KEYS, valid = KEYS_OF(given) - first;
     load_tile(K_AT + tile % 2 * KEY_TILE, KEYS, KEY_WIDTH, 0, KEYS,
-              HEAD_OF(given->k, K, head) + first * K_ROW, K_ROW, valid, DEPTH << TF32);
+              TOKENS_OF(given, k, K, head) + first * K_ROW, K_ROW, valid, DEPTH << TF32);
     load_tile(V_AT + tile % 2 * VALUE_TILE, KEYS, VALUE_WIDTH, 0, KEYS,
-              HEAD_OF(given->v, V, head) + first * V_ROW, V_ROW, valid, VALUE_DEPTH << TF32);
+              TOKENS_OF(given, v, V, head) + first * V_ROW, V_ROW, valid, VALUE_DEPTH << TF32);
     if (STAGES_BIAS)
         load_tile(BIAS_AT + tile % 2 * BIAS_TILE, BLOCK_QUERIES, KEYS, 0, BLOCK_QUERIES,
                   HEAD_OF(given->bias, BIAS, head) + (first_query * BIAS_ROW + first), BIAS_ROW,
@@ -149,26 +149,30 @@ DEVICE void store_results(const context *given, query_rows *rows, int head)
     finish_rows(factor, given, rows, head);
     EACH (OUTPUTS)
         rows->output[l] *= factor[l / 2 % 2];
-    f16 *to = HEAD_OF(given->o, O, head);
+    f16 *to = TOKENS_OF(given, o, O, head);
     if (!TF32)
-        store_rows(to, O_ROW, rows->row, QUERY_COUNT, 0, VALUE_DEPTH, rows->output, VALUE_WIDTH, 1);
+        store_rows(to, O_ROW, rows->row, QUERIES_OF(given), 0, VALUE_DEPTH, rows->output, VALUE_WIDTH, 1);
     EACH (TF32 *VALUE_DEPTH / 4) {
         ALIGNED float pair[2] = {rows->output[2 * l], rows->output[2 * l + 1]};
         int row = rows->row + l % 2 * 8;
-        if (row < QUERY_COUNT)
+        if (row < QUERIES_OF(given))
             MOVE(8, to + (row * O_ROW + l / 2 * 16 + lane() % 4 * 4), pair);
     }
 }
 
 KERNEL(THREADS) heavy(OPERAND_PARAMETERS, float *workspace)
 {
-    const context given = {OPERAND_VALUES, workspace, warp_index()};
+    context given = {OPERAND_VALUES, workspace, warp_index()};
+    TAKE_SIZES(given);
     const head_part part = part_at(0, ALL_HEADS, SECTION_GROUPS * GROUP, PARTS);
     const int first = (PARTS - 1 - part.rank) * BLOCK_QUERIES, own = first + 16 * ROW_TILES * given.warp;
-    const int tiles = tiles_seen(first + BLOCK_QUERIES);
+    const int tiles = tiles_seen(&given, first + BLOCK_QUERIES);
+    if (STOPS_EARLY && (part.head >= HEADS_OF(&given) || first >= QUERIES_OF(&given)))
+        return;
     await_producers();
-    load_tile(Q_AT, BLOCK_QUERIES, KEY_WIDTH, 0, BLOCK_QUERIES, HEAD_OF(q, Q, part.head) + first * Q_ROW,
-              Q_ROW, QUERY_COUNT - first, DEPTH << TF32);
+    load_tile(Q_AT, BLOCK_QUERIES, KEY_WIDTH, 0, BLOCK_QUERIES,
+              TOKENS_OF(&given, q, Q, part.head) + first * Q_ROW, Q_ROW, QUERIES_OF(&given) - first,
+              DEPTH << TF32);
     load_keys(&given, part.head, first, 0);
     query_rows rows[ROW_TILES];
     EACH (ROW_TILES)
@@ -179,7 +183,7 @@ KERNEL(THREADS) heavy(OPERAND_PARAMETERS, float *workspace)
         barrier();
         if (tile + 1 < tiles)
             load_keys(&given, part.head, first, tile + 1);
-        if (own < QUERY_COUNT && tile < tiles_seen(own + 16 * ROW_TILES))
+        if (own < QUERIES_OF(&given) && tile < tiles_seen(&given, own + 16 * ROW_TILES))
             attend_keys(&given, rows, part.head, tile);
     }
     EACH (ROW_TILES)

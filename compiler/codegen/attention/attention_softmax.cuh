@@ -18,6 +18,7 @@ enum {
 typedef struct {
     int first, row;           /* the warp's first query, and the thread's */
     int is_live;              /* whether the warp has any */
+    int keys;                 /* that they meet */
     float maximum[2], sum[2]; /* so far: of a row's scores, and of this thread's exponentials in it */
     float fading[2];          /* what the latest maximum makes of earlier keys' weights */
     float offset[2], output[OUTPUTS];
@@ -75,9 +76,11 @@ DEVICE float bias_of(const tile_masks *masks, int score)
 }
 
 /* The tiles of keys that the queries before `end` see. */
-DEVICE int tiles_seen(int end)
+DEVICE int tiles_seen(const context *given, int end)
 {
-    return CAUSAL && KEY_TILES > 1 ? least((unsigned)(end + KEYS - 1) / KEYS, KEY_TILES) : KEY_TILES;
+    const int all = KEY_TILES > 1 ? (unsigned)(KEYS_OF(given) + KEYS - 1) / KEYS : 1;
+    const int tiles = UNPADDED ? all : KEY_TILES;
+    return CAUSAL && KEY_TILES > 1 ? least((unsigned)(end + KEYS - 1) / KEYS, tiles) : tiles;
 }
 
 /* The output is left as it is unless the first product `accumulates`. */
@@ -85,6 +88,7 @@ DEVICE void start_rows(query_rows *rows, const context *given, int head, int fir
                        int accumulates)
 {
     rows->is_live = is_live;
+    rows->keys = KEYS_OF(given);
     rows->first = first;
     rows->row = first + lane() / 4;
     FOR_UNROLLED (r, 2) {
@@ -113,13 +117,15 @@ DEVICE void finish_rows(float factor[2], const context *given, const query_rows 
 /* Those past the last key, and in causal attention those past the query. */
 DEVICE void hide_keys(float *scores, const query_rows *rows, int key_tile)
 {
-    if (key_tile < KEY_TILES - 1 && !(CAUSAL && (key_tile + 1) * KEYS > rows->first))
+    const int is_whole = UNPADDED ? (key_tile + 1) * KEYS <= rows->keys : key_tile < KEY_TILES - 1;
+    const int keys = UNPADDED ? rows->keys : KEY_COUNT;
+    if (is_whole && !(CAUSAL && (key_tile + 1) * KEYS > rows->first))
         return;
     FOR_UNROLLED (r, 2) {
-        int end = CAUSAL && rows->row + 8 * r < KEY_COUNT ? rows->row + 8 * r + 1 : KEY_COUNT;
+        int end = CAUSAL && rows->row + 8 * r < keys ? rows->row + 8 * r + 1 : keys;
         int left = end - key_tile * KEYS - lane() % 4 * 2;
 #pragma unroll
-        for (int i = CAUSAL ? 0 : LAST_KEYS / 8; i < KEY_OCTETS; i++)
+        for (int i = CAUSAL || UNPADDED ? 0 : LAST_KEYS / 8; i < KEY_OCTETS; i++)
             FOR_UNROLLED (c, 2)
                 scores[4 * i + 2 * r + c] = 8 * i + c < left ? scores[4 * i + 2 * r + c] : -INFINITE;
     }

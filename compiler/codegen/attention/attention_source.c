@@ -75,7 +75,12 @@ static void define_step_operands(struct text *text, const struct plan_step *step
         {"f16", "dv", backward},
         {"f16", "d_bias", attention->has_bias_gradient},
     };
-    define_operands(text, operands, COUNT_OF(operands));
+    define_live_operands(text, operands, COUNT_OF(operands), &attention->live);
+    if (attention->length.word)
+        text_format(text, "#define LIVE_LENGTH (QUERY_COUNT - sizes[%lld])\n",
+                    (long long)attention->length.word - 1);
+    else
+        text_format(text, "#define LIVE_LENGTH 0\n");
 }
 
 static void define_strides(struct text *text, const struct attention_description *attention)
@@ -138,6 +143,7 @@ void define_attention_step(struct text *text, const struct plan_step *step)
         {"KEY_COUNT", v[2]},
         {"DEPTH", q[3]},
         {"VALUE_DEPTH", v[3]},
+        {"UNPADDED", attention->length.word != 0},
         {"CAUSAL", attention->causal != 0},
         {"HAS_BIAS", attention->has_bias != 0},
         {"HAS_OFFSET", attention->has_offset != 0},

@@ -6,6 +6,8 @@
  *     GROUP                   the query heads that share a head of keys and values
  *     QUERY_COUNT, KEY_COUNT, DEPTH, VALUE_DEPTH, SCALE, CAUSAL
  *     HAS_BIAS, HAS_OFFSET, HAS_KEEP, HAS_STATISTICS, HAS_BIAS_GRADIENT
+ *     STOPS_EARLY             forward only: just the live entries of the batch are computed (template.h)
+ *     UNPADDED                and each has LIVE_LENGTH tokens, right after those of the entry before it
  *     TF32                    an element is two f16, and strides count those
  *     INDEX                   a type that holds any offset in an operand
  * and for each operand, here the bias
@@ -27,7 +29,19 @@ typedef struct {
     f16 *dq, *dk, *dv, *d_bias;
     float *workspace;
     int warp;
+    int live_heads, length; /* from TAKE_SIZES */
 } context;
+
+/* Constants, unless the step stops early. */
+#define HEADS_OF(given) (STOPS_EARLY ? (given)->live_heads : ALL_HEADS)
+#define QUERIES_OF(given) (UNPADDED ? (given)->length : QUERY_COUNT)
+#define KEYS_OF(given) (UNPADDED ? (given)->length : KEY_COUNT)
+
+/* For the kernel's own body. */
+#define TAKE_SIZES(given)                                                                                    \
+    ((given).length = LIVE_LENGTH,                                                                           \
+     (given).live_heads = HEADS * (UNPADDED ? LIVE_PART(ALL_HEADS / HEADS * QUERY_COUNT) / (given).length    \
+                                            : LIVE_PART(ALL_HEADS / HEADS)))
 
 /* NAME is that of the tensor's strides. */
 #define ENTRY_OF(NAME, head)                                                                                 \
@@ -35,6 +49,12 @@ typedef struct {
 #define HEAD_OF(tensor, NAME, head)                                                                          \
     (tensor + ((INDEX)ENTRY_OF(NAME, head) * NAME##_BATCH +                                                  \
                (INDEX)((unsigned)(head) % HEADS / NAME##_GROUP) * NAME##_HEAD))
+
+/* The same for the context's q, k, v or o, which may be unpadded. */
+#define TOKENS_OF(given, tensor, NAME, head)                                                                 \
+    (UNPADDED ? (given)->tensor + ((INDEX)((unsigned)(head) / HEADS * (given)->length) * NAME##_ROW +        \
+                                   (INDEX)((unsigned)(head) % HEADS / NAME##_GROUP) * NAME##_HEAD)           \
+              : HEAD_OF((given)->tensor, NAME, head))
 
 DEVICE int least(int a, int b)
 {

@@ -1,6 +1,7 @@
 /* Fits attention's tiles to the registers and the shared memory, and estimates their time. */
 #include "compiler/codegen/attention/attention.h"
 
+#include "compiler/codegen/live_count.h"
 #include "compiler/codegen/wgmma/wgmma_source.h"
 
 #include <math.h>
@@ -8,7 +9,7 @@
 enum {
     MOST_WARPGROUPS = 4,
     MOST_KEYS = 256,
-    CAUSAL_KEYS = 128, /* smaller tiles waste less on the diagonal */
+    CAUSAL_KEYS = 128, /* smaller tiles waste less on the diagonal, and past a live length */
     MOST_STAGES = 4,
     SPARE_REGISTERS = 32 /* for addresses, counters and temporaries */
 };
@@ -97,13 +98,30 @@ static double compute_seconds(const struct attention_description *attention,
     return fmax(together, alone * (double)divide_up(tiles, tiling->warpgroups)) / ATTENTION_HERTZ;
 }
 
-double attention_estimate_tiling(const struct attention_description *attention,
-                                 const struct attention_tiling *tiling, const struct kernel_costs *costs)
+static double estimate_items(const struct attention_description *attention,
+                             const struct attention_tiling *tiling, const struct kernel_costs *costs)
 {
     double memory = memory_seconds(attention, tiling, costs),
            compute = compute_seconds(attention, tiling, costs);
     return costs->attention_launch_seconds + fmax(memory, compute) +
            costs->attention_unhidden_share * fmin(memory, compute);
+}
+
+double attention_estimate_tiling(const struct attention_description *attention,
+                                 const struct attention_tiling *tiling, const struct kernel_costs *costs)
+{
+    struct attention_tiling live = *tiling;
+    int samples = count_live_samples(&attention->live);
+    double seconds = 0;
+    for (int i = 0; i < samples; i++) {
+        struct attention_description part = live_attention_sample(attention, i);
+        if (attention->length.word) {
+            live.key_tiles = divide_up(part.k.dims[2], tiling->keys);
+            live.parts = divide_up(part.q.dims[2], tiling->query_tiles * ATTENTION_TILE_QUERIES);
+        }
+        seconds += estimate_items(&part, &live, costs) / samples;
+    }
+    return seconds;
 }
 
 static struct attention_tiling with_query_tiles(const struct attention_description *attention,
@@ -146,7 +164,7 @@ static int add_tilings(const struct attention_description *attention, const stru
     if (!choose_keys(attention, target, MOST_KEYS, &tiling))
         return 0;
     int count = choose_query_tiles(attention, target->multiprocessors, tiling, tilings);
-    if (attention->causal && tiling.keys > CAUSAL_KEYS &&
+    if ((attention->causal || attention->length.word) && tiling.keys > CAUSAL_KEYS &&
         choose_keys(attention, target, CAUSAL_KEYS, &tiling))
         count += choose_query_tiles(attention, target->multiprocessors, tiling, tilings + count);
     return count;

@@ -8,6 +8,7 @@ enum { QUERY, KEY, VALUE, BIAS, OFFSET, KEEP, RESULT, N_ROLES };
 struct attention {
     int heads, queries, keys, head_size, value_size, causal;
     int group, period; /* the query heads that share keys, and the entries after which the bias repeats */
+    int length_word;   /* of unpadded tokens, as in the step, whose sizes follow the result; else 0 */
     float scale;
     int operands[N_ROLES]; /* positions in the stage's list, and -1 where absent */
     int dtypes[N_ROLES], strides[N_ROLES][4];
@@ -18,6 +19,7 @@ struct head {
     const struct attention *attention;
     void **operands;
     int entry, index;
+    int missing; /* the queries, and the keys, that are not live */
 };
 
 DEVICE int head_offset(struct head head, int role, int row, int column)
@@ -25,13 +27,15 @@ DEVICE int head_offset(struct head head, int role, int row, int column)
     const int *strides = head.attention->strides[role];
     int entry = role == BIAS || role == OFFSET ? head.entry % head.attention->period : head.entry;
     int index = role == KEY || role == VALUE ? head.index / head.attention->group : head.index;
+    if (head.attention->length_word && (role <= VALUE || role == RESULT))
+        row += entry * (head.attention->queries - head.missing), entry = 0;
     return entry * strides[0] + index * strides[1] + row * strides[2] + column * strides[3];
 }
 
 /* Zero outside `rows` x `columns`. */
 DEVICE float head_element(struct head head, int role, int row, int rows, int column, int columns)
 {
-    return row < rows && column < columns
+    return row < rows - head.missing && column < columns
                ? load_element(head.operands[head.attention->operands[role]], head.attention->dtypes[role],
                               head_offset(head, role, row, column))
                : 0;
@@ -43,7 +47,8 @@ DEVICE float masked_score(struct head head, int query, int key, float product)
     float bias = attention->operands[BIAS] < 0
                      ? 0
                      : head_element(head, BIAS, query, attention->queries, key, attention->keys);
-    int hidden = key >= attention->keys || (attention->causal && key > query) || bias <= LOWEST_BIAS;
+    int hidden =
+        key >= attention->keys - head.missing || (attention->causal && key > query) || bias <= LOWEST_BIAS;
     float offset =
         attention->operands[OFFSET] < 0 ? 0 : head_element(head, OFFSET, query, attention->queries, 0, 1);
     return hidden ? -INFINITE : product * attention->scale + (bias + offset) - offset;
@@ -119,17 +124,20 @@ NOINLINE void run_attention(const struct attention *attention, void **operands, 
     int first_column = block % tiles_across * TILE, first_query = block / tiles_across % tiles_down * TILE;
     int flat_head = block / tiles_across / tiles_down;
     struct head head = {attention, operands, flat_head / attention->heads, flat_head % attention->heads};
+    if (attention->length_word)
+        head.missing = ((const int *)operands[attention->operands[RESULT] + 1])[attention->length_word - 1];
+    const int queries = attention->queries - head.missing, keys = attention->keys - head.missing;
     float results[OWN][OWN] = {{0}}, highest[OWN], totals[OWN] = {0};
     EACH (OWN)
         highest[l] = -INFINITE;
-    for (int key = 0; key < attention->keys && !(attention->causal && key > first_query); key += TILE) {
+    for (int key = 0; key < keys && !(attention->causal && key > first_query); key += TILE) {
         float scores[OWN][OWN] = {{0}};
         score_tile(head, first_query, key, scores);
         FOR_UNROLLED (i, OWN)
             fold_row(scores[i], &highest[i], &totals[i], results[i]);
         weigh_values(head, first_query, key, first_column, scores, results);
     }
-    for (int i = 0; i < OWN && first_query + OWN_ROW + i < attention->queries; i++)
+    for (int i = 0; i < OWN && first_query + OWN_ROW + i < queries; i++)
         for (int j = 0; j < OWN && first_column + OWN_COLUMN + j < attention->value_size; j++)
             store_element(operands[attention->operands[RESULT]], attention->dtypes[RESULT],
                           head_offset(head, RESULT, first_query + OWN_ROW + i, first_column + OWN_COLUMN + j),

@@ -96,8 +96,8 @@ int64_t write_attention_shape(struct text *table, const struct node *node, const
     write_numbers(table,
                   (int64_t[]){out[1], out[2], attention->k.dims[2], attention->k.dims[3], out[3],
                               attention->causal, out[1] / attention->k.dims[1],
-                              MAX(attention->bias.dims[0], 1)},
-                  8);
+                              MAX(attention->bias.dims[0], 1), attention->length.word},
+                  9);
     text_format(table, "(float)%a, ", attention->scale);
     write_numbers(table, operands, COUNT_OF(operands));
     for (size_t i = 0; i < COUNT_OF(operands); i++) {

@@ -166,7 +166,7 @@ struct value load(struct emitter *emitter, const struct node *node, const struct
     if (is_whole &&
         (predicates || (place.run > 1 && (dtype == DTYPE_BF16 || (dtype == DTYPE_F16 && condition.text))))) {
         struct value value = (predicates ? load_predicated : load_pairs)(writer, &place, dtype, condition);
-        watch_load(emitter, node, value);
+        watch_load(emitter, node, position, value);
         return value;
     }
     struct value element = (emitter->fetch ? emitter->fetch : fetch)(emitter, node, &place, condition);
@@ -176,7 +176,7 @@ struct value load(struct emitter *emitter, const struct node *node, const struct
         element.text = FORMAT(writer, "(%s) != 0", element.text);
     struct value value =
         define(writer, compute_type(dtype), element, "%s", converted(writer, "from", dtype, element.text));
-    watch_load(emitter, node, value);
+    watch_load(emitter, node, position, value);
     return value;
 }
 
@@ -188,7 +188,7 @@ void store(struct emitter *emitter, const struct node *node, const struct positi
     struct place place = locate(emitter, node, position, true);
     struct value address = index_value(writer, place.address);
     const char *element = converted(writer, "to", dtype, value.text);
-    watch_store(emitter, node, value, condition);
+    watch_store(emitter, node, position, value, condition);
     if (place.run == 1) {
         statement(writer, here(writer, address.per_element), "%s%s[%s] = %s;", conditional(writer, condition),
                   place.pointer, address.text, element);

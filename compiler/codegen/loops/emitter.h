@@ -113,9 +113,11 @@ struct value search_value(struct emitter *emitter, const struct node *node, cons
                           bool per_element);
 
 /* watch.c: the first two do nothing for a node that the guard does not watch. */
-void watch_load(struct emitter *emitter, const struct node *node, struct value value);
-void watch_store(struct emitter *emitter, const struct node *node, struct value value,
-                 struct value condition);
+void watch_load(struct emitter *emitter, const struct node *node, const struct position *position,
+                struct value value);
+/* The position may be NULL for a node that is computed whole. */
+void watch_store(struct emitter *emitter, const struct node *node, const struct position *position,
+                 struct value value, struct value condition);
 /* Raises the kernel's flags. Call it wherever a thread may end. */
 void report_watches(struct emitter *emitter);
 

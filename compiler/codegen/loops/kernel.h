@@ -57,6 +57,7 @@ struct kernel_context {
      * threads, whose shared memory is `pool`. */
     bool is_stage;
     const struct launch_shape *shape; /* NULL for the estimated one */
+    const struct node *sizes;         /* SIZES_INPUT; NULL without ranges */
 };
 
 struct kernel generate_kernel(const struct launch *launch, const struct kernel_context *context);

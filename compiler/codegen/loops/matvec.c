@@ -222,7 +222,7 @@ static void write_staging(struct matvec *job, const struct index *stage)
                        *own = index_remainder(writer, item, vectors);
     const struct index *vector = index_add(writer, own, stage, vectors);
     struct value value = row_vector(job, job->x, index_add(writer, job->first_row, row, 1), vector);
-    watch_store(&job->emitter, node_under_views(job->x), value, (struct value){0});
+    watch_store(&job->emitter, node_under_views(job->x), NULL, value, (struct value){0});
     STATE(writer, "float x[8]; EACH(8) x[l] = %s;", value.text);
     const char *condition = item->high < count ? ""
                                                : FORMAT(writer, "if (%s < %lld) ",

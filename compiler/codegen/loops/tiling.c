@@ -1,5 +1,6 @@
 #include "compiler/codegen/loops/tiling.h"
 
+#include "compiler/codegen/loops/live.h"
 #include "compiler/codegen/loops/members.h"
 #include "runtime/plan/plan.h"
 
@@ -195,6 +196,16 @@ static int64_t span_of_points(const struct tiling *tiling, const struct access_p
     for (int i = side->n_digits - 1; i > 1 && profile->small_axes >> side->digits[i].axis & 1; i--)
         span /= side->digits[i].size;
     return span / (side->digits[0].size / side->vector_width) % unroll ? side->vectors : span;
+}
+
+/* Where a kernel stops after the live rows, a thread's points lie as near each other as whole rows allow. */
+static int64_t closest_spacing(const struct tiling *tiling, int64_t row_vectors)
+{
+    for (int64_t spacing = round_up(tiling->kept.threads, row_vectors); spacing < tiling->spacing;
+         spacing += row_vectors)
+        if (tiling->spacing % spacing == 0)
+            return spacing;
+    return tiling->spacing;
 }
 
 /* Doubles a block along the kept side while there are many blocks that each move little. `elements` are those
@@ -405,5 +416,7 @@ struct tiling choose_tiling(const struct group *group, bool several, const struc
     else
         tile_pointwise(&tiling, &profile, several || context->is_stage, gpu_threads,
                        shape_for(context, SCHEDULE_POINTWISE));
+    if (!group->reduced && tiling.unroll > 1 && group_live_axes(group).rows)
+        tiling.spacing = closest_spacing(&tiling, MAX(inner->digits[0].size / inner->vector_width, 1));
     return tiling;
 }

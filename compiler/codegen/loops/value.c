@@ -1,6 +1,6 @@
 /* A node's value at a position: loaded if an earlier launch stored it, else computed from its operands'
  * values at the positions that it maps to. Each is computed once. */
-#include "compiler/codegen/loops/emitter.h"
+#include "compiler/codegen/loops/live.h"
 #include "passes/index_error.h"
 #include "passes/rewrite.h"
 
@@ -161,11 +161,12 @@ void report_unless(struct emitter *emitter, struct value holds, struct value act
 
 /* An index outside [0, size) is reported, and 0 is used in its place. */
 static const struct index *checked_index(struct emitter *emitter, const struct node *node, struct value index,
-                                         int64_t size)
+                                         int64_t size, const struct position *in_indices)
 {
     struct writer *writer = &emitter->writer;
     struct value valid = define(writer, "int", index, "(u64)(i64)%s < %lldu", index.text, (long long)size);
-    report_unless(emitter, valid, emitter->guard ? emitter->guard->holds : (struct value){0},
+    struct value active = emitter->guard ? emitter->guard->holds : (struct value){0};
+    report_unless(emitter, valid, in_live_row(emitter, node->inputs[1], in_indices, active),
                   index_error_message(node, emitter->context->arena));
     return index_variable(writer, define(writer, "int", valid, "%s ? (int)%s : 0", valid.text, index.text),
                           size);
@@ -184,10 +185,10 @@ static struct value gather_value(struct emitter *emitter, const struct node *nod
     struct value index = node_value(emitter, indices, &in_indices);
     int64_t size = table->type.dims[axis];
     in_table.at[axis] =
-        has_valid_indices(node)
+        has_valid_indices(node) && !indices->live.rows
             ? index_variable(&emitter->writer, define(&emitter->writer, "int", index, "(int)%s", index.text),
                              size)
-            : checked_index(emitter, node, index, size);
+            : checked_index(emitter, node, index, size, &in_indices);
     return node_value(emitter, table, &in_table);
 }
 

@@ -7,6 +7,7 @@
 #include "compiler/codegen/loops/walk.h"
 
 #include "compiler/codegen/loops/combine.h"
+#include "compiler/codegen/loops/live.h"
 #include "compiler/codegen/loops/members.h"
 
 struct point {
@@ -112,6 +113,13 @@ static struct thread_place place_thread(struct writer *writer, const struct tili
                                  tiling->along_rows ? slow : fast, tiling->along_rows ? fast : slow};
 }
 
+static const struct index *first_vector(struct writer *writer, const struct tiling *tiling,
+                                        const struct index *number)
+{
+    return index_add(writer, index_remainder(writer, number, tiling->spacing),
+                     index_divide(writer, number, tiling->spacing), tiling->spacing * tiling->unroll);
+}
+
 /* A thread's points are a whole number of rows apart, so what varies only along a row is loaded once. */
 static void write_pointwise(struct emitter *emitter, const struct tiling *tiling,
                             const struct thread_place *place)
@@ -122,8 +130,7 @@ static void write_pointwise(struct emitter *emitter, const struct tiling *tiling
     const struct index *number =
         clamp(writer, index_add(writer, place->kept, place->tile, tiling->kept.threads),
               tiling->kept.vectors / tiling->unroll, &start.live);
-    const struct index *first = index_add(writer, index_remainder(writer, number, spacing),
-                                          index_divide(writer, number, spacing), spacing * tiling->unroll);
+    const struct index *first = first_vector(writer, tiling, number);
     for (int at = 0; at < tiling->unroll; at++)
         points[at] = advance(writer, start, &tiling->kept, index_affine(writer, first, 1, at * spacing));
     walk_points(emitter, 0, points, NULL, tiling->unroll, NULL);
@@ -236,5 +243,10 @@ static void write_reduction(struct emitter *emitter, const struct tiling *tiling
 void write_group(struct emitter *emitter, const struct tiling *tiling, int64_t first_block)
 {
     struct thread_place place = place_thread(&emitter->writer, tiling, first_block);
+    if (group_live_axes(emitter->group).rows) {
+        const struct index *first = index_affine(&emitter->writer, place.tile, tiling->kept.threads, 0);
+        skip_dead_block(emitter, tiling,
+                        emitter->group->reduced ? first : first_vector(&emitter->writer, tiling, first));
+    }
     (emitter->group->reduced ? write_reduction : write_pointwise)(emitter, tiling, &place);
 }

@@ -1,6 +1,6 @@
 /* What a loop kernel does for the guard (passes/precision/guard.h). Each thread keeps a few running values in
  * registers, at one or two instructions for each element, and raises its flags once, as it ends. */
-#include "compiler/codegen/loops/emitter.h"
+#include "compiler/codegen/loops/live.h"
 
 #include <float.h>
 #include <math.h>
@@ -37,23 +37,34 @@ static const char *input_peak(struct emitter *emitter, const struct node *input)
     return peak;
 }
 
-void watch_load(struct emitter *emitter, const struct node *node, struct value value)
+void watch_load(struct emitter *emitter, const struct node *node, const struct position *position,
+                struct value value)
 {
     struct writer *writer = &emitter->writer;
     const struct node_watch *watch = watch_of(emitter, node);
+    if (!(watch->range.high > 0) && !watch->loads)
+        return;
+    struct value counts = in_live_row(emitter, node, position, (struct value){0}),
+                 needs = both(value, counts);
     if (watch->range.high > 0)
-        raise_peak(writer, input_peak(emitter, node), value, value, (struct value){0});
+        raise_peak(writer, input_peak(emitter, node), value, needs, counts);
     if (!watch->loads)
         return;
     if (!emitter->watched.poison)
         emitter->watched.poison = new_register(writer);
-    statement(writer, value, "%s += %s * 0;", emitter->watched.poison, value.text);
+    statement(writer, needs, "%s%s += %s * 0;", counts.text ? FORMAT(writer, "if (%s) ", counts.text) : "",
+              emitter->watched.poison, value.text);
 }
 
-void watch_store(struct emitter *emitter, const struct node *node, struct value value, struct value condition)
+void watch_store(struct emitter *emitter, const struct node *node, const struct position *position,
+                 struct value value, struct value condition)
 {
     if (!watch_of(emitter, node)->stores)
         return;
+    if (node->live.rows) {
+        condition = in_live_row(emitter, node, position, condition);
+        value.per_element |= condition.per_element;
+    }
     if (!emitter->watched.peak)
         emitter->watched.peak = new_register(&emitter->writer);
     if (dtype_is_fp8(node->type.dtype)) /* on FP16's scale; FP8 would saturate an infinity too */

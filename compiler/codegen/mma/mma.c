@@ -68,7 +68,7 @@ static void define_problem(struct text *text, const struct mma_problem *problem)
     };
     define_all(text, definitions, COUNT_OF(definitions));
     define_epilogue(text, &problem->epilogue);
-    define_operands(text, operands, COUNT_OF(operands));
+    define_live_operands(text, operands, COUNT_OF(operands), &problem->live);
     define_factors(text, &problem->factors);
     if (problem->windows.groups)
         define_windows(text, &problem->windows);
@@ -202,4 +202,4 @@ static void offer(const struct plan_step *step, const struct target *target, con
 }
 
 const struct kernel_family mma_family = {
-    .name = "mma", .takes_8_bits = true, .offer = offer, .offer_fused = offer_fused};
+    .name = "mma", .takes_8_bits = true, .stops_early = true, .offer = offer, .offer_fused = offer_fused};

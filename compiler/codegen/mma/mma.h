@@ -18,6 +18,7 @@ struct mma_problem {
     struct contraction_epilogue epilogue;
     struct contraction_factors factors;         /* of 8 bits, which the sizes and strides count in pairs */
     const struct generated_epilogue *generated; /* what follows that; may be NULL */
+    struct live_count live;                     /* of the rows */
     int64_t batch, rows, columns, k;
     struct mma_operand x, w, y;
     struct conv_description windows; /* zero when x is a plain matrix */

@@ -39,6 +39,7 @@
  *     K_STEPS, RING                a warp's K steps, and how many of them it has in flight
  *     PIECE_COLUMNS                the adjacent results that a thread finishes at a time
  *     ROW_BLOCKS                   a block takes every ROW_BLOCKS-th tile of rows
+ *     STOPS_EARLY                  tiles without live rows are left out (template.h); BATCH is then 1
  *     RESIDENT_BLOCKS              on a multiprocessor */
 #include "compiler/codegen/device/cluster.cuh"
 #include "compiler/codegen/device/gemm_types.cuh"
@@ -193,6 +194,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, v
 {
     operands given = {OPERAND_VALUES};
     admit_consumers();
+    const int row_tiles = (LIVE_PART(ROWS) + TILE_ROWS - 1) / TILE_ROWS;
+    if (STOPS_EARLY && (int)((unsigned)BLOCK / CLUSTER / COLUMN_TILES) >= row_tiles)
+        return; /* with the rest of its cluster */
     if (CLUSTER > 1) {
         if (THREAD == 0 && BLOCK % CLUSTER == 0)
             expect_bytes(inbox_signal(), INBOX_BYTES);
@@ -250,16 +254,16 @@ KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, v
     do {
         warp_tile accumulators = {0}, second_chain = {0};
         run_main_loop(accumulators, second_chain, x_ring, w_ring, &given, &rows, at);
-        if (PERSISTENT && tile + ROW_BLOCKS < ROW_TILES) {
+        if (PERSISTENT && tile + ROW_BLOCKS < row_tiles) {
             rows = locate_rows(at, tile + ROW_BLOCKS);
             FOR_UNROLLED (i, RING)
                 load_x(x_ring[i], given.x, &rows, at, i);
         }
         join_and_rescale(accumulators, second_chain, factor);
         run_epilogue(given.y, accumulators, biases, residuals, &further, at, tile);
-        if (HAS_RESIDUAL && PERSISTENT && tile + ROW_BLOCKS < ROW_TILES)
+        if (HAS_RESIDUAL && PERSISTENT && tile + ROW_BLOCKS < row_tiles)
             load_residuals(residuals, given.residual + matrix * Y_BATCH, at, tile + ROW_BLOCKS);
-        if (PERSISTENT && tile + ROW_BLOCKS < ROW_TILES)
+        if (PERSISTENT && tile + ROW_BLOCKS < row_tiles)
             load_generated(&further, at, tile + ROW_BLOCKS);
-    } while (PERSISTENT && (tile += ROW_BLOCKS) < ROW_TILES);
+    } while (PERSISTENT && (tile += ROW_BLOCKS) < row_tiles);
 }

@@ -89,6 +89,7 @@ bool mma_problem_of(const struct plan_step *step, struct mma_problem *problem)
         *problem = matmul_problem(&paired.matmul);
     else if (!conv_problem(&paired.conv, problem))
         return false;
+    problem->live = step_live(step);
     if (step_has_8_bits(step)) {
         problem->factors = step_factors(step);
         problem->f32_result = mpc_dtype_size((mpc_dtype)step_math(step)->dtype) == 4;

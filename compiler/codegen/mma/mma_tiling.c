@@ -1,4 +1,5 @@
 /* What a tiling needs of a multiprocessor, and how long it should take. */
+#include "compiler/codegen/live_count.h"
 #include "compiler/codegen/mma/mma.h"
 
 #include "runtime/include/mpc.h"
@@ -229,8 +230,8 @@ static double latency_cycles(const struct workload *work, const struct kernel_co
 }
 
 /* Four limits, which overlap in part. */
-double mma_estimate(const struct mma_problem *problem, const struct target *target,
-                    const struct mma_tiling *tiling, const struct kernel_costs *costs)
+static double estimate_rows(const struct mma_problem *problem, const struct target *target,
+                            const struct mma_tiling *tiling, const struct kernel_costs *costs)
 {
     struct workload work = workload_of(problem, target, tiling, costs);
     double l2 = l2_cycles(&work, target->multiprocessors, costs), l1 = l1_cycles(&work, costs);
@@ -240,4 +241,21 @@ double mma_estimate(const struct mma_problem *problem, const struct target *targ
     double crowding = work.together * fmax(tiling->registers * work.warps * 32 / GPU_REGISTER_FILE,
                                            (double)tiling->shared_bytes / (double)shared_limit(target));
     return costs->mma_launch_seconds + (cycles + costs->mma_crowding_cycles * crowding) / GEMM_HERTZ;
+}
+
+double mma_estimate(const struct mma_problem *problem, const struct target *target,
+                    const struct mma_tiling *tiling, const struct kernel_costs *costs)
+{
+    if (!problem->live.word)
+        return estimate_rows(problem, target, tiling, costs);
+    struct mma_problem part = *problem;
+    struct mma_tiling live = *tiling;
+    double seconds = 0;
+    for (int i = 0; i < LIVE_SAMPLES; i++) {
+        part.rows = live_sample(&problem->live, problem->rows, i);
+        live.row_blocks = MIN(tiling->row_blocks, divide_up(part.rows, tile_rows(tiling)));
+        live.blocks = tiling->blocks / tiling->row_blocks * live.row_blocks;
+        seconds += estimate_rows(&part, target, &live, costs) / LIVE_SAMPLES;
+    }
+    return seconds;
 }

@@ -88,7 +88,7 @@ static void define_problem(struct text *text, const struct multistage_problem *p
     define_factors(text, &problem->factors);
     define_windows(text, problem);
     define_epilogue(text, &problem->epilogue);
-    define_operands(text, operands, COUNT_OF(operands));
+    define_live_operands(text, operands, COUNT_OF(operands), &problem->live);
     define_generated_epilogue(text, problem->generated, problem->vector);
 }
 
@@ -139,14 +139,15 @@ static bool choose_splits(const struct multistage_problem *problem, const struct
     return found;
 }
 
-/* Where wgmma and the libraries are at hand, one of them is faster. The epilogue has no sums, gates or pools,
+/* Where wgmma and the libraries are at hand, one of them is faster, unless the library must run
+ * padded. The epilogue has no sums, gates or pools,
  * and a filter gradient's rows are not a generated epilogue's. */
 static bool is_wanted(const struct multistage_problem *problem, const struct target *target)
 {
     const struct generated_epilogue *epilogue = problem->generated;
     return target_has(target, GPU_ASYNC_COPY) &&
-           (target->no_libraries ||
-            !(target_has(target, GPU_WGMMA) || contraction_is_strict(&problem->math))) &&
+           (target->no_libraries || !((target_has(target, GPU_WGMMA) && !problem->live.word) ||
+                                      contraction_is_strict(&problem->math))) &&
            (!epilogue || (epilogue->sources[problem->vector] && !epilogue->sums &&
                           epilogue_reads(epilogue) == 1 && !is_filter_gradient(problem)));
 }
@@ -188,5 +189,8 @@ static void offer(const struct plan_step *step, const struct target *target, con
     offer_fused(step, NULL, target, costs, arena, kernels);
 }
 
-const struct kernel_family multistage_family = {
-    .name = "multistage", .takes_8_bits = true, .offer = offer, .offer_fused = offer_fused};
+const struct kernel_family multistage_family = {.name = "multistage",
+                                                .takes_8_bits = true,
+                                                .stops_early = true,
+                                                .offer = offer,
+                                                .offer_fused = offer_fused};

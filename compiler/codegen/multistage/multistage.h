@@ -22,6 +22,7 @@ struct multistage_problem {
     struct conv_description conv;               /* zero for a matmul */
     bool has_windows;                           /* else both operands are plain matrices */
     bool f32_result;
+    struct live_count live; /* of the rows */
     int64_t batch, rows, columns, k;
     int vector;        /* the adjacent results that a thread finishes: 8, or 4 floats */
     int64_t phases[2]; /* see multistage_axes.cuh */

@@ -22,6 +22,7 @@
  *     SWAPPED                      b is the step's first operand
  *     HAS_BIAS, HAS_RESIDUAL, HAS_RELU, HAS_GELU, HAS_GENERATED_EPILOGUE
  *     TILE_ROWS, TILE_COLUMNS, K_BYTES, SPLIT_TILES    a stage has K_BYTES of K, and a split that many stages
+ *     STOPS_EARLY                  tiles without live rows are left out (template.h)
  *     VECTOR, FINISH_THREADS, RESIDENT_BLOCKS */
 #include "compiler/codegen/device/async_copy.cuh"
 #include "compiler/codegen/device/gemm_types.cuh"
@@ -124,6 +125,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS) heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, f
     const destination to = {{OPERAND_VALUES}, EPILOGUE_OPERANDS};
     admit_consumers();
     const place at = find_place();
+    if (STOPS_EARLY && at.first_row >= (unsigned)LIVE_PART(ROWS))
+        return;
     const phase of = phase_of(at.phase);
     tile_sources sources;
     locate_sources(&sources, &to.given, &of, at);
@@ -141,7 +144,7 @@ KERNEL(FINISH_THREADS) finish(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, const floa
     const unsigned index = (unsigned)BLOCK * FINISH_THREADS + THREAD, line = index / ROW_VECTORS;
     const unsigned matrix = line / ROWS, column = index % ROW_VECTORS * VECTOR;
     await_producers();
-    if (matrix >= BATCH)
+    if (matrix >= BATCH || line % ROWS >= (unsigned)LIVE_PART(ROWS))
         return;
     column_operands for_column;
     row_operands for_row;

@@ -125,6 +125,7 @@ bool multistage_problem_of(const struct plan_step *step, struct multistage_probl
     else if (!describe_conv(&paired.conv, problem))
         return false;
     problem->factors = step_factors(step);
+    problem->live = step_live(step);
     problem->f32_result |= mpc_dtype_size((mpc_dtype)step_math(step)->dtype) == 4;
     problem->vector = problem->f32_result && problem->columns % 8 ? 4 : 8;
     return is_aligned(problem) && (!step_has_8_bits(step) || (problem->a.k_major && problem->b.k_major));

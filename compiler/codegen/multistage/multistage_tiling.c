@@ -1,6 +1,7 @@
 /* What a tiling needs of a multiprocessor, and how long it should take. */
 #include "compiler/codegen/multistage/multistage.h"
 
+#include "compiler/codegen/live_count.h"
 #include "runtime/plan/step_kind.h"
 
 #include <math.h>
@@ -86,8 +87,8 @@ static double result_bytes(const struct multistage_problem *problem)
 }
 
 /* Blocks that share a multiprocessor hide each other's latencies, but not each other's work. */
-double multistage_estimate(const struct multistage_problem *problem, const struct target *target,
-                           const struct multistage_tiling *tiling, const struct kernel_costs *costs)
+static double estimate_blocks(const struct multistage_problem *problem, const struct target *target,
+                              const struct multistage_tiling *tiling, const struct kernel_costs *costs)
 {
     double blocks = (double)divide_up(tiling->blocks, target->multiprocessors);
     double together = fmin(blocks, tiling->resident), results = (double)tiling->rows * tiling->columns;
@@ -104,4 +105,20 @@ double multistage_estimate(const struct multistage_problem *problem, const struc
         (double)tiling->workspace_bytes * (1 + result_bytes(problem) / sizeof(float) / tiling->splits);
     return seconds + costs->multistage_launch_seconds +
            finished / target->multiprocessors / costs->multistage_store_bytes_per_cycle / GEMM_HERTZ;
+}
+
+double multistage_estimate(const struct multistage_problem *problem, const struct target *target,
+                           const struct multistage_tiling *tiling, const struct kernel_costs *costs)
+{
+    struct multistage_problem part = *problem;
+    struct multistage_tiling live = *tiling;
+    int samples = count_live_samples(&problem->live);
+    double seconds = 0;
+    for (int i = 0; i < samples; i++) {
+        part.rows = live_sample(&problem->live, problem->rows, i);
+        live.blocks = count_tiles(&part, tiling) * tiling->splits;
+        live.workspace_bytes = tiling->workspace_bytes / problem->rows * part.rows;
+        seconds += estimate_blocks(&part, target, &live, costs) / samples;
+    }
+    return seconds;
 }

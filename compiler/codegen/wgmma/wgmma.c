@@ -149,12 +149,13 @@ static void define_problem(struct text *text, const struct wgmma_problem *proble
         {"WEIGHTS_TRANSPOSED", problem->weights_transposed},
         {"WEIGHTS_PER_IMAGE", problem->weights_per_image},
         {"FLIPPED", problem->flipped},
+        {"IMAGES", problem->images},
         {"PHASES_Y", problem->phases[0]},
         {"PHASES_X", problem->phases[1]},
         {"STORED_FILTER_HEIGHT", problem->stored_filter[0]},
         {"STORED_FILTER_WIDTH", problem->stored_filter[1]},
     };
-    define_operands(text, operands, COUNT_OF(operands));
+    define_live_operands(text, operands, COUNT_OF(operands), &problem->live);
     define_epilogue(text, &problem->epilogue);
     define_factors(text, &problem->factors);
     define_all(text, definitions, COUNT_OF(definitions));
@@ -257,4 +258,4 @@ static void offer(const struct plan_step *step, const struct target *target, con
 }
 
 const struct kernel_family wgmma_family = {
-    .name = "wgmma", .takes_8_bits = true, .offer = offer, .offer_fused = offer_fused};
+    .name = "wgmma", .takes_8_bits = true, .stops_early = true, .offer = offer, .offer_fused = offer_fused};

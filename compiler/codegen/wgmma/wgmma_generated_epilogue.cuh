@@ -197,14 +197,14 @@ DEVICE void hand_over_subtile(pipeline subtiles, int subtile, float accumulators
 
 /* The loop over subtiles is not unrolled, so that the epilogue is compiled once. The first is written before
  * it, which frees its accumulators' registers. */
-DEVICE void consume_tiles_with_epilogue(int warpgroup, const f16 *bias, float rescale,
+DEVICE void consume_tiles_with_epilogue(int warpgroup, int waves, const f16 *bias, float rescale,
                                         const epilogue_operands *operands, double *partial)
 {
     const int part = warpgroup % CONSUMER_WARPGROUPS; /* of the tile */
     pipeline subtiles = epilogue_pipeline(warpgroup);
     wait_for_producers();
 #pragma unroll 1
-    for (int wave = warpgroup / CONSUMER_WARPGROUPS; wave < count_waves(); wave += CONSUMERS) {
+    for (int wave = warpgroup / CONSUMER_WARPGROUPS; wave < waves; wave += CONSUMERS) {
         const int first = wave / CONSUMERS * SUBTILES;
         /* Without a first value ptxas keeps all of them from tile to tile. The epilogue is then left so few
          * registers that it computes one element at a time. */

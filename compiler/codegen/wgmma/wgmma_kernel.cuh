@@ -41,11 +41,13 @@
  *     HAS_BIAS, HAS_RESIDUAL, HAS_RELU, HAS_GELU    the epilogue
  *     E4M3, HAS_RESCALE     factors of 8 bits, which all else counts in pairs (pairs.h), and their scale
  *     PROMOTED_STEPS        0, or after how many K steps the accumulators are added to totals in FP32
- *     NARROWS, HAS_NARROW_RESIDUAL    the result's map, and the residual's, are of a generated epilogue's
- * codes HAS_PROLOGUE          the input is relu(scale x + shift), applied in registers CONSTANT_WEIGHTS no
- * kernel writes them, so they can be loaded before the previous kernel ends PREFETCHED_BYTES      of such
- * weights, which the blocks bring into L2 at the start WEIGHTS_TRANSPOSED    their innermost axis is the
- * output channel WEIGHTS_PER_IMAGE     a batch of GEMMs, each an image of one row, which is loaded as patches
+ *     NARROWS               the result's map is of a generated epilogue's codes
+ *     HAS_NARROW_RESIDUAL   and so is the residual's
+ *     HAS_PROLOGUE          the input is relu(scale x + shift), applied in registers
+ *     CONSTANT_WEIGHTS      no kernel writes them, so they can be loaded before the previous kernel ends
+ *     PREFETCHED_BYTES      of such weights, which the blocks bring into L2 at the start
+ *     WEIGHTS_TRANSPOSED    their innermost axis is the output channel
+ *     WEIGHTS_PER_IMAGE     a batch of GEMMs, each an image of one row, which is loaded as patches
  *     FLIPPED               the taps are taken backwards, for a data gradient
  *     PHASES_Y, PHASES_X    a data gradient's strides. A patch then has every stride-th pixel of the result,
  *                           and meets every stride-th tap of STORED_FILTER_HEIGHT x STORED_FILTER_WIDTH
@@ -54,6 +56,7 @@
  *     M_BLOCKS              a warpgroup's accumulators are so many blocks of 64 x MMA_N
  *     CONSUMERS, CONSUMER_WARPGROUPS    1 or 2, and the warpgroups of each
  *     GRID, TILES, CHANNEL_TILES        the blocks, all tiles, and those along the channels and phases
+ *     STOPS_EARLY, IMAGES               only the tiles with live pixels are dealt out (template.h)
  *     CLUSTER, MULTICASTS_WEIGHTS, MULTICASTS_INPUT    2 blocks may each load half of an operand for both
  *     PATCH_HEIGHT, PATCH_WIDTH, PATCH_PITCH, PATCHES_DOWN, PATCHES_ACROSS
  *     INPUT_LOADS, K_STEPS_PER_LOAD     a tile's loads of input, and the K steps that each serves
@@ -122,9 +125,14 @@ typedef struct {
     int channel, pixel, x, y, image;
 } tile;
 
-DEVICE int count_waves(void)
+/* Of this block, for so many pixels. Both blocks of a cluster have the same number. */
+DEVICE int count_waves(unsigned pixels)
 {
-    return (TILES - (unsigned)BLOCK + GRID - 1) / GRID;
+    const unsigned together = MULTICASTS_WEIGHTS ? CLUSTER : 1;
+    const unsigned runs = USES_PATCH ? pixels / (OUT_HEIGHT * OUT_WIDTH) * (PATCHES_DOWN * PATCHES_ACROSS)
+                                     : (pixels + TILE_PIXELS - 1) / TILE_PIXELS;
+    const unsigned tiles = STOPS_EARLY ? (runs + together - 1) / together * together * CHANNEL_TILES : TILES;
+    return (tiles - (unsigned)BLOCK + GRID - 1) / GRID;
 }
 
 /* Neighbouring blocks take the same pixels, except that a cluster which multicasts its weights takes the same
@@ -194,12 +202,12 @@ DEVICE void init_barriers(int warp)
             mbarrier_init(mbarrier_at(ORDER_BARRIERS + consumer), consumer_warps);
 }
 
-DEVICE void consume_tiles(int warpgroup, const f16 *bias, float rescale)
+DEVICE void consume_tiles(int warpgroup, int waves, const f16 *bias, float rescale)
 {
     const int part = warpgroup % CONSUMER_WARPGROUPS; /* of the tile */
     pipeline subtiles = epilogue_pipeline(warpgroup);
 #pragma unroll 1
-    for (int wave = warpgroup / CONSUMER_WARPGROUPS; wave < count_waves(); wave += CONSUMERS) {
+    for (int wave = warpgroup / CONSUMER_WARPGROUPS; wave < waves; wave += CONSUMERS) {
         float accumulators[M_BLOCKS][MMA_N / 2];
         f16 biases[BIAS_PAIRS][2];
         if (HAS_BIAS)
@@ -224,6 +232,7 @@ heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, void *workspace, MAP_PARAMETER(inp
 {
     const operands given = {OPERAND_VALUES};
     const int warp = warp_index(), producer = warp - 4 * WARPGROUPS;
+    const unsigned pixels = LIVE_PART((unsigned)IMAGES * OUT_HEIGHT * OUT_WIDTH);
     admit_consumers(); /* the next kernel may start */
     if (elect_one()) {
         init_barriers(warp);
@@ -236,17 +245,20 @@ heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, void *workspace, MAP_PARAMETER(inp
             prefetch_weights(given.weights);
     }
     mbarrier_publish(CLUSTER);
+    const int waves = count_waves(pixels);
+    if (STOPS_EARLY && waves == 0)
+        return;
     if (producer >= 0) {
         if (WARPGROUPS > 1)
             GIVE_UP_REGISTERS(40);
         if (!elect_one())
             return;
         if (producer == 0)
-            produce_weights(weight_map);
+            produce_weights(weight_map, waves);
         else if (producer == 1)
-            produce_input(input_map);
+            produce_input(input_map, waves);
         else if (producer - 2 < WARPGROUPS)
-            store_results(result_map, residual_map, producer - 2);
+            store_results(result_map, residual_map, producer - 2, waves);
     } else {
         if (WARPGROUPS > 1)
             TAKE_REGISTERS(232);
@@ -256,12 +268,12 @@ heavy(OPERAND_PARAMETERS EPILOGUE_PARAMETERS, void *workspace, MAP_PARAMETER(inp
             fill_prologue_table(given.scale, given.shift);
         const float factor = HAS_RESCALE ? *given.rescale : 1;
 #if NARROWS
-        consume_tiles_narrowing(warp / 4, given.bias, factor, NARROW_CENTRES, NARROW_FLAGS);
+        consume_tiles_narrowing(warp / 4, waves, given.bias, factor, NARROW_CENTRES, NARROW_FLAGS);
 #elif HAS_GENERATED_EPILOGUE
         const epilogue_operands further = {EPILOGUE_VALUES};
-        consume_tiles_with_epilogue(warp / 4, given.bias, factor, &further, (double *)workspace);
+        consume_tiles_with_epilogue(warp / 4, waves, given.bias, factor, &further, (double *)workspace);
 #else
-        consume_tiles(warp / 4, given.bias, factor);
+        consume_tiles(warp / 4, waves, given.bias, factor);
 #endif
     }
 }

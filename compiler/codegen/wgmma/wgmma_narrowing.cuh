@@ -120,13 +120,13 @@ DEVICE int finds_saturated(const unsigned char *stage, tile at)
     return (found & 0x80808080u) && at.channel + warp_channel() < OUT_CHANNELS;
 }
 
-DEVICE void consume_tiles_narrowing(int warpgroup, const f16 *bias, float rescale, const float *all_centres,
-                                    unsigned *flags)
+DEVICE void consume_tiles_narrowing(int warpgroup, int waves, const f16 *bias, float rescale,
+                                    const float *all_centres, unsigned *flags)
 {
     const int part = warpgroup % CONSUMER_WARPGROUPS; /* of the tile */
     pipeline subtiles = epilogue_pipeline(warpgroup);
 #pragma unroll 1
-    for (int wave = warpgroup / CONSUMER_WARPGROUPS; wave < count_waves(); wave += CONSUMERS) {
+    for (int wave = warpgroup / CONSUMER_WARPGROUPS; wave < waves; wave += CONSUMERS) {
         float accumulators[M_BLOCKS][MMA_N / 2];
         f16 biases[BIAS_PAIRS][2];
         if (HAS_BIAS)

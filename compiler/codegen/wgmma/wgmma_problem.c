@@ -169,6 +169,7 @@ bool wgmma_problem_of(const struct plan_step *step, struct wgmma_problem *proble
     if (!step_in_pairs(step, &paired) || !take_step(&paired, problem))
         return false;
     problem->factors = step_factors(step);
+    problem->live = step_live(step);
     return !step_has_8_bits(step) || (contraction_element_bytes(step_math(step)) == 2 &&
                                       !problem->weights_transposed && !problem->filter_gradient);
 }

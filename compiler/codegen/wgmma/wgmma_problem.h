@@ -28,6 +28,7 @@ struct wgmma_problem {
     struct contraction_epilogue epilogue;
     struct contraction_factors factors;         /* of E4M3, whose input channels the rest counts in pairs */
     const struct generated_epilogue *generated; /* what follows that; may be NULL */
+    struct live_count live;                     /* of the pixels, or with patches of the images */
     bool bf16, constant_weights, has_prologue;
     bool plain; /* a product of matrices: no filter, stride or padding, and evenly spaced pixels */
     /* The weights are the result, from the input and the gradient of the output. */

@@ -71,7 +71,7 @@ DEVICE void load_weights(map_handle map, pipeline to, tile at, unsigned step)
     }
 }
 
-DEVICE void produce_weights(map_handle map)
+DEVICE void produce_weights(map_handle map, int waves)
 {
     /* While the pipeline first fills, only so many loads are in flight, or the first input would queue behind
      * all. */
@@ -79,7 +79,7 @@ DEVICE void produce_weights(map_handle map)
     if (!CONSTANT_WEIGHTS)
         wait_for_producers();
     pipeline weights = weight_pipeline(0, 0);
-    for (int wave = 0; wave < (WEIGHTS_RESIDENT ? 1 : count_waves()); wave++) {
+    for (int wave = 0; wave < (WEIGHTS_RESIDENT ? 1 : waves); wave++) {
         tile at = tile_at(wave);
 #pragma unroll 1
         for (int step = 0; step < K_STEPS; step++, ADVANCE(weights, WEIGHT_STAGES)) {
@@ -107,11 +107,11 @@ DEVICE void load_input(map_handle map, pipeline to, tile at, unsigned load)
                  window_start(at.channel) + load / TAPS * 64, at.pixel + first, load % TAPS);
 }
 
-DEVICE void produce_input(map_handle map)
+DEVICE void produce_input(map_handle map, int waves)
 {
     pipeline input = input_pipeline(0, 0);
     wait_for_producers();
-    for (int wave = 0; wave < count_waves(); wave++) {
+    for (int wave = 0; wave < waves; wave++) {
         tile at = tile_at(wave);
 #pragma unroll 1
         for (int load = 0; load < INPUT_LOADS; load++, ADVANCE(input, INPUT_STAGES)) {
@@ -148,9 +148,9 @@ DEVICE void offer_subtile(map_handle residual, pipeline to, tile at)
         tma_load_2d(stage_data(to), residual, stage_full(to), 0, at.channel, at.pixel);
 }
 
-DEVICE void store_results(map_handle result, map_handle residual, int warpgroup)
+DEVICE void store_results(map_handle result, map_handle residual, int warpgroup, int waves)
 {
-    int count = (count_waves() - warpgroup / CONSUMER_WARPGROUPS + CONSUMERS - 1) / CONSUMERS * SUBTILES;
+    int count = (waves - warpgroup / CONSUMER_WARPGROUPS + CONSUMERS - 1) / CONSUMERS * SUBTILES;
     pipeline subtiles = epilogue_pipeline(warpgroup), ahead = subtiles;
     wait_for_producers();
     /* The residual is needed last, so the first input goes before it. That wait is safe only if the input's

@@ -1,5 +1,6 @@
 #include "compiler/codegen/wgmma/wgmma_tiling.h"
 
+#include "compiler/codegen/live_count.h"
 #include "compiler/codegen/wgmma/wgmma_generated.h"
 #include "compiler/codegen/wgmma/wgmma_source.h"
 
@@ -75,13 +76,21 @@ static void size_input(const struct wgmma_problem *problem, struct wgmma_tiling 
     tiling->promoted_steps = problem->factors.dtypes[1] && is_long ? PROMOTED_STEPS : 0;
 }
 
+/* The runs of pixels, or the patches, that hold the first so many pixels. */
+static int64_t count_runs(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling,
+                          int64_t pixels)
+{
+    if (tiling->input != INPUT_PATCH)
+        return divide_up(pixels, tiling->tile_pixels);
+    return pixels / (problem->out.size[0] * problem->out.size[1]) *
+           divide_up(wgmma_phase_size(problem, 0), tiling->patch.size[0]) *
+           divide_up(wgmma_phase_size(problem, 1), tiling->patch.size[1]);
+}
+
 static bool size_grid(const struct search *search, struct wgmma_tiling *tiling)
 {
     const struct wgmma_problem *problem = search->problem;
-    int64_t runs = divide_up(wgmma_pixels(problem), tiling->tile_pixels);
-    if (tiling->input == INPUT_PATCH)
-        runs = problem->images * divide_up(wgmma_phase_size(problem, 0), tiling->patch.size[0]) *
-               divide_up(wgmma_phase_size(problem, 1), tiling->patch.size[1]);
+    int64_t runs = count_runs(problem, tiling, wgmma_pixels(problem));
     tiling->cluster = tiling->multicast == MULTICAST_NOTHING ? 1 : 2;
     int64_t together = tiling->multicast == MULTICAST_WEIGHTS ? tiling->cluster : 1;
     tiling->channel_tiles = divide_up(problem->out.channels, tiling->tile_channels) * wgmma_phases(problem);
@@ -191,8 +200,8 @@ static double epilogue_cycles(const struct wgmma_problem *problem, const struct 
 
 /* Each wave but the last takes a period, in which ping-pong hides the epilogue. The stores overlap the next
  * wave. */
-double wgmma_estimate(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling,
-                      const struct kernel_costs *costs)
+static double estimate_tiles(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling,
+                             const struct kernel_costs *costs)
 {
     double bytes = 2 * (double)(tiling->tile_channels * tiling->tile_pixels);
     double store = bytes / costs->wgmma_store_bytes_per_cycle;
@@ -212,6 +221,22 @@ double wgmma_estimate(const struct wgmma_problem *problem, const struct wgmma_ti
     if (problem->generated && problem->generated->sums)
         cycles += costs->wgmma_generated_finish_cycles;
     return (cycles + (tiling->cluster > 1 ? costs->wgmma_cluster_cycles : 0)) / GEMM_HERTZ;
+}
+
+double wgmma_estimate(const struct wgmma_problem *problem, const struct wgmma_tiling *tiling,
+                      const struct kernel_costs *costs)
+{
+    if (!problem->live.word)
+        return estimate_tiles(problem, tiling, costs);
+    struct wgmma_tiling live = *tiling;
+    double seconds = 0;
+    for (int i = 0; i < LIVE_SAMPLES; i++) {
+        int64_t runs = count_runs(problem, tiling, live_sample(&problem->live, wgmma_pixels(problem), i));
+        live.tiles = round_up(runs, tiling->multicast == MULTICAST_WEIGHTS ? tiling->cluster : 1) *
+                     tiling->channel_tiles;
+        seconds += estimate_tiles(problem, &live, costs) / LIVE_SAMPLES;
+    }
+    return seconds;
 }
 
 /* Besides the accumulators: their totals, the prologue's table and two sets of fragments, and biases along N.

@@ -135,9 +135,9 @@ static int count_inputs(const struct problem *problem)
 static bool bind_operands(struct problem *problem, const struct plan_step *step, void *const *addresses,
                           struct diag *diag)
 {
-    if (step->n_operands != (uint32_t)problem->n_operands)
+    if (step->n_operands != (uint32_t)step_count_operands(step))
         return diag_error(diag, "%s: the step has %u operands and its description %d", plan_step_label(step),
-                          step->n_operands, problem->n_operands);
+                          step->n_operands, step_count_operands(step));
     int64_t alignment = MAX(problem->math.alignment, (int64_t)dtype_size((enum dtype)problem->math.dtype));
     for (int i = 0; i < problem->n_operands; i++) {
         if (step->operands[i].offset % (uint64_t)alignment)
@@ -221,8 +221,54 @@ static bool solve(struct problem *problem, struct graph *graph, const char *labe
     return true;
 }
 
+static int64_t live_value(const struct live_count *live, const int32_t *sizes)
+{
+    return live->capacity - sizes[live->word - 1];
+}
+
+static void keep_live_entries(struct attention_description *attention, const int32_t *sizes)
+{
+    struct contraction_tensor *tensors[] = {&attention->q, &attention->k,    &attention->v,
+                                            &attention->o, &attention->bias, &attention->offset};
+    int64_t count = live_value(&attention->live, sizes), all = attention->q.dims[0];
+    int64_t length = attention->length.word ? live_value(&attention->length, sizes) : 0;
+    int64_t entries = length ? count / length : all / attention->live.capacity * count;
+    if (attention->bias.dims[0] > 1 && attention->bias.dims[0] < all) /* it repeats */
+        entries = round_up(entries, attention->bias.dims[0]);
+    for (size_t i = 0; i < COUNT_OF(tensors); i++) {
+        tensors[i]->dims[0] = MIN(tensors[i]->dims[0], entries);
+        tensors[i]->dims[2] = length ? MIN(tensors[i]->dims[2], length) : tensors[i]->dims[2];
+        if (length && i < 4)
+            tensors[i]->strides[0] = length * tensors[i]->strides[2];
+    }
+    if (length)
+        attention->bias.dims[3] = MIN(attention->bias.dims[3], length);
+}
+
+/* The step with just its live rows, so that the others stay as they were. False for sizes that none has. */
+static bool keep_live_rows(struct plan_step *step, const int32_t *sizes)
+{
+    struct live_count live = step_live(step);
+    int64_t count = live_value(&live, sizes);
+    const struct live_count *length = step->kind == STEP_ATTENTION ? &step->attention.length : &live;
+    if (count < 1 || count > live.capacity ||
+        (length->word && (live_value(length, sizes) < 1 || live_value(length, sizes) > length->capacity)))
+        return false;
+    if (step->kind == STEP_MATMUL)
+        step->matmul.m = step->matmul.m / live.capacity * count;
+    else if (step->kind == STEP_CONV)
+        step->conv.x.dims[0] = step->conv.y.dims[0] = step->conv.y.dims[0] / live.capacity * count;
+    else
+        keep_live_entries(&step->attention, sizes);
+    return true;
+}
+
 bool host_run_contraction(const struct plan_step *step, void *const *operands, struct diag *diag)
 {
+    struct plan_step live = *step;
+    if (step_live(step).word && !keep_live_rows(&live, operands[contraction_views(step).count]))
+        return diag_error(diag, "%s: the sizes are outside the program's", plan_step_label(step));
+    step = &live;
     struct problem problem = {0};
     if (step->kind == STEP_CONV)
         describe_conv(&problem, &step->conv);

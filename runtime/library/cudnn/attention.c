@@ -62,7 +62,8 @@ bool dnn_takes_attention(const struct plan_step *step, uint32_t architecture)
     bool backward = step->kind == STEP_ATTENTION_BACKWARD;
     int64_t element = contraction_element_bytes(math);
     int64_t widest_head = architecture == 90 && element == 2 ? 256 : 128;
-    if (architecture < 80 || !element || contraction_is_strict(math) || math->alignment < ACCESS_BYTES)
+    if (architecture < 80 || !element || contraction_is_strict(math) || math->alignment < ACCESS_BYTES ||
+        attention->length.word)
         return false;
     /* Its TF32 kernel is only for inference: with a dropout mask it gives NaN. */
     if (element != 2 && (attention->has_keep || attention->has_stats))
