@@ -156,7 +156,7 @@ class Row:
 
     async def compile(self, kind: str, plan: Path) -> None:
         """The first plan's check of `auto` serves the others, and takes much of the GPU's memory."""
-        if kind != self.kinds[0] and self.given.precision == "auto":
+        if kind != self.kinds[0] and self.given.precision == "auto" and "+precision=" not in kind:
             await self.has_read[self.kinds[0]].wait()
         settings = dataclasses.asdict(self.sizes) | {"eps": EPS, "rope_theta": ROPE_THETA}
         settings |= {"batch": self.batch, "seq": self.given.seq, "capacity": CAPACITY}
