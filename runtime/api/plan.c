@@ -12,6 +12,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { MOST_READERS = 8, BYTES_FOR_A_READER = 64 << 20 };
+
 struct upload {
     int ordinal;
     struct device_plan *shared;
@@ -25,18 +27,49 @@ static bool system_failure(struct failure *failure)
                            : failure_set(failure, MPC_ERROR_FILE, "%s", strerror_r(errno, text, sizeof text));
 }
 
-/* A file that ends early is left for the reader to refuse. */
+struct file_part {
+    char *file; /* where its first byte goes */
+    size_t next, end;
+    int descriptor, error;
+    pthread_t thread;
+    bool has_thread;
+};
+
+static void *read_part(void *context)
+{
+    struct file_part *part = context;
+    for (ssize_t count = 1; count && !part->error && part->next < part->end;) {
+        count = pread(part->descriptor, part->file + part->next, part->end - part->next, (off_t)part->next);
+        part->error = count < 0 && errno != EINTR ? errno : 0;
+        part->next += count < 0 ? 0 : (size_t)count;
+    }
+    return NULL;
+}
+
+/* Threads share a large file, since one is slower than a cache or a good disk. A file that ends early is left
+ * for the reader to refuse. */
 static bool read_bytes(mpc_plan *plan, int descriptor, struct failure *failure)
 {
-    plan->file = (struct plan_bytes){plan->mapping, 0};
-    for (ssize_t count = 1; count && plan->file.size < plan->mapping_bytes;) {
-        count =
-            read(descriptor, (char *)plan->mapping + plan->file.size, plan->mapping_bytes - plan->file.size);
-        if (count < 0 && errno != EINTR)
-            return system_failure(failure);
-        plan->file.size += count < 0 ? 0 : (size_t)count;
+    struct file_part parts[MOST_READERS];
+    size_t size = plan->mapping_bytes, count = size / BYTES_FOR_A_READER;
+    count = count < 1 ? 1 : count > MOST_READERS ? MOST_READERS : count;
+    for (size_t i = 0; i < count; i++) {
+        parts[i] = (struct file_part){plan->mapping, size * i / count, size * (i + 1) / count, descriptor};
+        parts[i].has_thread = i && pthread_create(&parts[i].thread, NULL, read_part, &parts[i]) == 0;
     }
-    return true;
+    int error = 0;
+    plan->file = (struct plan_bytes){plan->mapping, size};
+    for (struct file_part *part = parts; part < parts + count; part++) {
+        if (part->has_thread)
+            (void)pthread_join(part->thread, NULL);
+        else
+            read_part(part);
+        error = error ? error : part->error;
+        if (part->next < part->end && part->next < plan->file.size)
+            plan->file.size = part->next;
+    }
+    errno = error;
+    return !error || system_failure(failure);
 }
 
 /* The plan gets pages of its own: those of a mapped file would change or vanish when the file is written. */
