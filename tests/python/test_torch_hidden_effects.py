@@ -67,6 +67,9 @@ class Acting(nn.Linear):
     ("act", "message"),
     [
         (lambda _, y: y.register_hook(torch.neg), "hook on a gradient"),
+        (lambda model, _: model.requires_grad_(False), "requires_grad inside"),
+        (lambda model, _: setattr(model.average, "requires_grad", True), "requires_grad inside"),
+        (lambda model, y: torch.autograd.grad(y.sum(), model.bias), "takes gradients inside"),
         (lambda model, _: model.weight.data.clamp_(-0.1, 0.1), "changes the parameter 'weight'"),
         (lambda model, y: model.average.data.lerp_(y[0].detach(), 0.1), "changes the parameter 'average'"),
         (lambda model, _: setattr(model, "steps", getattr(model, "steps", 0) + 1), "the number 'steps'"),

@@ -52,7 +52,12 @@ def beside_blocks_without_gradients(x):
         largest, copy = y.float().to(x.device).type_as(x).amax(), y.to(copy=True)
     with torch.inference_mode():
         teacher = y.cos()
-    return y * largest, y * copy, y + teacher, y * y.mean().item()
+    with torch.autocast("cpu", enabled=False):
+        before = y.exp()
+        with torch.no_grad():
+            within = before.cos()
+        after = within + y
+    return before, after, y * largest, y * copy, y + teacher, y * y.mean().item()
 
 
 FORMS = {

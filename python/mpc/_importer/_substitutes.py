@@ -11,6 +11,8 @@ from unittest import mock
 
 import torch
 
+_FINDS_SWITCHES = "torch._export.passes.replace_set_grad_with_hop_pass._is_set_grad_enabled_sub_mod"
+
 
 @functools.cache
 def _define_nms() -> Any:
@@ -37,6 +39,16 @@ def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> An
 
 def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
     return is_causal is True
+
+
+def _switches_gradients(node: Any, omit_if_same_with_ambient: bool = False) -> bool:
+    """torch.export looks only at a region's first node. In a block of autocast that is another one, and so it
+    drops the no_grad."""
+    if node.op != "call_module":
+        return False
+    region = node.graph.owning_module.get_submodule(node.target).graph
+    switches = region.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    return any(not omit_if_same_with_ambient or each.args[0] != torch.is_grad_enabled() for each in switches)
 
 
 class _PoolsWithIndices(torch.overrides.TorchFunctionMode):
@@ -94,6 +106,7 @@ def substituted() -> Iterator[None]:
         stack.enter_context(
             _code_of(torch.nn.modules.transformer._detect_is_causal_mask, _is_said_to_be_causal)
         )
+        stack.enter_context(mock.patch(_FINDS_SWITCHES, _switches_gradients))
         stack.enter_context(_PoolsWithIndices())
         if boxes := sys.modules.get("torchvision.ops.boxes"):
             _define_nms()

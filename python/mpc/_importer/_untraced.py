@@ -39,11 +39,28 @@ def refuse_hooks(model: Any) -> None:
             )
 
 
-class _NoTensorHooks(torch.overrides.TorchFunctionMode):
+def _switches_parameter(function: Any, arguments: Any, keywords: Any) -> bool:
+    is_setter = getattr(function, "__self__", None) is torch.Tensor.requires_grad and len(arguments) > 1
+    if not is_setter and function is not torch.Tensor.requires_grad_:
+        return False
+    x, wanted = arguments[0], arguments[1] if len(arguments) > 1 else keywords.get("requires_grad", True)
+    return isinstance(x, torch.nn.Parameter) and x.requires_grad != wanted
+
+
+class _PlainAutograd(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function is torch.Tensor.register_hook:
             raise Error(
                 f"the model puts a hook on a gradient, which a plan cannot call: remove it, {_REMEDY}"
+            )
+        if function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            raise Error(
+                "the model takes gradients inside its forward pass, which a plan cannot differentiate again"
+            )
+        if _switches_parameter(function, arguments, keywords or {}):
+            raise Error(
+                "the model changes a parameter's requires_grad inside its forward pass: set it beforehand, "
+                f"compute with parameter.detach(), {_REMEDY}"
             )
         return function(*arguments, **keywords or {})
 
@@ -59,7 +76,7 @@ def refusing(model: Any) -> Iterator[None]:
         yield
         return
     states = generator_states()
-    with _NoTensorHooks():
+    with _PlainAutograd():
         yield
     if generator_states() != states:
         raise Error(_DREW)
