@@ -208,3 +208,13 @@ def test_a_model_too_large_for_the_check_of_auto_still_gets_its_scales(mpc):
     """Its one row takes over 400 GFLOP, and no part of it gives a part of the output."""
     model = "input x: f32[1, 16384, 2048]\noutput y = x |> linear(6144) |> amax([1, 2])"
     assert maths(mpc, mpc.compile(model, target="sm_90", tune="off", precision="fp8")) == ["fp8"]
+
+
+def test_a_samples_padding_tokens_do_not_shift_the_others(mpc, fp8):
+    """The padding's row is far from the others, so a bias that it corrected would be wrong for them."""
+    model = "input ids: i64[48]\noutput y = ids |> table: embedding(2, 64) |> fc: linear(64)"
+    table = np.float32(np.stack([np.full(64, 4), np.full(64, 1 / 16)]))
+    weights = {"table.weight": table, "fc.weight": normal(64, 64), "fc.bias": normal(64) / 10}
+    sample = {"ids": np.int64(np.arange(48) < 8)}
+    found = mpc.run(model, sample, weights=weights, **fp8)["y"]
+    assert relative_error(found[:8], mpc.reference(model, sample, weights=weights)["y"][:8]) < 0.05

@@ -152,8 +152,8 @@ def test_kernels_compile(mpc, architecture):
 def test_the_published_int8_minilm(mpc, target):
     """On each input mpc is as near to ONNX Runtime as that is to its own optimised run, or within 1e-2.
 
-    Or else the two first part at a tie: floats that agree to FP32's last bits lie on either side of the middle
-    between two codes. Every later layer magnifies that one code, as it does for arithmetic in float64.
+    Or else the two first part at a tie: floats that agree to FP32's last bits lie on either side of the
+    middle between two codes. Every later layer magnifies that one code, as it does for arithmetic in float64.
     """
     import onnxruntime
     from transformers import AutoTokenizer

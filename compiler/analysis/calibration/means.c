@@ -24,14 +24,22 @@ static struct channel_means *allocate_means(const struct node *contraction, stru
     return arena_copy(arena, &means, sizeof means);
 }
 
+/* Not behind an embedding: a sample of tokens is partly padding, whose mean is far from that of the others.
+ */
 void means_request(const struct graph *graph, struct range *ranges, struct arena *arena)
 {
-    FOR_NODES (node, graph)
-        for (int side = 0; node->op == OP_ADD && side < 2; side++) {
+    bool *has_tokens = allocate(graph->nodes.count, sizeof *has_tokens);
+    FOR_NODES (node, graph) {
+        has_tokens[node->id] = node->op == OP_GATHER && is_weight(node->inputs[0]);
+        for (int i = 0; i < node->n_inputs; i++)
+            has_tokens[node->id] |= has_tokens[node->inputs[i]->id];
+        for (int side = 0; node->op == OP_ADD && !has_tokens[node->id] && side < 2; side++) {
             const struct node *product = node->inputs[side];
             if (takes_means(product) && is_weight(node->inputs[1 - side]))
                 ranges[product->id].input_means = allocate_means(product, arena);
         }
+    }
+    free(has_tokens);
 }
 
 static void add_rows(struct channel_means *means, const struct tensor *value, int axis)

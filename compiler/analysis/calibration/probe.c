@@ -95,7 +95,8 @@ static void observe(void *context, const struct node *node, const struct tensor 
 bool probe(const struct graph *cut, const struct tensor *inputs, const struct tensor *states,
            struct tensor *outputs, struct range *ranges, double *smallest_rms, struct diag *diag)
 {
-    struct probing probing = {cut, false, ranges, smallest_rms};
+    struct probing probing = {cut, false, ranges};
+    probing.smallest_rms = smallest_rms;
     FOR_NODES (node, cut)
         probing.wants_means |= node->source_id >= 0 && ranges[node->source_id].input_means;
     return evaluate_step(cut, inputs, states, outputs, observe, &probing, diag);

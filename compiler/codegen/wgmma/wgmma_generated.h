@@ -27,7 +27,7 @@ void wgmma_launch_generated(const struct wgmma_problem *problem, const struct wg
 static inline bool wgmma_has_narrow_residual(const struct wgmma_problem *problem,
                                              const struct wgmma_tiling *tiling)
 {
-    return tiling->narrows && problem->generated->narrowing.residual >= 0;
+    return problem->generated && tiling->narrows && problem->generated->narrowing.residual >= 0;
 }
 
 #endif
