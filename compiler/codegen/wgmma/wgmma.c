@@ -111,7 +111,7 @@ static struct generated_launch launch_of(const struct plan_step *step, const str
         .maps = {input_map(problem, tiling), weight_map(problem, tiling),
                  result_map(problem, tiling, at.n_inputs),
                  result_map(problem, tiling, at.residual ? at.residual : at.n_inputs)}};
-    if (tiling->narrows)
+    if (problem->generated && tiling->narrows)
         launch.maps[2] = codes_map(problem, tiling, step->n_operands + problem->generated->narrowing.codes);
     if (wgmma_has_narrow_residual(problem, tiling))
         launch.maps[3] =
