@@ -125,6 +125,16 @@ static const struct epilogue_operand *list_operands(struct pairing *pairing, str
     return operands;
 }
 
+/* A subtile's sums may span several rows, of which only some are live. */
+static bool needs_every_row(const struct group *group, const struct node *contraction,
+                            const struct generated_epilogue *epilogue)
+{
+    for (size_t i = 0; epilogue->sums && i < group->members.count; i++)
+        if (group->members.items[i].node->live.rows)
+            return true;
+    return contraction->live.rows && group_live_axes(group).rows != contraction->live.rows;
+}
+
 /* Returns NULL, or why the two cannot be one step, in words that follow "it". */
 static const char *add_pair(struct pairing *pairing, struct places places)
 {
@@ -146,9 +156,9 @@ static const char *add_pair(struct pairing *pairing, struct places places)
                           &context, &pair.epilogue);
     if (refusal)
         return refusal;
-    const struct live_rows *rows = contraction_of(lowering, places.contraction)->live.rows;
-    if (rows && (group_live_axes(launch->groups.items[0]).rows != rows || pair.epilogue.sums))
-        return "needs rows that the contraction may skip";
+    if (needs_every_row(launch->groups.items[0], contraction_of(lowering, places.contraction),
+                        &pair.epilogue))
+        return "needs rows that may be skipped";
     places.fused = can_cross(pairing, places.loop, places) ? places.contraction : places.loop;
     if (places.fused == places.loop && !can_cross(pairing, places.contraction, places))
         return "must wait for another step that needs the result";

@@ -44,7 +44,7 @@ static struct node *look_up(struct graph *graph, struct node *table, struct node
 static struct node *move_rows(struct graph *graph, struct node *x, struct node *places, struct live_axes from,
                               struct live_axes to)
 {
-    int64_t order[MAX_RANK], back[MAX_RANK], capacity = (from.rows ? from : to).rows->count.capacity;
+    int64_t order[MAX_RANK], back[MAX_RANK], capacity = places ? type_count(&places->type) : 1;
     int at = 0;
     for (unsigned wanted = 2; wanted-- > 0;)
         for (int axis = 0; axis < x->type.rank; axis++)

@@ -5,6 +5,7 @@
 #include "compiler/codegen/wgmma/wgmma.h"
 #include "tests/support/family_checks.h"
 
+#include <assert.h>
 #include <fnmatch.h>
 
 struct live_case {
@@ -80,6 +81,7 @@ static void poison_dead_rows(const struct plan_step *step, const struct contract
         const struct tensor *tensor = &values->tensors[i];
         size_t size = contraction_operand_bytes(&values->shapes, i);
         size_t live = MIN((size_t)(count * tensor->strides[axis]) * dtype_size(tensor->type.dtype), size);
+        assert(tensor->data);
         memset((char *)tensor->data + live, 0x7F, size - live);
         for (size_t at = live + 3; tensor->type.dtype == DTYPE_F32 && at < size; at += 4)
             ((unsigned char *)tensor->data)[at - 1] = 0xC0;
