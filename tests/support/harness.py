@@ -83,7 +83,7 @@ class Mpc:
     def __init__(self, folder, cache, tune="off"):
         self.folder = folder
         self.tune = tune
-        self.environment = {"MPC_CACHE_DIR": str(cache), "MPC_HOST_CHECK": "1"}
+        self.environment = {"MPC_CACHE_DIR": str(cache), "MPC_HOST_CHECK": "1"} | _quick_start()
         self._numbers = itertools.count()
 
     def __call__(self, *arguments, status=0, env=None, under=()):
@@ -93,7 +93,7 @@ class Mpc:
         result = subprocess.run(
             command,
             cwd=self.folder,
-            env=os.environ | self.environment | _quick_start(command) | (env or {}),
+            env=os.environ | self.environment | (env or {}),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -169,10 +169,9 @@ class Mpc:
         return json.loads(self("bench", *self.arguments(model, **options), "--json").stdout)
 
 
-def _quick_start(command):
-    """Without a GPU, a command for the CPU starts on the build's stand-in for cuBLASLt, if there is one."""
-    on_cpu = "--reference" in command or ("--target", "host") in itertools.pairwise(command)
-    if not on_cpu or gpu_target():
+def _quick_start():
+    """Without a GPU, commands start on the build's stand-in for cuBLASLt, if there is one."""
+    if gpu_target():
         return {}
     return {"LD_LIBRARY_PATH": ":".join(filter(None, [str(ABSENT_CUBLASLT), os.getenv("LD_LIBRARY_PATH")]))}
 

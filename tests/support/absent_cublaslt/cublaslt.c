@@ -1,4 +1,4 @@
-/* Takes cuBLASLt's place in the host target's tests on a machine without a GPU, where the real library can
+/* Takes cuBLASLt's place in the end-to-end tests on a machine without a GPU, where the real library can
  * only give its version and refuse a handle. Loading that one writes 100 MB, and takes longer than most of
  * those tests do. Any other call ends the program. */
 #include <cublasLt.h>
