@@ -118,16 +118,17 @@ def test_xlmr_matches_pytorch(mpc, target, rng):
     assert plan.fallback_runs == 0
 
 
-def test_llama_fills_its_cache_from_prompts_of_any_length(mpc, target, rng):
-    tiny = {"vocabulary": 12, "depth": 2, "width": 16, "hidden": 16, "heads": 2, "batch": 2, "capacity": 16}
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_llama_fills_its_cache_from_prompts_of_any_length(mpc, target, rng, precision):
+    tiny = {"vocabulary": 12, "depth": 2, "width": 16, "hidden": 16, "heads": 2, "batch": 2, "capacity": 48}
     ranged, single = (
-        compile_and_load(mpc, MODELS / "llama.net", target, set=tiny | {"seq": seq}, precision="fp32")
-        for seq in ("1..8", 1)
+        compile_and_load(mpc, MODELS / "llama.net", target, set=tiny | {"seq": seq}, precision=precision)
+        for seq in ("1..24", 1)
     )
-    for entry, length in [("prefill", 3), ("decode", 1), ("prefill", 1), ("prefill", 8), ("prefill", 3)]:
+    for entry, length in [("prefill", 3), ("decode", 1), ("prefill", 1), ("prefill", 24), ("prefill", 15)]:
         ids = rng.integers(0, 12, (2, length))
         expected = [single.entries["decode"](ids[:, i : i + 1]) for i in range(length)][-1]
-        assert_close(ranged.entries[entry](ids)[1], expected[1], "fp32")
+        assert_close(ranged.entries[entry](ids)[1], expected[1], precision)
 
 
 def test_attention_stays_fused(mpc):
