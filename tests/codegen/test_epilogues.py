@@ -122,6 +122,15 @@ def test_random_epilogues(mpc, fusing, family, seed):
     assert_right(mpc, model, inputs, 1, options)
 
 
+@pytest.mark.parametrize(("family", "gpu"), [("wgmma", "sm_90"), ("mma", "sm_80"), ("multistage", "sm_89")])
+def test_nvrtc_takes_an_epilogue_that_reads_a_tile(mpc, family, gpu):
+    """Emulation defines every primitive, so it misses one that a kernel does not include."""
+    mpc.environment |= {"MPC_ALWAYS_FUSE": "1", "MPC_FAMILIES": family}
+    model = "input x: f32[200, 64]\ninput tile: f32[200, 64]\noutput y = silu(linear(x, 64) * tile)"
+    plan = mpc.compile(model, target=gpu, precision="fp16", no_libraries=True)
+    assert count_fused(mpc, plan) == 1
+
+
 OPERAND_FORMS = [
     "pad(tile[:, :16], [8, 8], value = 2) + pad(tile[1:], [0, 0, 1, 0])",
     "concat([tile[:, 16:], -tile[:, :16]], 1) + wide[:, 2:34] + wide[0, 0:64:2]",

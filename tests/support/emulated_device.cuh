@@ -343,12 +343,12 @@ static void step_in_box(const tma_box *box, int at[4])
 static void *tensor_address(const tma_box *box, const int at[4], int byte)
 {
     map_handle map = box->map;
-    i64 address = map->offset_bytes;
+    u64 address = map->offset_bytes;
     for (int axis = 0; axis < box->rank; axis++) {
         i64 index = at[axis] + (axis == 0 ? byte / map->element_bytes : axis < 3 ? box->tap[axis - 1] : 0);
         if (index < 0 || index >= map->dims[axis])
             return 0;
-        address += index * (axis ? map->stride_bytes[axis] : map->element_bytes);
+        address += (u64)index * (axis ? map->stride_bytes[axis] : map->element_bytes);
     }
     return (void *)address;
 }

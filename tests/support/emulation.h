@@ -101,6 +101,7 @@ static inline void emulate_source(const char *name, const char *source, const st
     struct tensor_map maps[GENERATED_MAX_MAPS];
     for (int i = 0; i < shape->n_maps; i++) {
         maps[i] = shape->maps[i];
+        assert_true(maps[i].offset_bytes >= 0); /* a load faults if this address is outside an allocation */
         maps[i].offset_bytes += (intptr_t)operands[maps[i].operand];
         operands[count + 1 + i] = &maps[i];
     }

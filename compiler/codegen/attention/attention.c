@@ -2,22 +2,34 @@
 #include "compiler/codegen/attention/attention.h"
 
 #include "compiler/codegen/wgmma/wgmma_source.h"
+#include "runtime/plan/query.h"
 
-enum { WARP_QUERIES = 16, MOST_PREFETCHED_KEYS = 256 };
+enum { WARP_QUERIES = 16, MOST_PREFETCHED_KEYS = 256, VECTOR_BYTES = 16, WRAP = 1 << 30 };
 
-/* Tensor maps are fixed, and the length is not. So the last axis of an unpadded tensor advances by one row,
- * from a start that lies a capacity before the tensor. Entry e is at (e + 1) length, and its row r at
- * capacity - length + r. That sums to the right address, and TMA's own bounds end the entry. */
+/* Tensor maps are fixed, and the length is not. So an unpadded entry is placed to end where the map's rows
+ * do, and TMA's own bounds end it. For the first entries, row 0 of the map then lies before the tensor, but a
+ * load that fills with zeros faults unless the map's own address is valid. So the last axis goes back by WRAP
+ * vectors, by wrapping around 2^64, and the one before it goes forward to any vector. */
 static struct tensor_map tokens_map(const struct attention_description *attention,
                                     const struct contraction_tensor *tensor, int64_t operand, int64_t rows)
 {
     struct tensor_map map = attention_map(tensor, operand, rows);
     if (attention->length.word) {
-        map.offset_bytes = -map.dims[1] * map.stride_bytes[1];
-        map.dims[3] = map.dims[3] * map.dims[1] + 1;
-        map.stride_bytes[3] = map.stride_bytes[1];
+        map.dims[2] = INT32_MAX;
+        map.stride_bytes[2] = VECTOR_BYTES;
+        map.dims[3] = WRAP + 1;
+        map.stride_bytes[3] = (int64_t)(UINT64_MAX / WRAP) + 1 - VECTOR_BYTES;
     }
     return map;
+}
+
+static bool maps_reach_tokens(const struct attention_description *attention)
+{
+    const struct contraction_tensor *tensors[] = {&attention->q, &attention->k, &attention->v, &attention->o};
+    for (size_t i = 0; attention->length.word && i < COUNT_OF(tensors); i++)
+        if (plan_extent(4, tensors[i]->dims, tensors[i]->strides) / (VECTOR_BYTES / 2) >= WRAP)
+            return false;
+    return true;
 }
 
 static struct generated_launch launch_of(const struct attention_description *attention,
@@ -53,6 +65,7 @@ static const char *definitions_of(const struct plan_step *step, const struct att
         {"GRID", tiling->blocks},
         {"STAGES", tiling->stages},
         {"QUERIES_AHEAD", tiling->queries_ahead},
+        {"WRAP", WRAP},
         {"SHARED_BYTES", tiling->shared_bytes},
     };
     int64_t columns = round_up(attention->v.dims[3], 16);
@@ -69,7 +82,7 @@ static void offer(const struct plan_step *step, const struct target *target, con
                   struct arena *arena, struct tensor_kernels *kernels)
 {
     const struct attention_description *attention = &step->attention;
-    if (!target_has(target, GPU_WGMMA) || step->kind != STEP_ATTENTION ||
+    if (!target_has(target, GPU_WGMMA) || step->kind != STEP_ATTENTION || !maps_reach_tokens(attention) ||
         element_words(&step->attention) > 1 || !attention_suits_kernels(step, ATTENTION_WIDEST_HEAD))
         return;
     struct attention_tiling tilings[ATTENTION_MOST_TILINGS];

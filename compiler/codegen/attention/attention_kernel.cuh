@@ -26,6 +26,7 @@
  *
  * Given by attention.c, beside what attention_step.cuh lists
  *     PREFETCHES_KEEP             a producer brings the dropout mask into L2
+ *     WRAP                        the coordinate that takes an unpadded tensor's map back by as many vectors
  *     KEYS, KEY_TILES             the keys of a tile, and the tiles of a head
  *     QUERY_TILES, PARTS          the tiles of an item, and the items of a head
  *     MULTIPLY_KEYS, MULTIPLY_VALUES    the wgmma instructions
@@ -99,17 +100,24 @@ DEVICE unsigned count_items(const context *given)
     return count_waves(HEADS_OF(given) * count_parts(given));
 }
 
-/* Where TMA finds a row of an entry. An unpadded entry is placed to end where the map's rows do, so that
- * those past its length load as zeros and are not stored (attention.c). */
-DEVICE int map_row(const context *given, int row)
+typedef struct {
+    int row, head, entry;
+} map_place;
+
+/* Where TMA finds a row of a head. `group` is that of the tensor's heads. An unpadded entry is placed so that
+ * the rows past its length load as zeros and are not stored (attention.c). */
+DEVICE map_place place_in_map(const context *given, int row, unsigned head, int group, i64 head_stride,
+                              i64 row_stride)
 {
-    return UNPADDED ? row + QUERY_COUNT - given->length : row;
+    const int own = head % HEADS / group, entry = head / HEADS;
+    const int first_row = (entry + 1) * given->length - QUERY_COUNT;
+    const int vector = WRAP + own * (int)(head_stride / 8) + first_row * (int)(row_stride / 8);
+    const map_place padded = {row, own, entry}, unpadded = {row + QUERY_COUNT - given->length, vector, WRAP};
+    return UNPADDED ? unpadded : padded;
 }
 
-DEVICE int map_entry(const context *given, unsigned head)
-{
-    return UNPADDED ? (head / HEADS + 1) * given->length : head / HEADS;
-}
+#define PLACE_IN_MAP(given, NAME, row, head)                                                                 \
+    place_in_map(given, row, head, NAME##_GROUP, NAME##_HEAD, NAME##_ROW)
 
 DEVICE work_item item_at(const context *given, unsigned wave)
 {
@@ -241,10 +249,11 @@ DEVICE void store_results(const query_rows *rows, const context *given, map_hand
     }
     fence_async_proxy();
     sync_warp();
-    if (elect_one())
+    if (elect_one()) {
+        const map_place at = PLACE_IN_MAP(given, O, rows->first, head);
         FOR_UNROLLED (panel, VALUE_PANELS)
-            tma_store_4d(buffer + panel * RESULT_PANEL, results, 64 * panel, map_row(given, rows->first),
-                         (unsigned)head % HEADS, map_entry(given, head));
+            tma_store_4d(buffer + panel * RESULT_PANEL, results, 64 * panel, at.row, at.head, at.entry);
+    }
 }
 
 /* A single tile of keys is released after the whole item, and by every warp, even one that had no queries in

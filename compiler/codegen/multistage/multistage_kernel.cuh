@@ -26,6 +26,7 @@
  *     VECTOR, FINISH_THREADS, RESIDENT_BLOCKS */
 #include "compiler/codegen/device/async_copy.cuh"
 #include "compiler/codegen/device/gemm_types.cuh"
+#include "compiler/codegen/device/global_memory.cuh"
 #include "compiler/codegen/device/mma.cuh"
 
 enum {
