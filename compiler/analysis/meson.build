@@ -12,6 +12,7 @@ analysis_sources = files(
   'calibration/search.c',
   'calibration/suspects.c',
   'calibration/trials.c',
+  'calibration/underflow.c',
   'calibration/widening.c',
   'report/chart.c',
   'report/compare.c',

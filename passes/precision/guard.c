@@ -14,7 +14,7 @@ static bool is_narrow(const struct node *node)
                                        node_class(node) != CLASS_VIEW && node->type.dtype == DTYPE_F16;
 }
 
-static bool is_softmax_exponential(const struct node *node)
+bool is_softmax_exponential(const struct node *node)
 {
     const struct node *shifted = node->op == OP_EXP ? node->inputs[0] : NULL;
     return shifted && shifted->op == OP_SUB && shifted->inputs[1]->op == OP_REDUCE_MAX &&

@@ -28,6 +28,9 @@ static inline bool is_fp8_copy(const struct node *node)
     return node->op == OP_COPY && dtype_is_fp8(node->type.dtype);
 }
 
+/* Of exp(x - max(x)), whose largest value is 1. */
+bool is_softmax_exponential(const struct node *node);
+
 /* Takes a graph after its last pass, and a range for each input. Returns one entry for each node, which the
  * caller frees, or NULL if nothing needs watching. */
 struct node_watch *find_watches(const struct graph *graph, const struct placement *homes,

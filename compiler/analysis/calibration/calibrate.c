@@ -8,6 +8,7 @@
 #include "compiler/analysis/calibration/outcome.h"
 #include "compiler/analysis/calibration/quantized.h"
 #include "compiler/analysis/calibration/search.h"
+#include "compiler/analysis/calibration/underflow.h"
 #include "ir/gpu.h"
 #include "passes/precision/fp8.h"
 #include "passes/rewrite.h"
@@ -231,6 +232,7 @@ static bool check_or_recall(struct check *check)
 {
     const struct compile_options *options = check->options;
     pin_offset_layers(check->graph, &check->result->arena);
+    pin_underflowing_layers(check->graph, &check->result->arena);
     const char *key = outcome_key(check->graph, options, check->request->samples, most_batches(check),
                                   check->request->tolerance, &check->trials.arena);
     if (wants_fp8(check))

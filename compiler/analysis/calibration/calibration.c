@@ -16,6 +16,17 @@ void calibration_pin(struct calibration *calibration, struct graph *graph, struc
     LIST_PUSH(calibration->widened, entry);
 }
 
+void pin_contraction(struct node *contraction, enum precision precision, const char *reason,
+                     struct arena *arena)
+{
+    if (contraction->layer->pinned != PRECISION_AUTO)
+        return;
+    struct layer *layer = arena_copy(arena, contraction->layer, sizeof *layer);
+    layer->pinned = precision;
+    layer->pin_reason = reason;
+    contraction->layer = layer;
+}
+
 void calibration_destroy(void *calibration)
 {
     struct calibration *own = calibration;

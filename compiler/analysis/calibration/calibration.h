@@ -39,6 +39,9 @@ struct calibration {
 /* Pins the layer of a node, by giving all of its nodes a copy. The layer joins the calibration's list. */
 void calibration_pin(struct calibration *calibration, struct graph *graph, struct widened_layer entry,
                      enum precision precision, const char *reason);
+/* Pins one node, unless its layer is pinned. For what the graph alone shows, so no outcome records it. */
+void pin_contraction(struct node *contraction, enum precision precision, const char *reason,
+                     struct arena *arena);
 /* Takes a struct calibration, or NULL. */
 void calibration_destroy(void *calibration);
 

@@ -1,5 +1,6 @@
 #include "compiler/analysis/calibration/offsets.h"
 
+#include "compiler/analysis/calibration/calibration.h"
 #include "passes/rewrite.h"
 
 #include <stdlib.h>
@@ -11,16 +12,6 @@ static bool is_large_bias(const struct node *node)
 {
     node = node_under_views(node);
     return node->op == OP_CONSTANT && tensor_range(&node->attributes.constant.value).rms > cancelling_bias;
-}
-
-static void pin(struct node *contraction, struct arena *arena)
-{
-    if (contraction->layer->pinned != PRECISION_AUTO)
-        return;
-    struct layer *layer = arena_copy(arena, contraction->layer, sizeof *layer);
-    layer->pinned = PRECISION_FP32;
-    layer->pin_reason = "its large bias shows that its input varies little around an offset";
-    contraction->layer = layer;
 }
 
 /* The contraction that gave a value, but for its shape and a bias of its own; else NULL. */
@@ -46,7 +37,8 @@ void pin_offset_layers(struct graph *graph, struct arena *arena)
             const struct node *contraction = contraction_under(node->inputs[i]);
             if (contraction && !is_deep[contraction->id] && is_weight(contraction->inputs[1]) &&
                 is_large_bias(node->inputs[!i]))
-                pin(graph->nodes.items[contraction->id], arena);
+                pin_contraction(graph->nodes.items[contraction->id], PRECISION_FP32,
+                                "its large bias shows that its input varies little around an offset", arena);
         }
     }
     free(is_deep);
