@@ -24,6 +24,13 @@ def sizes_for(target, rng):
     return 64, 512, [(1, 1), (64, 512), *seeded]
 
 
+def reference_device(target):
+    """On a CPU, PyTorch takes minutes for a GPU's 50 sizes."""
+    import torch
+
+    return "cpu" if target == "host" or not torch.cuda.is_available() else "cuda"
+
+
 def padded_rows(rng, batch, length):
     return np.arange(length) < rng.integers(1, length + 1, (batch, 1))
 
@@ -66,7 +73,7 @@ def check_bert_at_seeded_shapes(model, target, rng, folder, **options):
     axes = {0: torch.export.Dim("batch", min=1, max=64), 1: torch.export.Dim("seq", min=1, max=512)}
     options |= {"target": target, "tune": "off", "output": folder / "bert.plan"}
     plan = compile_module(module, inputs((4, 96)), dynamic_shapes=((axes, axes),), **options)
-    device = "cpu" if target == "host" or not torch.cuda.is_available() else "cuda"
+    device = reference_device(target)
     module.to(device)
     for point in sizes_for("gpu", rng)[2]:
         given = inputs(point)
@@ -110,10 +117,12 @@ def test_xlmr_matches_pytorch(mpc, target, rng):
     most_rows, most_tokens, points = sizes_for(target, rng)
     settings = {"batch": f"1..{most_rows}", "seq": f"1..{most_tokens}", "vocabulary": 1000, "depth": 2}
     plan = compile_and_load(mpc, MODELS / "xlmr_base.net", target, set=settings, weights=module.state_dict())
+    device = reference_device(target)
+    module.to(device)
     for point in points:
         mask = padded_rows(rng, *point)
         inputs = [np.where(mask, rng.integers(2, 1000, point), twins.PADDING_TOKEN), mask.astype(np.int64)]
-        expected = module(*map(torch.from_numpy, inputs)).logits
+        expected = module(*(torch.from_numpy(x).to(device) for x in inputs)).logits.cpu()
         assert_close(plan(*inputs), expected.numpy(), "auto", f"the logits at {point}")
     assert plan.fallback_runs == 0
 
