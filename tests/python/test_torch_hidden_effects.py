@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import mpc
+from steps import train_twin
 from torch_checks import assert_same
 
 pytestmark = pytest.mark.usefixtures("package")
@@ -67,6 +69,9 @@ class Acting(nn.Linear):
     ("act", "message"),
     [
         (lambda _, y: y.register_hook(torch.neg), "hook on a gradient"),
+        (lambda model, _: model.bias.register_post_accumulate_grad_hook(print), "hook on a gradient"),
+        (lambda _, y: y.grad_fn.register_hook(print), "hook on the grad_fn AddmmBackward0"),
+        (lambda _, y: y.grad_fn.next_functions[0][0].register_prehook(print), "hook on the grad_fn"),
         (lambda model, _: model.requires_grad_(False), "requires_grad inside"),
         (lambda model, _: setattr(model.average, "requires_grad", True), "requires_grad inside"),
         (lambda model, y: torch.autograd.grad(y.sum(), model.bias), "takes gradients inside"),
@@ -88,6 +93,126 @@ def test_a_step_refuses_a_modules_backward_hook(register):
     getattr(model[1], register)(lambda *_: None)
     with pytest.raises(mpc.Error, match="'1' has a backward hook"):
         compile_step(model)
+
+
+def test_a_step_refuses_a_hook_on_a_parameters_accumulator():
+    model = nn.Linear(3, 3)
+    accumulator = torch.autograd.graph.get_gradient_edge(model.bias).node
+    accumulator.register_hook(print)
+    with pytest.raises(mpc.Error, match="'bias' has a hook"):
+        compile_step(model)
+
+
+def test_hooks_that_the_first_call_installs_are_not_left_twice():
+    """So transformers collects hidden states."""
+
+    class Installing(nn.Sequential):
+        def forward(self, x):
+            if not hasattr(self, "installed"):
+                self.installed = self[0].register_forward_hook(lambda _, __, y: y * 2)
+            return super().forward(x)
+
+    model, x = Installing(nn.Identity()), torch.ones(2)
+    assert mpc.compile(model, x, tune="off", set={"batch": [2, 4]})(x).tolist() == [2, 2]
+    assert model(x).tolist() == [2, 2]
+
+
+KEPT = {}
+
+
+class Keeping(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.state, self.rows = step, types.SimpleNamespace(latest=None), [[0]]
+        self.total = nn.Buffer(torch.zeros(2))
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def kept_in_an_object(self, x):
+    (before,), self.state.latest = self.state.latest or (0,), (x,)
+    return x + before
+
+
+def kept_in_a_nested_list(self, x):
+    self.rows[0][0] = x + self.rows[0][0]
+    return self.rows[0][0]
+
+
+def kept_in_a_global(self, x):
+    KEPT["sum"] = x + KEPT.get("sum", 0)
+    return KEPT["sum"]
+
+
+def kept_beside_a_buffer(self, x):
+    y = self.total + getattr(self, "latest", 0)
+    self.latest = x * 2
+    self.total.copy_(self.latest)
+    return y
+
+
+def drawn_once(self, x):
+    if not hasattr(self, "noise"):
+        self.noise = torch.randn(2)
+    return x + self.noise
+
+
+def made_in_the_first_call(self, x):
+    if not hasattr(self, "layer"):
+        self.layer = nn.Linear(2, 2)
+    return self.layer(x)
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        (kept_in_an_object, "'state.latest'"),
+        (kept_in_a_nested_list, "'rows"),
+        (kept_in_a_global, "KEPT"),
+        (kept_beside_a_buffer, "'latest'"),
+        (drawn_once, "'noise'"),
+        (made_in_the_first_call, "'layer'"),
+    ],
+)
+def test_a_tensor_that_is_kept_for_the_next_call_is_refused(step, name):
+    model = Keeping(step)
+    with pytest.raises(mpc.Error, match=f"assigns .*{name}"):
+        mpc.compile(model, torch.ones(2))
+    assert (model.state.latest, model.rows, KEPT, list(model.children())) == (None, [[0]], {}, [])
+
+
+def test_a_cache_or_a_record_compiles_and_keeps_nothing_of_the_trace():
+    def step(self, x):
+        self.state.latest = x * KEPT.setdefault("table", torch.arange(2.0))
+        self.rows[0].append(x)
+        return self.state.latest
+
+    model = Keeping(step)
+    assert mpc.compile(model, torch.ones(2), tune="off")(torch.ones(2)).tolist() == [0, 1]
+    assert (model.state.latest, model.rows, KEPT) == (None, [[0]], {})
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(3, 3), nn.utils.spectral_norm(nn.Linear(3, 3))
+        self.third = nn.Linear(3, 3)
+
+    def forward(self, x):
+        x = checkpoint(self.first, x, use_reentrant=True)  # its argument needs no gradient, so it gets none
+        return checkpoint(self.third, self.second(x).tanh(), use_reentrant=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_step_through_reentrant_checkpoints_and_a_weight_that_a_hook_assigns():
+    model, x = Checkpointed(), torch.randn(2, 3)
+    plan = compile_step(model, precision="fp32", tune="off")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    expected = train_twin(model, lambda _: model(x).mean(), optimizer, 3)
+    assert [plan.step(x) for _ in range(3)] == pytest.approx(expected.losses, abs=1e-5)
+    for name, value in plan.state_dict().items():
+        np.testing.assert_allclose(value, expected.weights[name], atol=1e-5)
 
 
 def test_a_batch_that_the_model_fixes_is_named():

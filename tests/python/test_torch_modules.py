@@ -1,15 +1,18 @@
 """mpc.compile on a PyTorch module: its arguments, its outputs, its mode, and what is refused."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
 
 import mpc
 from architectures import built
 from harness import assert_close
 from mpc._importer import translate
-from torch_checks import assert_same, evaluate, small_cnn
+from torch_checks import Function, assert_same, evaluate, small_cnn
 
 pytestmark = [pytest.mark.large, pytest.mark.usefixtures("package", "inference")]
 
@@ -187,3 +190,22 @@ def test_large_weights_reach_the_compiler_in_shards(monkeypatch):
     monkeypatch.setattr("mpc._importer._translation._SHARD_BYTES", 64)
     model, x = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(3, 5)
     assert_same(mpc.compile(model, x, precision="fp32", tune="off")(x), model(x).detach())
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    first: torch.Tensor
+    second: object
+
+
+def test_the_tensors_of_a_dataclass_are_inputs_and_outputs():
+    model = Function(lambda pair: Pair(pair.first * pair.second.second, pair.second.first + 1))
+    plan = mpc.compile(model, Pair(torch.ones(2), Pair(torch.ones(3), 5)), tune="off")
+    assert [each.name for each in plan.outputs] == ["first", "second"]
+    results = plan(x_first=torch.arange(2.0), x_second_first=torch.arange(3.0))
+    assert [each.tolist() for each in results] == [[0, 5], [1, 2, 3]]
+
+
+def test_a_missing_operator_that_also_writes_is_named():
+    with pytest.raises(mpc.Error, match="fused_moving_avg_obs_fake_quant"):
+        mpc.compile(nn.Sequential(FusedMovingAvgObsFakeQuantize(), nn.Linear(2, 2)), torch.ones(2, 2))

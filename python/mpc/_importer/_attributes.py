@@ -1,16 +1,16 @@
 """Finds what a module remembers between calls in plain attributes, which a graph does not show."""
 
 import collections
-import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .._native import Error
 
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
-_CONTAINERS = (list, dict, collections.deque)
+# Without the hooks: a model that installs some notes that in an attribute, and both must be put back.
+_OF_EVERY_MODULE = {x for x in vars(torch.nn.Module()) if not x.startswith(("_forward_", "_backward_"))}
+_CONTAINERS = (list, dict, collections.OrderedDict, collections.deque)
 
 
 class RemembersError(Error):
@@ -20,7 +20,9 @@ class RemembersError(Error):
 def _tables(model: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Where the modules keep their attributes."""
     for path, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
-        yield from ((path, table) for table in (vars(module), module._buffers, module._parameters))
+        yield from (
+            (path, table) for table in (vars(module), module._buffers, module._parameters, module._modules)
+        )
 
 
 def _is_same(old: Any, new: Any) -> bool:
@@ -41,7 +43,7 @@ class Snapshot:
     def __init__(self, model: Any) -> None:
         self._tables = [(path, table, dict(table.items())) for path, table in _tables(model)]
         values = (x for *_, old in self._tables for name, x in old.items() if name not in _OF_EVERY_MODULE)
-        self._contents = {id(value): copy.copy(value) for value in values if type(value) in _CONTAINERS}
+        self._contents = {id(value): value.copy() for value in values if type(value) in _CONTAINERS}
         self._buffers = set(map(id, model.buffers())) if self._tables else set()
 
     def _changes(self) -> list[tuple[str, dict[str, Any], dict[str, Any], str]]:
@@ -70,9 +72,9 @@ class Snapshot:
             table[name] = old.copy_(new.detach())
         return results
 
-    def restore(self) -> list[str]:
+    def restore(self, only: Collection[str] | None = None) -> list[str]:
         """Returns the names of those that had changed."""
-        changes = self._changes()
+        changes = [x for x in self._changes() if only is None or f"{x[0]}.{x[-1]}".lstrip(".") in only]
         for _, table, before, name in changes:
             if id(before.get(name)) in self._contents:
                 _refill(before[name], self._contents[id(before[name])])
@@ -117,12 +119,27 @@ def refuse_counters(once: Mapping[str, float], twice: Mapping[str, float]) -> No
         )
 
 
-def refuse_memory(assigned: Sequence[str], once: Any, twice: Any, n_inputs: int) -> None:
+def _n_draws(program: Any) -> int:
+    return sum(
+        torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()) for x in program.graph.nodes
+    )
+
+
+def _code(program: Any) -> list[str]:
+    return [each.code for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
+
+
+def refuse_memory(
+    assigned: Sequence[str], once: Any, twice: Any, forgetful: Callable[[], Any] | None, n_inputs: int
+) -> None:
     """`twice` gives the second of two calls. An attribute that is a cache, or only written, leaves it like
-    the first."""
+    the first. If buffers change too, it is at least like the second call of `forgetful()`, which puts the
+    attributes back between its two."""
     needed, names = _needed(twice), twice.graph_signature.user_inputs[:n_inputs]
     reads_first_call = any(node.op == "placeholder" and node.name in names for node in needed)
-    if reads_first_call or _operations(needed) != _operations(_needed(once)):
+    keeps_draws = _n_draws(twice) < 2 * _n_draws(once)  # which each run of a plan would make anew
+    differs = reads_first_call or keeps_draws or _operations(needed) != _operations(_needed(once))
+    if differs and not (forgetful and _code(twice) == _code(forgetful())):
         raise RemembersError(
             f"the model assigns {', '.join(map(repr, assigned[:5]))} in one call and gives another result in "
             "the next, which a plan cannot: keep that state in a buffer of a fixed shape, or use "

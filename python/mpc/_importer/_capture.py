@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -20,6 +21,7 @@ from torch.utils import _pytree as pytree
 from .._layouts import memory_order
 from .._native import PACKAGE, Error
 from . import _attributes, _counters, _substitutes, _untraced
+from ._dataclasses import opened
 from ._masks import SharedMasks
 from ._own_gradients import OwnGradients
 from ._padded_encoder import packing_encoders
@@ -189,6 +191,7 @@ def _split(inputs: Any, parameters: Sequence[inspect.Parameter]) -> _Arguments:
     """Keywords take the order of the parameters."""
     if isinstance(inputs, _Arguments):
         return inputs
+    inputs = opened(dict(inputs) if isinstance(inputs, Mapping) else inputs)
     if not isinstance(inputs, Mapping):
         return _Arguments(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
     declared = [each.name for each in parameters if each.name in inputs]
@@ -246,6 +249,9 @@ class _Flat(torch.nn.Module):
             for index, tensors in enumerate(calls):
                 arguments, keywords = self._rebuild(tensors)
                 states = _untraced.generator_states()
+                if index and self.found.forgets:
+                    snapshot.restore(self.found.forgets)
+                    counts.restore()
                 hiding = self.found.hiding() if index else contextlib.nullcontext()
                 with (
                     hiding,
@@ -260,7 +266,7 @@ class _Flat(torch.nn.Module):
                     else contextlib.nullcontext(),
                     _untraced.refusing(self.module),
                 ):
-                    result = self._run(*arguments, **keywords)
+                    result = opened(self._run(*arguments, **keywords))
                 self.found.counted = counts.note_call()
                 self.found.drew = _untraced.generator_states() != states
             leaves, self.found.spec = pytree.tree_flatten(result)
@@ -270,8 +276,7 @@ class _Flat(torch.nn.Module):
             return snapshot.write_buffers(results) if self.found.writes_buffers else results
         finally:
             self.found.numbers = snapshot.numbers()
-            self.found.assigned = snapshot.restore()
-            counts.restore()
+            self.found.assigned = snapshot.restore() + counts.restore()
 
 
 class _Findings:
@@ -284,6 +289,7 @@ class _Findings:
     numbers: dict[str, float]
     counted: list[str]  # the counts that the last call changed
     drew: bool  # whether the last call used Python's or NumPy's random numbers
+    forgets: Sequence[str] = ()  # the attributes that are put back between two calls
     hiding: Callable[[], Any] = contextlib.nullcontext  # around the second call
 
 
@@ -323,12 +329,18 @@ def _refuse_state(
     assigned, numbers = found.assigned or found.counted, found.numbers
     if not assigned and not found.drew:
         return
+    can_forget = set(found.counted) <= set(found.assigned)
     twice = export(2)
-    counted, drew = found.counted, found.drew
+    counted, drew, later_numbers = found.counted, found.drew, found.numbers
+
+    def forgetful() -> Any:
+        with mock.patch.object(found, "forgets", assigned):
+            return export(2)
+
     if assigned:
-        _attributes.refuse_memory(assigned, once, twice, n_inputs)
+        _attributes.refuse_memory(assigned, once, twice, forgetful if can_forget else None, n_inputs)
     if training:
-        _attributes.refuse_counters(numbers, found.numbers)
+        _attributes.refuse_counters(numbers, later_numbers)
     if counted:
         found.hiding = lambda: _counters.hiding(flat.module, counted)
         export(2)

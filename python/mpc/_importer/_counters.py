@@ -2,6 +2,8 @@
 
 A number or a length that changes in each of two calls is a counter. The model is then traced with a stand-in
 for it that can only be added to. If that works, the model merely keeps the count.
+
+The same search finds the tensors that a call leaves outside of the modules' own attributes.
 """
 
 import collections
@@ -17,6 +19,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensor
+from torch.utils import _pytree as pytree
 
 from .._native import Error
 
@@ -28,11 +32,16 @@ _DEPTH, _MOST_ITEMS = 3, 256
 
 @dataclass
 class Place:
-    """Where a count may be kept."""
+    """Where a count or a tensor may be kept."""
 
     name: str
+    owner: Any
+    key: Any
     get: Callable[[], Any]
     set: Callable[[Any], None]
+
+    def remove(self) -> None:
+        (operator.delitem if isinstance(self.owner, dict | list) else delattr)(self.owner, self.key)
 
 
 def _count_of(value: Any) -> Any:
@@ -46,19 +55,27 @@ def _count_of(value: Any) -> Any:
     return len(value) if isinstance(value, (*_GROWING, tuple)) else None
 
 
+def _is_traced(value: Any) -> bool:
+    """Whether it is or holds a tensor of the trace, which has no values."""
+    is_record = _is_users(type(value)) and hasattr(value, "__dict__")
+    return any(isinstance(x, FakeTensor) for x in pytree.tree_leaves([value, is_record and vars(value)]))
+
+
 def _item(name: str, table: Any, key: Any) -> Place:
     get = functools.partial(table.get if isinstance(table, dict) else table.__getitem__, key)
-    return Place(name, get, functools.partial(operator.setitem, table, key))
+    return Place(name, table, key, get, functools.partial(operator.setitem, table, key))
 
 
 def _attribute(name: str, owner: Any, key: str) -> Place:
-    return Place(name, functools.partial(getattr, owner, key, None), functools.partial(setattr, owner, key))
+    return Place(
+        name, owner, key, functools.partial(getattr, owner, key, None), functools.partial(setattr, owner, key)
+    )
 
 
 def _of_class(owner: type, key: str) -> Place:
     """Reading runs no descriptor."""
     get = functools.partial(vars(owner).get, key)
-    return Place(f"{owner.__name__}.{key}", get, functools.partial(setattr, owner, key))
+    return Place(f"{owner.__name__}.{key}", owner, key, get, functools.partial(setattr, owner, key))
 
 
 def _is_users(thing: Any) -> bool:
@@ -93,7 +110,8 @@ def _inside(name: str, value: Any) -> Iterator[Place]:
             yield _item(f"{name}.{key}".lstrip("."), vars(value), key)
 
 
-def _places(model: Any) -> Iterator[Place]:
+def _places(model: Any) -> Iterator[tuple[Place, Any]]:
+    """Each with its value."""
     modules = list(model.named_modules()) if isinstance(model, torch.nn.Module) else [("", model)]
     level = [*modules, *((path, type(module)) for path, module in modules)]
     seen: dict[int, Any] = {}
@@ -104,15 +122,15 @@ def _places(model: Any) -> Iterator[Place]:
                 seen[id(owner)] = owner
                 for place in _inside(name, owner):
                     with contextlib.suppress(ValueError):  # an empty cell
-                        level.append((place.name, place.get()))
-                        yield place
+                        level.append((place.name, value := place.get()))
+                        yield place, value
 
 
 def read_counts(model: Any) -> dict[str, tuple[Place, Any]]:
     """By name. Equal names, as of two modules' globals, are told apart by trailing spaces."""
     counts: dict[str, tuple[Place, Any]] = {}
-    for place in _places(model):
-        if (count := _count_of(place.get())) is not None:
+    for place, value in _places(model):
+        if (count := _count_of(value)) is not None:
             name = place.name
             while name in counts:
                 name += " "
@@ -125,19 +143,27 @@ class Counts:
 
     def __init__(self, model: Any) -> None:
         self._model, self._latest = model, read_counts(model)
-        self._first = {name: (place, place.get()) for name, (place, _) in self._latest.items()}
+        self._first = {(id(place.owner), place.key): (place, value) for place, value in _places(model)}
 
     def note_call(self) -> list[str]:
         """Returns the names of those that it changed."""
         before, self._latest = self._latest, read_counts(self._model)
         return [name for name, (_, now) in self._latest.items() if before.get(name, (0, None))[1] != now]
 
-    def restore(self) -> None:
-        """The numbers, since a trace is no call."""
+    def restore(self) -> list[str]:
+        """The numbers and the tensors, since a trace is no call. Returns the places of those tensors."""
+        firsts = ((x, now, self._first.get((id(x.owner), x.key))) for x, now in _places(self._model))
+        left = [(x, first) for x, now, first in firsts if not (first and first[1] is now) and _is_traced(now)]
+        for place, first in reversed(left):  # a list's items go from its end
+            if first:
+                place.set(first[1])
+            else:
+                place.remove()
         for place, value in self._first.values():
             with contextlib.suppress(IndexError):
                 if isinstance(value, numbers.Real) and place.get() is not value:
                     place.set(value)
+        return [place.name for place, _ in left]
 
 
 class Unreadable:

@@ -137,7 +137,8 @@ class Walker:
             named = _schemas.by_name(node.target, arguments, keywords)
             if written := cells_in([named[name] for name in _schemas.written(node.target)]):
                 self._translator.effects.append(missing)
-                return written[0] if len(written) == 1 else written
+                if all(each.alias_info for each in node.target._schema.returns):
+                    return written[0] if len(written) == 1 else written
         result = _example(node)
         if type(result) in _SYMBOLS:
             return _number(missing, result)

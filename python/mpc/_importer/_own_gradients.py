@@ -1,5 +1,5 @@
-"""Refuses to train through an autograd.Function. The graph has only its forward pass, whose derivative may be
-another."""
+"""Refuses to train through an autograd.Function, or a node of autograd that has a hook. The graph has only
+the forward pass, whose derivative may be another."""
 
 from typing import Any
 from unittest import mock
@@ -14,6 +14,12 @@ from ._rules import RULES
 def _has_rule(name: str) -> bool:
     """Whether it belongs to a library's operator that mpc translates, and so differentiates itself."""
     return name in (f"GeneratedBackwardFor_{str(key).replace('.', '_')}" for key in RULES)
+
+
+def has_hook(node: Any) -> bool:
+    """A node does not show its hooks, but the handle of one more leads to their table."""
+    with node.register_prehook(print) as before, node.register_hook(print) as after:
+        return any(len(handle.hooks_dict_ref()) > 1 for handle in (before, after))
 
 
 class OwnGradients:
@@ -46,6 +52,11 @@ class OwnGradients:
                     raise Error(
                         f"the model has a backward pass of its own in {culprit}: write that with plain "
                         'operators and detach(), or use torch.compile(model, backend="mpc")'
+                    )
+                if has_hook(function):
+                    raise Error(
+                        f"the model puts a hook on the grad_fn {function.name()}, which a plan cannot call: "
+                        'remove it, or use torch.compile(model, backend="mpc")'
                     )
                 seen.add(function)
                 pending += [each for each, _ in function.next_functions]

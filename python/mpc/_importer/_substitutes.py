@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 _FINDS_SWITCHES = "torch._export.passes.replace_set_grad_with_hop_pass._is_set_grad_enabled_sub_mod"
 
@@ -41,6 +42,14 @@ def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = 
     return is_causal is True
 
 
+def _without_recomputing(function: Any, preserves_draws: bool, *arguments: Any) -> Any:
+    """A reentrant checkpoint has gradients only if one of its arguments does."""
+    if any(isinstance(each, torch.Tensor) and each.requires_grad for each in arguments):
+        return function(*arguments)
+    with torch.no_grad():
+        return function(*arguments)
+
+
 def _switches_gradients(node: Any, omit_if_same_with_ambient: bool = False) -> bool:
     """torch.export looks only at a region's first node. In a block of autocast that is another one, and so it
     drops the no_grad."""
@@ -70,6 +79,16 @@ def _code_of(function: Any, other: Any) -> Iterator[None]:
         yield
     finally:
         function.__code__ = own
+
+
+def _without_checkpoints() -> Any:
+    """In this thread. A reentrant one is an autograd.Function, but its gradient is that of what it calls."""
+    thread, apply = threading.get_ident(), CheckpointFunction.apply
+    return mock.patch.object(
+        CheckpointFunction,
+        "apply",
+        lambda *given: (_without_recomputing if threading.get_ident() == thread else apply)(*given),
+    )
 
 
 @contextlib.contextmanager
@@ -108,6 +127,7 @@ def substituted() -> Iterator[None]:
         )
         stack.enter_context(mock.patch(_FINDS_SWITCHES, _switches_gradients))
         stack.enter_context(_PoolsWithIndices())
+        stack.enter_context(_without_checkpoints())
         if boxes := sys.modules.get("torchvision.ops.boxes"):
             _define_nms()
             stack.enter_context(_code_of(boxes.batched_nms, _batched_nms))

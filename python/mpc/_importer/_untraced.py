@@ -13,7 +13,9 @@ import torch
 
 from .._native import Error
 from ._counters import Unreadable
+from ._own_gradients import has_hook
 
+_Module = torch.nn.Module  # a TorchScript module refuses its methods
 _REMEDY = 'or use torch.compile(model, backend="mpc")'
 _DREW = (
     "random or numpy.random drew numbers while the model was traced, and every run would repeat them: pass "
@@ -26,13 +28,20 @@ _DRAWS = (
 )
 
 
+def _has_hook(parameter: Any) -> bool:
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        return True
+    with torch.inference_mode(False):
+        return parameter.requires_grad and has_hook(torch.autograd.graph.get_gradient_edge(parameter).node)
+
+
 def refuse_hooks(model: Any) -> None:
     """Before the trace, which puts fake tensors in place of the parameters."""
     for name, parameter in model.named_parameters():
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if _has_hook(parameter):
             raise Error(f"the parameter {name!r} has a hook on its gradient, which a plan cannot call")
     for path, module in model.named_modules():
-        if any(module._get_backward_hooks()) or module._get_backward_pre_hooks():
+        if any(_Module._get_backward_hooks(module)) or _Module._get_backward_pre_hooks(module):
             raise Error(
                 f"{f'the module {path!r}' if path else 'the model'} has a backward hook, which a plan cannot "
                 f"call: remove it, {_REMEDY}"
@@ -49,7 +58,7 @@ def _switches_parameter(function: Any, arguments: Any, keywords: Any) -> bool:
 
 class _PlainAutograd(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function is torch.Tensor.register_hook:
+        if function in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):
             raise Error(
                 f"the model puts a hook on a gradient, which a plan cannot call: remove it, {_REMEDY}"
             )
