@@ -45,6 +45,18 @@ static bool is_scale(double factor)
     return factor > least_scale && factor < 1 / least_scale;
 }
 
+/* Of (q kᵀ) * t or (q kᵀ) / t, the t that has one value for each query, such as a head's learnt temperature.
+ * The queries can take it instead. NULL for anything else. */
+static struct node *row_factor(const struct node *node, const struct node *scores)
+{
+    if (scores->op != OP_MATMUL || (node->op != OP_MUL && (node->op != OP_DIV || node->inputs[0] != scores)))
+        return NULL;
+    struct node *factor = node->inputs[node->inputs[0] == scores];
+    double value;
+    bool is_for_rows = !factor->type.rank || factor->type.dims[factor->type.rank - 1] == 1;
+    return is_for_rows && factor != scores && !is_uniform(factor, &value) ? factor : NULL;
+}
+
 /* Whether the node scales, shifts or masks this operand of it. */
 static bool carries_scores(const struct node *node, int index, bool outermost)
 {
@@ -61,7 +73,7 @@ static bool carries_scores(const struct node *node, int index, bool outermost)
     case OP_WHERE:
         return index && is_uniform(node->inputs[3 - index], &value) &&
                value <= (outermost ? hiding_score : absorbing_score);
-    default: return under_factor(node, &value) == operand && is_scale(value);
+    default: return row_factor(node, operand) || (under_factor(node, &value) == operand && is_scale(value));
     }
 }
 
@@ -285,12 +297,16 @@ static struct node *build_attention(struct graph *graph, const struct node *node
                                     const struct path *path, enum guard guard, struct node *keep)
 {
     const struct node *matmul = path->nodes[path->count - 1];
+    const struct node *lowest = path->nodes[MAX(path->count - 2, 0)];
+    struct node *factor = row_factor(lowest, matmul);
     struct scores scores = {1};
-    for (int i = path->count - 1; i-- > 0;)
+    for (int i = path->count - 1 - (factor != NULL); i-- > 0;)
         scores = take_step(graph, path->nodes[i], path->nodes[i + 1], scores);
     struct node *operands[5] = {without_scale(matmul->inputs[0], &scores.scale),
                                 untransposed(graph, matmul->inputs[1], &scores.scale), node->inputs[1]};
     struct type shape = scores_shape(operands[0], softmax);
+    if (factor)
+        operands[0] = build_binary(graph, lowest->op, operands[0], factor);
     for (int i = 0; i < 3; i++)
         operands[i] = build_reshape(graph, operands[i], 4,
                                     (int64_t[]){shape.dims[0], shape.dims[1], shape.dims[i ? 3 : 2], -1});

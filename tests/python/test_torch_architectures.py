@@ -27,7 +27,7 @@ def test_inference_matches_pytorch(name, device, pytestconfig):
 
 
 TRAINED = [
-    *("regnet", "densenet", "mobilenet_v3", "convnext", "vit", "swin", "mlp_mixer", "poolformer"),
+    *("regnet", "densenet", "mobilenet_v3", "convnext", "vit", "swin", "swin_v2", "mlp_mixer", "poolformer"),
     *("segformer", "bert", "distilbert", "deberta_v2", "t5_encoder", "gpt2", "llama"),
 ]
 STEPS = 2

@@ -52,6 +52,10 @@ def swin():
     return timm.create_model("swin_tiny_patch4_window7_224", img_size=56, depths=(2,), num_heads=(3,))
 
 
+def swin_v2():
+    return timm.create_model("swinv2_tiny_window8_256", img_size=64, depths=(2,), num_heads=(3,))
+
+
 # The module, its inputs, and of its last attention: the keys' shape, the bias's, and whether it is causal.
 CASES = {
     "gpt2": (lambda: gpt2("sdpa"), tokens(1024), "2, 2, 1024, 32", None, True),
@@ -62,6 +66,7 @@ CASES = {
     "bert": (bert, padded(32), "2, 2, 32, 32", "2, 1, 1, 32", False),
     "whisper": (whisper, {"input_features": torch.zeros(2, 80, 100)}, "2, 2, 50, 32", None, False),
     "swin": (swin, {"x": torch.zeros(3, 3, 56, 56)}, "12, 3, 49, 32", "4, 3, 49, 56", False),
+    "swin-v2": (swin_v2, {"x": torch.zeros(3, 3, 64, 64)}, "12, 3, 64, 32", "4, 3, 64, 64", False),
 }
 
 
