@@ -32,6 +32,17 @@ static void add_absorbed(struct account *account, const struct layer_list *list)
     }
 }
 
+/* Each line once, since the nodes of a step often share one. */
+static void add_reasons(struct account *account, const char *lines)
+{
+    for (size_t length; lines && *lines; lines += length) {
+        const char *known = text_string(&account->reasons);
+        length = strcspn(lines, "\n") + 1;
+        if (!memmem(known, strlen(known), lines, length))
+            text_format(&account->reasons, "%.*s", (int)length, lines);
+    }
+}
+
 static void add_node(struct account *account, const struct node *node)
 {
     const struct fusion *fusion = account->lowering->fusion;
@@ -47,7 +58,7 @@ static void add_node(struct account *account, const struct node *node)
     add_absorbed(account, node->absorbed);
     account->flops += node_flops(node);
     account->multiplies |= node_multiplies(node);
-    text_format(&account->reasons, "%s", node->reasons ? node->reasons : "");
+    add_reasons(account, node->reasons);
 }
 
 static const struct node *copied_node(const struct node *copy)

@@ -1,7 +1,10 @@
 """Graphs that a careless rewrite would get wrong: values with several users, and axes of equal size."""
 
+import re
+
 import numpy as np
 
+from harness import assert_close
 from variants import floats, source
 
 
@@ -34,6 +37,47 @@ def test_rewrites_mind_the_axis(variant, rng):
             f"output before{axis} = b{axis}: conv2d(x * scale + shift, 8, 3, padding = 1)",
         ]
     variant.check_against_reference({"x": floats(rng.normal(size=(8, 8, 8, 8)))}, "\n".join(lines))
+
+
+# Sums of branches, and how many convolutions each needs.
+BRANCHES = {
+    "branch(3, 1) + branch(1, 0) + norm(x)": 1,
+    "norm(x) + branch(1, 0, groups = 2) + branch(3, 1, groups = 2) + branch(3, 1, groups = 2)": 1,
+    "x + (branch(3, 1, groups = 8) - norm(x)) * 0.5": 1,
+    "branch(3, 1, stride = 2) - branch(7, 3, stride = 2)": 1,
+    "branch([1, 3], [0, 1]) + branch(3, 1) + branch([3, 1], [1, 0])": 1,
+    "branch(3, 2, dilation = 2) + branch(1, 0)": 1,
+    "branch(2, 0, stride = 2) + branch(3, 1, stride = 2)": 1,
+    "branch(3, 2, dilation = 2) + branch(3, 1)": 2,
+    "branch(2, 1, dilation = 2) + branch(1, 0)": 2,
+    "branch([1, 3], [0, 1]) + branch([3, 1], [1, 0])": 2,
+    "branch(3, 1, groups = 2) + branch(1, 0)": 2,
+    "branch(3, 0) + branch(1, 2, stride = 2)": 2,
+    "branch(3, 1) + relu(branch(1, 0))": 2,
+    "branch(3, 1) + conv2d(-x, 8, 1)": 2,
+    "branch(8, 0) + branch(1, 0)": 2,
+}
+
+
+def test_parallel_branches_join_where_their_taps_do(mpc, target, rng):
+    model = """
+      input x: f32[2, 8, 8, 8]
+      block norm(h) { return (h - weight("mean", [8, 1, 1], 0, 1)) * weight("gain", [8, 1, 1], 0, 1) }
+      block branch(size, padding, groups = 1, stride = 1, dilation = 1) {
+        h = conv2d(x, 8, size, padding = padding, groups = groups, stride = stride, dilation = dilation)
+        return norm(h)
+      }
+    """ + "\n".join(f"output y{i} = {each}" for i, each in enumerate(BRANCHES))
+    model = re.sub(r"(?<!block )(branch|norm)\(", lambda call: f"at{call.start()}: {call[0]}", model)
+    inputs = {"x": floats(rng.normal(size=(2, 8, 8, 8)))}
+    dump = mpc(*mpc.arguments(model, target="host", dump_after="fold-batch-norm")).stdout
+    assert dump.count("= conv(") == sum(BRANCHES.values())
+    plan = mpc.compile(model, target=target, precision="fp32")
+    steps = mpc.explain(plan, no_variants=True)["steps"]
+    assert max(step["notes"].count("a parallel branch was added to its weights") for step in steps) == 1
+    outputs = mpc.run(plan, inputs)
+    for name, expected in mpc.reference(model, inputs).items():
+        assert_close(outputs[name], expected, "fp32")
 
 
 def test_outputs_that_need_no_computing_are_written(variant):

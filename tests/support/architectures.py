@@ -249,6 +249,7 @@ ARCHITECTURES = COMMON | {
     "resnet_v2": from_timm("resnetv2_50d_gn", layers=ONE_EACH, channels=(128,) * 4),
     "inception_next": from_timm("inception_next_atto", depths=ONE_EACH, dims=WIDTHS),
     "fasternet": from_timm("fasternet_t0", depths=ONE_EACH, embed_dim=16),
+    "fastvit": from_timm("fastvit_t8", 64, layers=ONE_EACH, embed_dims=WIDTHS),
     "starnet": from_timm("starnet_s050", depths=ONE_EACH),
     "edgenext": from_timm("edgenext_xx_small", 64, depths=ONE_EACH, dims=WIDTHS),
     "efficientvit": from_timm("efficientvit_b0", 64, depths=(1,) * 5, head_widths=(64, 64)),
