@@ -53,8 +53,8 @@ static char *name_of(const struct call *outer, const struct node *tensor)
     return outer->source->kind;
 }
 
-/* (kind, inputs, *attributes). It has the newest opset's form, and gives its first output. */
-static struct value builtin_operator(struct interpreter *in, const struct value *arguments)
+/* (kind, inputs, *attributes). It has the newest opset's form, and gives a list of its first outputs. */
+static struct value call_inner(struct interpreter *in, const struct value *arguments, int n_outputs)
 {
     struct call *outer = in->host;
     int n_inputs = arguments[1].count;
@@ -62,12 +62,15 @@ static struct value builtin_operator(struct interpreter *in, const struct value 
     source.kind = (char *)arguments[0].string;
     source.domain = "";
     source.inputs = (char **)call_scratch(outer, n_inputs, sizeof(char *));
-    struct binding output = {0};
-    struct call inner = {outer->importer,    outer->graph,
-                         outer->scope,       &source,
-                         NEWEST_OPSET,       .inputs = call_scratch(outer, n_inputs, sizeof *inner.inputs),
-                         .outputs = &output, .n_inputs = n_inputs,
-                         .n_outputs = 1};
+    struct call inner = {outer->importer,
+                         outer->graph,
+                         outer->scope,
+                         &source,
+                         NEWEST_OPSET,
+                         .inputs = call_scratch(outer, n_inputs, sizeof *inner.inputs),
+                         .outputs = call_scratch(outer, n_outputs, sizeof *inner.outputs),
+                         .n_inputs = n_inputs,
+                         .n_outputs = n_outputs};
     for (int i = 0; i < n_inputs; i++) {
         struct value input = list_item(arguments[1], i);
         inner.inputs[i].tensor = input.kind == VALUE_TENSOR ? input.node : NULL;
@@ -83,7 +86,23 @@ static struct value builtin_operator(struct interpreter *in, const struct value 
     for (size_t i = 0; i < inner.n_arguments; i++)
         if (inner.arguments[i].asked)
             call_ignore(outer, inner.arguments[i].name);
-    return built(in, call_failed(outer) ? NULL : output.tensor);
+    struct value list = EMPTY_LIST;
+    for (int i = 0; list.kind && i < n_outputs; i++)
+        list =
+            call_failed(outer) ? built(in, NULL) : list_append(in, list, built(in, inner.outputs[i].tensor));
+    return list;
+}
+
+static struct value builtin_operator(struct interpreter *in, const struct value *arguments)
+{
+    struct value outputs = call_inner(in, arguments, 1);
+    return outputs.kind ? list_item(outputs, 0) : outputs;
+}
+
+/* (count, kind, inputs, *attributes) */
+static struct value builtin_operator_outputs(struct interpreter *in, const struct value *arguments)
+{
+    return call_inner(in, arguments + 1, (int)arguments[0].integer);
 }
 
 /* (x, prefix or none, n_targets, neutral): the arguments and the results of import_forest. */
@@ -159,6 +178,7 @@ const struct builtin operator_builtins[] = {
     {"_is_trained", builtin_is_trained},
     {"_leaf_values", builtin_leaf_values},
     {"_operator", builtin_operator},
+    {"_operator_outputs", builtin_operator_outputs},
     {"_unpack", builtin_unpack},
     {0},
 };

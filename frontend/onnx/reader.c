@@ -80,7 +80,7 @@ bool read_narrow_dtype(struct graph *graph, int64_t element, enum dtype *dtype)
         {"float", DTYPE_F32},
         {"uint8", DTYPE_U8},
         {"int8", DTYPE_I8},
-        {"uint16", DTYPE_COUNT},
+        {"uint16", DTYPE_U16},
         {"int16", DTYPE_I16},
         {"int32", DTYPE_I32},
         {"int64", DTYPE_I64},
@@ -117,10 +117,11 @@ bool read_dtype(struct graph *graph, int64_t element, enum dtype *dtype)
 
 enum dtype port_dtype(enum dtype dtype)
 {
-    return dtype_is_fp8(dtype) ? DTYPE_F32
-           : dtype == DTYPE_I4 ? DTYPE_I8
-           : dtype == DTYPE_U4 ? DTYPE_U8
-                               : dtype;
+    return dtype_is_fp8(dtype)  ? DTYPE_F32
+           : dtype == DTYPE_I4  ? DTYPE_I8
+           : dtype == DTYPE_U4  ? DTYPE_U8
+           : dtype == DTYPE_U16 ? DTYPE_I32
+                                : dtype;
 }
 
 static bool read_type(struct graph *graph, const Onnx__Tensor *tensor, struct type *type)

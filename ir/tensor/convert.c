@@ -157,6 +157,7 @@ WIDE_VECTORS static void widen(void *restrict to, enum dtype dtype, const void *
     case DTYPE_E5M2: CONVERT(float, uint8_t, float_from_f16((uint16_t)(x << 8))) break;
     case DTYPE_I32: CONVERT(int64_t, int32_t, x) break;
     case DTYPE_I16: CONVERT(int64_t, int16_t, x) break;
+    case DTYPE_U16: CONVERT(int64_t, uint16_t, x) break;
     case DTYPE_I4:
     case DTYPE_I8: CONVERT(int64_t, int8_t, x) break;
     case DTYPE_U4:
@@ -174,6 +175,7 @@ WIDE_VECTORS static void narrow(enum dtype dtype, void *restrict to, const void 
     case DTYPE_E4M3: CONVERT(uint8_t, float, fp8_from_float(x, 3, 448)) break;
     case DTYPE_E5M2: CONVERT(uint8_t, float, fp8_from_float(x, 2, 57344)) break;
     case DTYPE_I32: CONVERT(uint32_t, int64_t, x) break;
+    case DTYPE_U16:
     case DTYPE_I16: CONVERT(uint16_t, int64_t, x) break;
     case DTYPE_BOOL: CONVERT(uint8_t, int64_t, x != 0) break;
     default: CONVERT(uint8_t, int64_t, x) break;

@@ -20,6 +20,7 @@ const struct dtype_info dtype_table[DTYPE_COUNT] = {
     {"e5m2", 8, DTYPE_CLASS_FLOAT, -57344, 57344, "unsigned char"},
     {"i4", 4, DTYPE_CLASS_SIGNED, -8, 7, "signed char"},
     {"u4", 4, DTYPE_CLASS_UNSIGNED, 0, 15, "unsigned char"},
+    {"u16", 16, DTYPE_CLASS_UNSIGNED, 0, UINT16_MAX, "unsigned short"},
 };
 
 const char *dtype_name(enum dtype dtype)

@@ -25,6 +25,7 @@ enum dtype {
     DTYPE_E5M2,
     DTYPE_I4, /* in a tensor, an i8 or a u8 that fits; a plan packs constants (ir/quantize.h) */
     DTYPE_U4,
+    DTYPE_U16,
     DTYPE_COUNT
 };
 

@@ -30,7 +30,10 @@ TYPE_NAMES = ["FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE", "INT64", "INT32", "INT16
 TYPES = {getattr(onnx.TensorProto, name) for name in TYPE_NAMES}
 # Only quantised tensors have these, and a plan takes and gives them in a wider type.
 CARRIERS = {"float8_e4m3fn": np.float32, "float8_e5m2": np.float32, "int4": np.int8, "uint4": np.uint8}
-NARROW_TYPES = {getattr(onnx.TensorProto, name) for name in ["FLOAT8E4M3FN", "FLOAT8E5M2", "INT4", "UINT4"]}
+CARRIERS["uint16"] = np.int32
+NARROW_TYPES = {
+    getattr(onnx.TensorProto, name) for name in ["FLOAT8E4M3FN", "FLOAT8E5M2", "INT4", "UINT4", "UINT16"]
+}
 CASES_PER_MODEL = 48
 LEAST_CASES, LEAST_SHARE = 600, 0.98
 # No runtime that computes the graph as written gives these cases' expected values. They are compared with

@@ -16,7 +16,7 @@ def test_every_type_rounds_alike_by_tensor_channel_and_group(mpc, target, rng):
     forms["even"] = ((4, 24), "<axis=0, block_size=2>")
     x = normal(7, 24) * np.float32(10.0 ** rng.uniform(-4, 1, (7, 24)))
     lines, outputs, constants = [], [], {}
-    for dtype in NARROW:
+    for dtype in [*NARROW, np.uint16]:
         for form, (shape, how) in forms.items():
             n = f"{np.dtype(dtype).name}_{form}"
             zero = np.zeros(shape, dtype) if "float" in n else codes(dtype, *shape)
@@ -95,6 +95,9 @@ def test_onnx_runtimes_operators(mpc, target):
         "mean": "QLinearGlobalAveragePool<channels_last=1>(x, s, z, t, z)",
         "softmax": "QLinearSoftmax<axis=-1, opset=13>(m, s, z, share, nought)",
         "concat": "QLinearConcat<axis=1>(u, z, x, s, z, x, t, z)",
+        "where": "QLinearWhere(chosen, x, s, z, x, t, z, u, z)",
+        "conv": "QLinearConv<channels_last=1, pads=[1, 0, 0, 1]>(x, s, z, filters, ws, nought, u, z, c)",
+        "largest": "NhwcMaxPool<kernel_shape=[2, 3], pads=[1, 1, 1, 1]>(x)",
         "gemm": "QGemm<alpha=0.5>(m, s, z, w, ws, wz, c, u, z)",
         "to_float": "MatMulIntegerToFloat(m, w, s, ws, z, wz, ws)",
         "dynamic": "DynamicQuantizeMatMul(f, w, ws, wz, ws)",
@@ -108,6 +111,7 @@ def test_onnx_runtimes_operators(mpc, target):
         "nought": np.uint8(0),
     }
     constants |= {"w": codes(np.uint8, 24, 9), "ws": scales(9), "wz": codes(np.uint8, 9)}
+    constants |= {"chosen": normal(6, 6) > 0, "filters": codes(np.uint8, 9, 6, 2, 2) // 32}
     constants["c"] = np.int32(codes(np.int8, 9))
     body = " ".join(f"{name} = com.microsoft.{line}" for name, line in lines.items())
     path = save(mpc, body, inputs, ", ".join(lines), **constants)
@@ -119,6 +123,71 @@ def test_onnx_runtimes_operators(mpc, target):
             assert difference.mean() < 0.05, name
         else:
             assert_close(actual[name], value, "fp32", name)
+
+
+def test_tables_and_matrices_in_blocks(mpc, target):
+    """The matrix's blocks cross its rows, and the table's last one is ragged."""
+    inputs = {"x": normal(3, 25), "i": np.int64([[4, -1], [0, 4]])}
+    gather = "GatherBlockQuantized<block_size=16"
+    lines = {
+        "fp4": "MatMulBnb4<K=25, N=7, block_size=16, quant_type=0>(x, packed, largest)",
+        "nf4": "MatMulBnb4<K=25, N=7, block_size=16, quant_type=1>(x, packed, largest)",
+        "nibbles": f"{gather}>(table, i, s, z)",
+        "centred": f"{gather}>(bytes, i, s)",
+        "shifted": f"{gather}>(bytes, i, s, zeros)",
+        "whole": f"{gather}, bits=8>(wide, i, s)",
+    }
+    constants = {"packed": codes(np.uint8, 88), "largest": scales(11), "s": scales(6, 3)}
+    constants |= {"table": codes(ml_dtypes.int4, 6, 40), "z": codes(ml_dtypes.int4, 6, 3)}
+    constants |= {
+        "bytes": codes(np.uint8, 6, 20),
+        "zeros": codes(np.uint8, 6, 2),
+        "wide": codes(np.uint8, 6, 40),
+    }
+    body = " ".join(f"{name} = com.microsoft.{line}" for name, line in lines.items())
+    assert_as_onnxruntime(
+        mpc, save(mpc, body, inputs, ", ".join(lines), opset=21, **constants), inputs, target
+    )
+
+
+def test_quantised_layers_of_a_transformer(mpc, target):
+    inputs = {"ids": np.int32([[1, 5, 2], [0, 3, 3]]), "mask": np.int32([[1, 1, 1], [1, 1, 0]])}
+    inputs["x"] = codes(np.uint8, 2, 3, 8)
+    body = """
+        embedded, lengths = com.microsoft.QEmbedLayerNormalization(
+            ids, mask, words, places, kinds, gain, gain, mask, s, t, s, t, s, z, z, z, z, z)
+        attended = com.microsoft.QAttention<num_heads=2>(x, w, c, s, ws, lengths, z, wz)
+    """
+    constants = {name: codes(np.uint8, rows, 8) for name, rows in [("words", 6), ("places", 4), ("kinds", 2)]}
+    constants |= {"gain": codes(np.uint8, 8), "s": 0.005, "t": 0.013, "z": np.uint8(119), "c": normal(24)}
+    constants |= {"w": codes(np.uint8, 8, 24), "ws": scales(24), "wz": codes(np.uint8, 24)}
+    assert_as_onnxruntime(mpc, save(mpc, body, inputs, "embedded, attended", **constants), inputs, target)
+
+
+def test_a_dynamically_quantised_lstm(mpc, target):
+    """mpc rounds the input as ONNX Runtime does, but not the state."""
+    inputs = {"x": normal(5, 3, 6), "lengths": np.int32([5, 2, 4])}
+    constants = {
+        "w": codes(np.uint8, 2, 6, 16),
+        "ws": scales(2, 16) / 4,
+        "wz": np.full((2, 16), 120, np.uint8),
+    }
+    constants |= {"r": codes(np.uint8, 2, 4, 16), "rs": scales(2) / 4, "rz": np.uint8([130, 125])}
+    layer = 'y, h, c = {}<hidden_size=4, direction="bidirectional">({}, b, lengths{})'
+    body = layer.format("com.microsoft.DynamicQuantizeLSTM", "x, w, r", ', "", "", "", ws, wz, rs, rz')
+    path = save(mpc, body, inputs, "y, h, c", b=normal(2, 32), **constants)
+    rounded = "q, s, z = DynamicQuantizeLinear(x) rounded = DequantizeLinear(q, s, z) "
+    floats = {
+        name: (np.float32(constants[name]) - constants[name + "z"].reshape(2, 1, -1)).swapaxes(1, 2)
+        * constants[name + "s"].reshape(2, -1, 1)
+        for name in "wr"
+    }
+    body = rounded + layer.format("LSTM", "rounded, w, r", "")
+    exact = run_onnxruntime(save(mpc, body, inputs, "y, h, c", b=normal(2, 32), **floats), inputs)
+    actual = mpc.run(path, inputs, target=target)
+    for name, value in run_onnxruntime(path, inputs).items():
+        assert_close(actual[name], exact[name], "fp32", name)
+        assert_close(actual[name], value, "auto", name)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ struct value constant_literal(struct writer *writer, const struct node *constant
 
 static bool is_narrow_integer(enum dtype dtype)
 {
-    return dtype == DTYPE_I16 || dtype == DTYPE_I8 || dtype == DTYPE_U8;
+    return dtype == DTYPE_I16 || dtype == DTYPE_U16 || dtype == DTYPE_I8 || dtype == DTYPE_U8;
 }
 
 struct value wrapped(struct writer *writer, const struct node *node, struct value value)
