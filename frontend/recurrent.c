@@ -1,5 +1,6 @@
 #include "frontend/recurrent.h"
 
+#include "ir/counts.h"
 #include "ir/extents/shapes.h"
 
 /* [T, B]. The look-up checks the lengths at run time. */
@@ -27,10 +28,28 @@ static struct node *last_states(struct graph *graph, struct node *states)
     return build_concat(graph, directions, (int)shape.directions, 1);
 }
 
+/* Where the data decides the number of steps, that is the length of every row that has none of its own. */
+static struct recurrent_results build_counted_layer(struct graph *graph, struct recurrent_layer layer)
+{
+    struct node *count = node_count(layer.x, 0);
+    layer.lengths = layer.lengths
+                        ? build_required(graph, layer.lengths,
+                                         build_binary(graph, OP_LESS_EQUAL,
+                                                      build_cast(graph, layer.lengths, DTYPE_I64), count),
+                                         "a length is beyond the steps that were selected")
+                        : build_broadcast(graph, count, 1, &layer.x->type.dims[1]);
+    layer.x = build_uncounted(graph, layer.x, 1, build_integer(graph, DTYPE_I64, 0));
+    struct recurrent_results results = build_recurrent_layer(graph, &layer);
+    results.y = build_counted_as_it_is(graph, results.y, 0, count);
+    return results;
+}
+
 struct recurrent_results build_recurrent_layer(struct graph *graph, const struct recurrent_layer *layer)
 {
     if (graph->error[0])
         return (struct recurrent_results){0};
+    if (node_count(layer->x, 0))
+        return build_counted_layer(graph, *layer);
     int64_t steps = layer->x->type.dims[0], rows = layer->x->type.dims[1];
     int64_t directions = layer->matrix->type.dims[0], units = layer->matrix->type.dims[2];
     if (!steps || !units)

@@ -12,15 +12,6 @@ struct counting {
     struct node *counts[MAX_RANK]; /* of its result */
 };
 
-static struct node *refuse(const struct counting *counting, const struct node *operand, int axis,
-                           const char *verb)
-{
-    return graph_fail(counting->graph,
-                      "the size of axis %d of %s depends on the data, so mpc cannot %s; give it a fixed size "
-                      "first, by padding it or by masking in place of selecting",
-                      axis, type_name(&operand->type).text, verb);
-}
-
 static struct node *add(struct counting *counting)
 {
     const struct node *model = &counting->model;
@@ -91,7 +82,7 @@ static struct node *count_reshape(struct counting *counting)
             own--;
         int64_t from = x->type.dims[axis], to = own < 0 ? 0 : type->dims[own];
         if (!to || (to % from && from % to))
-            return refuse(counting, x, axis, "join it to an axis before it");
+            return refuse_count(counting->graph, x, axis, "join it to an axis before it");
         struct node *count = node_count(x, axis), *ratio = integer(graph, MAX(to / from, from / to));
         if (from > to)
             count = build_required(
@@ -102,7 +93,7 @@ static struct node *count_reshape(struct counting *counting)
             to == from ? count : build_binary(graph, to > from ? OP_MUL : OP_DIV, count, ratio);
         for (int inner = axis + 1; inner < x->type.rank; inner++)
             if (node_count(x, inner) && elements_before(&x->type, inner) < elements_before(type, own + 1))
-                return refuse(counting, x, inner, "join it to an axis before it");
+                return refuse_count(counting->graph, x, inner, "join it to an axis before it");
     }
     return add(counting);
 }
@@ -129,7 +120,7 @@ static struct node *count_slice(struct counting *counting)
         if (size == 1)
             result = require_entry(graph, result, integer(graph, start), count);
         else if (size < x->type.dims[axis] || step != 1)
-            return refuse(counting, x, axis, "reverse, split, crop or shift it");
+            return refuse_count(counting->graph, x, axis, "reverse, split, crop or shift it");
         else
             counting->counts[axis] = count;
     }
@@ -285,6 +276,38 @@ static struct node *count_matmul(struct counting *counting)
     return add(counting);
 }
 
+/* Along the height and the width, the padding becomes the zeros that the convolution has there. */
+static struct node *count_conv(struct counting *counting)
+{
+    struct graph *graph = counting->graph;
+    const struct node *model = &counting->model, *x = model->inputs[0];
+    const struct conv_attributes *conv = &model->attributes.conv;
+    for (int i = 0; i < model->n_inputs; i++)
+        for (int axis = 0; axis < model->inputs[i]->type.rank; axis++)
+            if (node_count(model->inputs[i], axis) && (i || axis == 1))
+                return refuse_count(counting->graph, model->inputs[i], axis, "compute this along it");
+    copy_counts(x, counting->counts);
+    for (int i = 0; i < 2; i++) {
+        struct node *count = node_count(x, 2 + i), *stride = integer(graph, conv->stride[i]);
+        if (!count)
+            continue;
+        if (model->type.dims[2 + i] < 2)
+            return refuse_count(counting->graph, x, 2 + i, "convolve it with so small a capacity");
+        int64_t reach = (model->inputs[1]->type.dims[2 + i] - 1) * conv->dilation[i] + 1;
+        int64_t surplus = model->op == OP_CONV
+                              ? conv->before[i] + conv->after[i] - reach + conv->stride[i]
+                              : model->type.dims[2 + i] - x->type.dims[2 + i] * conv->stride[i];
+        if (model->op == OP_CONV_DATA)
+            count = build_binary(graph, OP_MUL, count, stride);
+        if (surplus) /* else later operations see the very same count, and need no check */
+            count = build_unary(graph, OP_RELU, build_binary(graph, OP_ADD, count, integer(graph, surplus)));
+        counting->counts[2 + i] =
+            model->op == OP_CONV && conv->stride[i] > 1 ? build_binary(graph, OP_DIV, count, stride) : count;
+    }
+    fill_operand(counting, 0, 3 << 2, integer(graph, 0));
+    return add(counting);
+}
+
 /* Whether the operation treats the entries of an operand's axis apart, and gives them on the same axis. */
 static bool keeps_apart(const struct node *node, int index, int axis)
 {
@@ -295,7 +318,6 @@ static bool keeps_apart(const struct node *node, int index, int axis)
     case ATTRIBUTES_WINDOW:
         return window->size[axis] == 1 && window->stride[axis] == 1 && !window->before[axis] &&
                !window->after[axis];
-    case ATTRIBUTES_CONV: return !index && !axis;
     case ATTRIBUTES_ATTENTION:
         return node->inputs[index]->type.rank == node->type.rank && (axis < 2 || (axis == 2 && !index));
     default: return node->op == OP_BROADCAST || node->op == OP_CUMSUM;
@@ -308,7 +330,7 @@ static struct node *count_other(struct counting *counting)
     for (int i = 0; i < model->n_inputs; i++)
         for (int axis = 0; axis < model->inputs[i]->type.rank; axis++) {
             if (node_count(model->inputs[i], axis) && !keeps_apart(model, i, axis))
-                return refuse(counting, model->inputs[i], axis, "compute this along it");
+                return refuse_count(counting->graph, model->inputs[i], axis, "compute this along it");
             join_counts(counting->graph, &counting->counts[axis], node_count(model->inputs[i], axis));
         }
     return add(counting);
@@ -331,6 +353,8 @@ static struct node *count_node(struct counting *counting)
     case OP_LOG_SOFTMAX: return count_softmax(counting);
     case OP_ARGSORT: return count_argsort(counting);
     case OP_MATMUL: return count_matmul(counting);
+    case OP_CONV:
+    case OP_CONV_DATA: return count_conv(counting);
     default:
         return node_class(model) == CLASS_ELEMENTWISE ? count_elementwise(counting)
                : node_class(model) == CLASS_REDUCE    ? count_reduction(counting)

@@ -40,6 +40,14 @@ void copy_counts(const struct node *x, struct node **counts)
         counts[axis] = axis < x->type.rank ? node_count(x, axis) : NULL;
 }
 
+struct node *refuse_count(struct graph *graph, const struct node *x, int axis, const char *verb)
+{
+    return graph_fail(graph,
+                      "the size of axis %d of %s depends on the data, so mpc cannot %s; give it a fixed size "
+                      "first, by padding it or by masking in place of selecting",
+                      axis, type_name(&x->type).text, verb);
+}
+
 struct node *build_count(struct graph *graph, const struct node *x, int64_t axis)
 {
     if (axis_varies(x, axis))
@@ -47,10 +55,10 @@ struct node *build_count(struct graph *graph, const struct node *x, int64_t axis
     return node_count(x, axis) ? node_count(x, axis) : integer(graph, x->type.dims[axis]);
 }
 
-struct node *build_required(struct graph *graph, struct node *x, struct node *holds, const char *message)
+static struct node *build_check(struct graph *graph, struct node *holds, const char *message)
 {
-    if (!x || !holds || !type_count(&holds->type))
-        return holds ? x : NULL;
+    if (!holds)
+        return NULL;
     holds = build_reshape(
         graph, build_reduce(graph, OP_REDUCE_MIN, build_cast(graph, holds, DTYPE_I32), every_axis(holds)), 0,
         NULL);
@@ -62,6 +70,14 @@ struct node *build_required(struct graph *graph, struct node *x, struct node *ho
     if (check)
         check->name = arena_format(&graph->arena, "%s%s%s: %s", layer->kind, *layer->name ? " " : "",
                                    layer->name, message);
+    return check;
+}
+
+struct node *build_required(struct graph *graph, struct node *x, struct node *holds, const char *message)
+{
+    if (!x || !holds || !type_count(&holds->type))
+        return holds ? x : NULL;
+    struct node *check = build_check(graph, holds, message);
     return build_where(graph, check, x, build_scalar(graph, x->type.dtype, 0));
 }
 
@@ -72,12 +88,13 @@ struct node *build_counted(struct graph *graph, struct node *x, int64_t axis, st
     int64_t capacity = x->type.dims[axis];
     struct node *counts[MAX_RANK];
     copy_counts(x, counts);
-    counts[axis] = build_required(graph, build_unary(graph, OP_RELU, count),
-                                  build_binary(graph, OP_LESS_EQUAL, count, integer(graph, capacity)),
-                                  arena_format(&graph->arena,
-                                               "there are more entries than the capacity of %" PRId64
-                                               "; compile with a larger one",
-                                               capacity));
+    struct node *fits = build_check(
+        graph, build_binary(graph, OP_LESS_EQUAL, count, integer(graph, capacity)),
+        arena_format(&graph->arena,
+                     "there are more entries than the capacity of %" PRId64 "; compile with a larger one",
+                     capacity));
+    /* A run that has too many goes on with all that fit, so that no later check fails and hides the cause. */
+    counts[axis] = build_where(graph, fits, build_unary(graph, OP_RELU, count), integer(graph, capacity));
     graph->is_counting = true;
     x = build_pad(graph, x, axis, 0, MAX(2 - capacity, 0), 0);
     x = counts[axis] ? fill_padding(graph, x, counts, 1 << axis, integer(graph, 0)) : NULL;

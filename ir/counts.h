@@ -17,6 +17,8 @@ static inline struct node *node_count(const struct node *node, int64_t axis)
     return node->counts ? node->counts[axis] : NULL;
 }
 
+/* Fails, saying that mpc cannot `verb` because the axis is counted. */
+struct node *refuse_count(struct graph *graph, const struct node *x, int axis, const char *verb);
 /* The count, or else the size, as an i64[]. */
 struct node *build_count(struct graph *graph, const struct node *x, int64_t axis);
 /* The first `count` entries along the axis. The run fails where there is no room for them. */

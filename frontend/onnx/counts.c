@@ -48,7 +48,7 @@ static struct node *substituted(struct substitution *substitution, struct node *
     struct importer *importer = substitution->importer;
     const int64_t *capacity = map_get(&importer->capacities, (const void *)&node, sizeof(void *));
     if (capacity)
-        return build_integer(importer->graph, DTYPE_I64, substitution->is_full ? *capacity : 0);
+        return compose_filled(importer->graph, &node->type, substitution->is_full ? (double)*capacity : 0);
     if (!runtime_source(importer, node))
         return node;
     if (counts_a_mask(node))
@@ -298,6 +298,25 @@ static struct node *pad_counted(struct call *call, const struct counted_sizes *p
     return x;
 }
 
+/* A counted axis that is given a size is left as it is, as a batch of regions is. */
+static struct node *check_resize(struct call *call, struct node *result, const struct counted_sizes *sizes)
+{
+    struct graph *graph = call->graph;
+    struct integers axes = call_integers(call, "axes");
+    struct node *given = sizes->actual ? sizes->actual : call_input(call, 3);
+    for (int64_t i = 0; result && given && i < type_count(&given->type); i++) {
+        struct node *count =
+            node_count(result, checked_axis(call, axes.count ? axes.at[i] : i, result->type.rank));
+        if (count)
+            result =
+                build_required(graph, result, build_binary(graph, OP_EQUAL, count, element(graph, given, i)),
+                               "a size that depends on the data can only be resized by a scale");
+        else if (varies(sizes, i))
+            return refuse(call, 3);
+    }
+    return result;
+}
+
 static struct node *import_with_sizes(struct call *call, const struct onnx_operator *row,
                                       const struct counted_sizes *inputs)
 {
@@ -319,6 +338,8 @@ static struct node *import_with_sizes(struct call *call, const struct onnx_opera
     struct node *result = row->import(call);
     if (is_kind(call, "Reshape"))
         return count_shape(call, check_reshape(call, result, &inputs[1]), &inputs[1]);
+    if (is_kind(call, "Resize") && !row->block && varying >= 3)
+        return check_resize(call, result, &inputs[3]);
     if (is_fixed || call_failed(call))
         return result;
     if (is_kind(call, "Expand") || is_kind(call, "ConstantOfShape"))
@@ -332,6 +353,23 @@ static struct node *import_with_sizes(struct call *call, const struct onnx_opera
     for (int i = 0; i < call->n_outputs; i++)
         call_output(call, i, build_counted(call->graph, call->outputs[i].tensor, axis, inputs[1].actual));
     return NULL;
+}
+
+/* Nothing bounds a limit that the model computes from its data, such as the frames of a spoken sentence, so
+ * the user's capacity does. From here on it is a size like any other. */
+static void bound_limit(struct call *call)
+{
+    struct importer *importer = call->importer;
+    struct node *limit = call_input(call, 1);
+    const struct node *source = limit && !input_varies(call, 1) ? runtime_source(importer, limit) : NULL;
+    if (!source || with_sizes(importer, limit, true))
+        return;
+    if (importer->capacity)
+        *map_slot(&importer->capacities, (const void *)&limit, sizeof(void *)) = &importer->capacity;
+    else if (!*settling_advice(importer, source))
+        graph_fail(call->graph,
+                   "its limit '%s' depends on the values of %s; give the largest with --set capacity=N",
+                   call->source->inputs[1], describe_source(importer, source));
 }
 
 /* A selection from constants has a fixed size. */
@@ -354,6 +392,8 @@ void import_with_counts(struct call *call, const struct onnx_operator *row)
     struct counted_sizes inputs[MAX_RANK] = {0};
     struct node *holds = NULL;
     bool counts = call->x && call->x->counts;
+    if (is_kind(call, "Range") && !row->block)
+        bound_limit(call);
     for (int i = 0; i < MIN(call->n_inputs, MAX_RANK); i++)
         counts |=
             row->known & INPUT(i) && !input_varies(call, i) && settle_input(call, i, &inputs[i], &holds);

@@ -108,12 +108,76 @@ def test_a_selection_from_constants_has_a_fixed_shape(mpc):
         "Tile(places, size)",
         "CumSum<exclusive = 1>(places, flat)",
         "Slice(places, flat, zero, flat, flat)",
+        "SplitToSequence<axis = 1>(places)",
     ],
 )
 def test_what_cannot_follow_a_count_is_refused(mpc, last):
     body = f"places = NonZero(x) size = Shape(places) y = {last}"
     model = save(mpc, body, {"x": np.ones((2, 3), np.float32)}, flat=[-1], zero=[0])
     assert "fixed size first" in mpc.error(model, "--target", "host", "-o", "model.plan")
+
+
+SPEECH = """
+    ends = CumSum(durations, first)
+    total = Gather(ends, last)
+    frames = Range(first, total, one)
+    column = Unsqueeze(ends, second)
+    before = Less(frames, column)
+    path = Cast<to = 1>(before)
+    aligned = MatMul(x, path)
+    steps = Transpose<perm = [2, 0, 1]>(aligned)
+    states, h = LSTM<hidden_size = 2, direction = "bidirectional">(steps, w, r)
+    slow = Resize<mode = "linear">(aligned, "", scales)
+    mirrored = Pad<mode = "reflect">(slow, pads)
+    hidden = Conv<pads = [1, 2], strides = [2]>(mirrored, filters)
+    sound = ConvTranspose<strides = [3], pads = [1, 1]>(hidden, filters)
+    channel = Gather<axis = 1>(sound, first)
+    spectra = STFT(channel, three, window)
+"""
+
+
+def test_a_length_that_the_model_predicts(mpc, target, rng):
+    shapes = {"w": (2, 8, 3), "r": (2, 8, 2), "filters": (3, 3, 4), "window": 4}
+    constants = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    constants |= {"first": 0, "last": -1, "one": 1, "three": 3, "second": [1]}
+    constants |= {"scales": [1, 1, 2.5], "pads": [0, 0, 2, 0, 0, 3]}
+    inputs = {"x": rng.standard_normal((2, 3, 4), np.float32), "durations": np.int64([9, 1, 9, 2])}
+    model = save(mpc, SPEECH, inputs, "states, h, sound, spectra", **constants)
+    assert "--set capacity=N" in mpc.error("opt", model)
+    plan = mpc.compile(model, target=target, set={"capacity": 20})
+    assert "more entries than the capacity of 20" in mpc.error("run", plan, *mpc.inputs(inputs))
+    for durations in ([1, 0, 1, 1], [3, 1, 4, 2], [5, 5, 5, 5]):
+        inputs["durations"] = np.int64(durations)
+        assert_same_outputs(mpc.run(plan, inputs), run_onnxruntime(model, inputs), "fp32")
+
+
+def test_operators_take_the_count_and_not_the_capacity(mpc, rng):
+    inputs = {"x": rng.standard_normal((2, 3, 9), np.float32), "keep": np.arange(9) % 3 > 0}
+    body = """
+        s = Compress<axis = 2>(x, keep)
+        hot = Hardmax(s)
+        matrix = Gather(s, first)
+        eye = EyeLike(matrix)
+        same, mask = Dropout(s)
+        noise = RandomUniformLike<low = 1.0, high = 1.0>(s)
+        whole = Cast<to = 6>(noise)
+        padded = Pad(whole, pads, seven)
+        mean = ReduceMean(padded, axes)
+        largest, places = MaxPool<kernel_shape = [1]>(s)
+        rows = Transpose<perm = [2, 0, 1]>(s)
+        batch = Shape<end = 1>(rows)
+        sizes = Concat<axis = 0>(batch, others)
+        resized = Resize(rows, "", "", sizes)
+    """
+    constants = {
+        "first": 0,
+        "pads": [0, 0, 1, 0, 0, 4],
+        "seven": np.int32(7),
+        "axes": [1, 2],
+        "others": [2, 6],
+    }
+    model = save(mpc, body, inputs, "hot, eye, mask, padded, mean, places, resized", **constants)
+    assert_same_outputs(mpc.reference(model, inputs), run_onnxruntime(model, inputs), "fp32")
 
 
 @pytest.mark.large

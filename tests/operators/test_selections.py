@@ -1,6 +1,7 @@
 """Counted dimensions in .net files."""
 
 import numpy as np
+import pytest
 
 from harness import assert_close
 
@@ -19,6 +20,43 @@ def test_subscripts_follow_the_count(mpc):
             bounds = [int(bound) if bound else None for bound in each.split(":")]
             np.testing.assert_array_equal(found[f"y{i}"], rows[slice(*bounds) if ":" in each else bounds[0]])
     assert "index" in mpc.error("run", mpc.write(model), "--reference", *mpc.inputs({"x": np.float32(-x)}))
+
+
+ALONG_A_COUNT = """
+output strided = s |> a: conv1d(2, 3, stride = 2, padding = 2, dilation = 2)
+output spread = s |> b: conv_transpose1d(2, 4, 3, 1, 1) |> c: conv1d(2, 3, padding = "same")
+y, h = transpose(s, 1, 2) |> d: gru(2, bidirectional = true, batch_first = true)
+output steps = y
+output last = h
+output spectra = stft(s, 4, 2, center = false)
+output padded = dft(s[..., none], 5)
+output places = max_pool2d(s, [2, 1], return_indices = true)[1]
+"""
+SELECTED = "input x: f32[2, 3, 12]; input keep: bool[12]; s = compress(x, keep, 2)\n"
+
+
+def test_layers_along_a_count_see_only_its_entries(mpc, rng):
+    x = rng.standard_normal((2, 3, 12), np.float32)
+    for count in (4, 7, 12):
+        keep = rng.permutation(12) < count
+        found = mpc.reference(SELECTED + ALONG_A_COUNT, {"x": x, "keep": keep})
+        expected = mpc.reference(f"input s: f32[2, 3, {count}]{ALONG_A_COUNT}", {"s": x[..., keep]})
+        for name, y in expected.items():
+            np.testing.assert_allclose(found[name], y, atol=1e-12, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "dft(s[..., none])",
+        "stft(x, 12, window = s[0, 0])",
+        "interpolate(s, size = 5)",
+        "adaptive_avg_pool1d(s, 12)",
+        "cross_entropy(s, argmax(s, -1), label_smoothing = 0.1)",
+    ],
+)
+def test_a_capacity_never_passes_for_a_size(mpc, layer):
+    assert "fixed size first" in mpc.error("opt", mpc.write(f"{SELECTED}output y = {layer}"))
 
 
 SECOND_STAGE = """

@@ -178,7 +178,7 @@ static struct node *over_rows(struct call *call)
         return compose_reshape_as(graph, build_along_axis(graph, OP_SOFTMAX, x, axis), call->x);
     struct node *hit =
         build_binary(graph, OP_EQUAL, compose_arg_extreme(graph, OP_REDUCE_MAX, x, axis, false),
-                     build_positions_in(graph, x, axis));
+                     compose_places(graph, x, axis));
     return compose_reshape_as(graph, build_cast(graph, hit, type->dtype), call->x);
 }
 

@@ -1,6 +1,7 @@
 /* Attention and rotary position embeddings. */
 #include "frontend/onnx/operators/compose.h"
 #include "frontend/onnx/ranges.h"
+#include "ir/counts.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -83,10 +84,10 @@ static struct node *hide_by_position(struct call *call, struct node *bias, const
     struct node *offset =
         build_extent(graph, past ? extent_of(graph, past, 2) : extent_number(graph, 0), DTYPE_I64);
     if (call_input(call, KEY_COUNTS)) {
+        struct node *n_queries = build_count(graph, call->x, call->x->type.rank - 2);
         struct node *counts = compose_along(graph, call_input(call, KEY_COUNTS), 0, 4);
         bias = hide_unless(call, build_binary(graph, OP_LESS, keys, counts), bias);
-        offset = past ? offset
-                      : build_binary(graph, OP_SUB, counts, build_extent(graph, scores->at[2], DTYPE_I64));
+        offset = past ? offset : build_binary(graph, OP_SUB, counts, n_queries);
     }
     struct node *queries = build_binary(graph, OP_ADD, build_positions(graph, scores->at[2], 2, 4), offset);
     if (left >= 0) {
@@ -133,6 +134,8 @@ static struct node *attention(struct call *call)
         operands[i] = for_every_head(call, i, operands[QUERY]->type.dims[1]);
     if (!operands[VALUE] || call_failed(call))
         return NULL;
+    if (node_count(operands[QUERY], 1))
+        return refuse_count(graph, operands[QUERY], 1, "take it as the heads");
     call_ignore(call, "softmax_precision"); /* it is at least FP32 */
     struct sizes scores = sizes_of(graph, operands[QUERY]);
     union attributes attributes = {0};

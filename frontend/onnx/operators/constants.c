@@ -126,8 +126,8 @@ static struct node *eye_like(struct call *call)
     enum dtype dtype = call->x->type.dtype;
     if (!check_rank(call, 0, 2, 2) || (element && !read_dtype(graph, element->integer, &dtype)))
         return NULL;
-    struct node *offsets = build_binary(graph, OP_SUB, build_positions_in(graph, call->x, 1),
-                                        build_positions_in(graph, call->x, 0));
+    struct node *offsets =
+        build_binary(graph, OP_SUB, compose_places(graph, call->x, 1), compose_places(graph, call->x, 0));
     struct node *diagonal = build_integer(graph, DTYPE_I64, call_integer(call, "k", 0));
     return build_cast(graph, build_binary(graph, OP_EQUAL, offsets, diagonal), dtype);
 }

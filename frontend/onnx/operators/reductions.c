@@ -1,6 +1,7 @@
 /* Reductions and running sums. */
 #include "frontend/onnx/operators/compose.h"
 #include "frontend/onnx/ranges.h"
+#include "ir/counts.h"
 
 #include <math.h>
 
@@ -43,9 +44,10 @@ static struct node *log_sum_exp(struct graph *graph, struct node *x, int64_t axe
 static struct node *integer_mean(struct graph *graph, struct node *x, int64_t axes)
 {
     struct node *total = sum(graph, build_cast(graph, x, DTYPE_I64), axes);
-    struct sizes sizes = sizes_of(graph, x);
-    return build_binary(graph, OP_DIV, total,
-                        build_extent(graph, sizes_product(graph, &sizes, axes), DTYPE_I64));
+    for (int axis = 0; axis < x->type.rank; axis++)
+        if (axes >> axis & 1)
+            total = build_binary(graph, OP_DIV, total, build_count(graph, x, axis));
+    return total;
 }
 
 static struct node *reduced(struct call *call, enum reduction kind, struct node *x, int64_t axes)

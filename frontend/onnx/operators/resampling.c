@@ -1,6 +1,7 @@
 /* Resize, one axis at a time: each tap of the filter is a gather by known indices, times known weights. */
 #include "frontend/onnx/operators/compose.h"
 #include "frontend/onnx/ranges.h"
+#include "ir/counts.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -17,6 +18,7 @@ struct method {
     enum mapping mapping;
     double cubic_slope, outside_value;
     bool antialias, exclude_outside;
+    bool is_sized; /* the node gives sizes, and no scales */
 };
 
 struct stretch {
@@ -108,6 +110,15 @@ static bool has_zero(const double *weights, int64_t count)
     return false;
 }
 
+/* Along a counted axis, the taps stop at the last entry that exists. */
+static struct node *counted_indices(struct graph *graph, struct node *indices, struct node *count,
+                                    double scale)
+{
+    struct node *size = build_with_scalar(graph, OP_MUL, build_cast(graph, count, DTYPE_F64), scale);
+    indices = build_binary(graph, OP_MINIMUM, indices, build_with_scalar(graph, OP_SUB, count, 1));
+    return build_counted(graph, indices, 0, build_cast(graph, size, DTYPE_F32));
+}
+
 /* A tap with a weight of 0 reads nothing, since its pixel may be NaN or infinite. */
 static struct node *apply_taps(struct graph *graph, struct node *x, const struct stretch *line,
                                const struct taps *taps)
@@ -116,6 +127,8 @@ static struct node *apply_taps(struct graph *graph, struct node *x, const struct
     for (int64_t tap = 0; tap < taps->count; tap++) {
         struct node *indices =
             compose_list(graph, &(struct type){DTYPE_I64, 1, {line->to}}, taps->indices + tap * line->to);
+        if (node_count(x, line->axis))
+            indices = counted_indices(graph, indices, node_count(x, line->axis), line->scale);
         struct node *part = build_gather(graph, x, indices, line->axis);
         if (taps->count == 1)
             return part;
@@ -136,6 +149,12 @@ static struct node *resample(struct call *call, const struct method *method, str
     struct graph *graph = call->graph;
     if (!x || (line->from == line->to && line->scale == 1 && method->mapping < TF_HALF_PIXEL))
         return x;
+    if (node_count(x, line->axis) && (method->is_sized || method->exclude_outside ||
+                                      (method->mapping != HALF_PIXEL && method->mapping != ASYMMETRIC)))
+        return graph_fail(graph,
+                          "the size of axis %d depends on the data, so mpc resizes it only by a scale, with "
+                          "half_pixel or asymmetric coordinates; give it a fixed size first",
+                          line->axis);
     if (!line->to)
         return build_slice(graph, x, line->axis, 0, 0, 1);
     struct taps taps = {.narrowing = method->antialias ? MIN(line->scale, 1) : 1};
@@ -326,7 +345,8 @@ static struct node *resize(struct call *call)
         .cubic_slope = call_real(call, "cubic_coeff_a", -0.75),
         .outside_value = call_real(call, "extrapolation_value", 0),
         .antialias = call_integer(call, "antialias", 0),
-        .exclude_outside = call_integer(call, "exclude_outside", 0)};
+        .exclude_outside = call_integer(call, "exclude_outside", 0),
+        .is_sized = call_input(call, 3) && type_count(&call_input(call, 3)->type)};
     if (method.filter != NEAREST && !dtype_is_float(call->x->type.dtype))
         return graph_fail(graph, "interpolating integers is not supported");
     if (call->x->extents || input_varies(call, 2) || input_varies(call, 3))

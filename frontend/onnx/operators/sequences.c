@@ -1,6 +1,7 @@
 /* Splitting and joining, and sequences, which exist only while importing. */
 #include "frontend/onnx/operators/compose.h"
 #include "frontend/onnx/ranges.h"
+#include "ir/counts.h"
 
 #include <inttypes.h>
 
@@ -75,6 +76,8 @@ static struct node *give_sequence(struct call *call, struct node **items, int64_
 static struct node *split_to_sequence(struct call *call)
 {
     int axis = call_axis(call, 0);
+    if (!call_failed(call) && node_count(call->x, axis))
+        return refuse_count(call->graph, call->x, axis, "split it");
     struct integers sizes = input_integers(call, 1);
     bool squeezed = !call_integer(call, "keepdims", 1) && !sizes.at;
     if (!sizes.at || !call_input(call, 1)->type.rank) {

@@ -2,6 +2,7 @@
 #include "frontend/onnx/operators/compose.h"
 
 #include "frontend/onnx/ranges.h"
+#include "ir/counts.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -173,6 +174,23 @@ static struct node *copied_positions(struct graph *graph, enum pad_mode mode, in
                         build_binary(graph, OP_SUB, build_integer(graph, DTYPE_I64, period), places));
 }
 
+/* As copied_positions, for a size that only the run knows. The places before the first entry are negative. */
+static struct node *copied_at_run_time(struct graph *graph, enum pad_mode mode, struct node *places,
+                                       struct node *size)
+{
+    struct node *last = build_with_scalar(graph, OP_SUB, size, 1);
+    if (mode == PAD_EDGE)
+        return build_binary(graph, OP_MINIMUM, build_unary(graph, OP_RELU, places), last);
+    struct node *period = build_with_scalar(
+        graph, OP_MAXIMUM, mode == PAD_WRAP ? size : build_with_scalar(graph, OP_MUL, last, 2), 1);
+    places = build_binary(graph, OP_REM,
+                          build_binary(graph, OP_ADD, build_binary(graph, OP_REM, places, period), period),
+                          period);
+    return mode == PAD_WRAP
+               ? places
+               : build_binary(graph, OP_MINIMUM, places, build_binary(graph, OP_SUB, period, places));
+}
+
 static struct node *pad_with_value(struct call *call, struct node *x, int axis, int64_t before, int64_t after)
 {
     struct graph *graph = call->graph;
@@ -186,6 +204,8 @@ static struct node *pad_with_value(struct call *call, struct node *x, int axis, 
                    ? build_pad(graph, x, axis, before, after, tensor_float_at(&value, 0))
                    : NULL;
     struct node *inside = compose_filled(graph, &(struct type){DTYPE_BOOL, 1, {x->type.dims[axis]}}, 1);
+    if (node_count(x, axis))
+        inside = build_counted_as_it_is(graph, inside, 0, node_count(x, axis));
     inside = compose_along(graph, build_pad(graph, inside, 0, before, after, 0), axis, x->type.rank);
     return build_where(graph, inside, build_pad(graph, x, axis, before, after, 0), filler);
 }
@@ -210,24 +230,13 @@ static struct node *pad_axis(struct call *call, enum pad_mode mode, struct node 
         return pad_with_value(call, x, axis, before, after);
     if (!x->type.dims[axis])
         return graph_fail(graph, "axis %d is empty, so there is nothing to repeat", axis);
-    return build_gather(graph, x, copied_positions(graph, mode, x->type.dims[axis], before, after), axis);
-}
-
-static struct node *copied_along_range(struct graph *graph, enum pad_mode mode, struct node *places,
-                                       const struct extent *size)
-{
-    const struct extent *last = extent_with(graph, FORMULA_ADD, size, -1);
-    if (mode == PAD_EDGE)
-        return build_binary(graph, OP_MINIMUM, build_unary(graph, OP_RELU, places),
-                            build_extent(graph, last, DTYPE_I64));
-    struct node *period = build_extent(
-        graph, mode == PAD_WRAP ? size : extent_with(graph, FORMULA_MULTIPLY, last, 2), DTYPE_I64);
-    places = build_binary(graph, OP_REM,
-                          build_binary(graph, OP_ADD, build_binary(graph, OP_REM, places, period), period),
-                          period);
-    return mode == PAD_WRAP
-               ? places
-               : build_binary(graph, OP_MINIMUM, places, build_binary(graph, OP_SUB, period, places));
+    struct node *count = node_count(x, axis);
+    if (!count)
+        return build_gather(graph, x, copied_positions(graph, mode, x->type.dims[axis], before, after), axis);
+    struct node *places = compose_positions(graph, before + x->type.dims[axis] + after, 0, 1);
+    places = copied_at_run_time(graph, mode, build_with_scalar(graph, OP_SUB, places, (double)before), count);
+    count = build_with_scalar(graph, OP_ADD, count, (double)(before + after));
+    return build_gather(graph, x, build_counted(graph, places, 0, count), axis);
 }
 
 static struct node *pad_range(struct call *call, enum pad_mode mode, struct node *x, int axis,
@@ -239,14 +248,14 @@ static struct node *pad_range(struct call *call, enum pad_mode mode, struct node
         return padded;
     x = build_sized_pad(graph, x, axis, extent_with(graph, FORMULA_MINIMUM, before, 0),
                         extent_with(graph, FORMULA_MINIMUM, after, 0), 0);
-    const struct extent *size = extent_of(graph, x, axis);
+    struct node *size = build_extent(graph, extent_of(graph, x, axis), DTYPE_I64);
     struct node *places =
         build_binary(graph, OP_SUB, build_positions(graph, extent_of(graph, padded, axis), 0, 1),
                      build_extent(graph, extent_with(graph, FORMULA_MAXIMUM, before, 0), DTYPE_I64));
     if (mode != PAD_CONSTANT)
-        return build_gather(graph, x, copied_along_range(graph, mode, places, size), axis);
+        return build_gather(graph, x, copied_at_run_time(graph, mode, places, size), axis);
     struct node *inside =
-        build_binary(graph, OP_EQUAL, places, copied_along_range(graph, PAD_EDGE, places, size));
+        build_binary(graph, OP_EQUAL, places, copied_at_run_time(graph, PAD_EDGE, places, size));
     return build_where(graph, compose_along(graph, inside, axis, x->type.rank), padded,
                        build_reshape(graph, filler, 0, NULL));
 }

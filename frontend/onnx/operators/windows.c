@@ -2,6 +2,7 @@
 #include "frontend/onnx/operators/compose.h"
 #include "frontend/onnx/ranges.h"
 #include "frontend/volume.h"
+#include "ir/counts.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -89,7 +90,12 @@ static struct node *pad_to_same(struct graph *graph, struct geometry *geometry, 
         const struct extent *half = extent_floor_divide(graph, total, extent_number(graph, 2)),
                             *other = extent_subtract(graph, total, half);
         bool is_upper = geometry->auto_pad == SAME_UPPER;
-        if (!extent_varies(total))
+        if (node_count(x, axis) && stride > 1)
+            x = graph_fail(graph,
+                           "its padding changes with the size of axis %d, which depends on the data; "
+                           "export the model with explicit padding",
+                           axis);
+        else if (!extent_varies(total))
             share_padding(geometry, axis, extent_capacity(total));
         else if (isnan(filler))
             x = graph_fail(graph,
@@ -174,6 +180,8 @@ static void settle_transposed(struct call *call, struct geometry *geometry, int6
         if (sizes[axis] && axis_varies(call->x, axis))
             graph_fail(call->graph,
                        "'output_shape' cannot go with a range of sizes; list the sizes in its place");
+        if (sizes[axis] && node_count(call->x, axis))
+            graph_fail(call->graph, "'output_shape' cannot go with a size that depends on the data");
         if (!sizes[axis] && geometry->auto_pad >= SAME_UPPER)
             sizes[axis] = input->dims[axis] * window->stride[axis];
         if (sizes[axis] > full && geometry->auto_pad < SAME_UPPER)
@@ -304,8 +312,7 @@ static struct node *max_pool(struct call *call)
     for (int i = 0, rank = call->x->type.rank; i < rank; i++) {
         int axis = column_major && i >= 2 ? rank + 1 - i : i;
         places = build_binary(graph, OP_ADD,
-                              build_binary(graph, OP_MUL, places,
-                                           build_extent(graph, extent_of(graph, call->x, axis), DTYPE_I64)),
+                              build_binary(graph, OP_MUL, places, build_count(graph, call->x, axis)),
                               coordinate_of(graph, taps, maxima, axis));
     }
     call_output(call, 1, places);
