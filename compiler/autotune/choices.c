@@ -208,7 +208,8 @@ static void add_fallback(struct group *group, const struct select_options *optio
     struct tensor_kernel fallback;
     if (!generated_find_fallback(group->step, options->target, &group->kernel, &group->arena, &fallback))
         return;
-    generated_append(group->step, &fallback, options, &group->arena, &group->choice, &group->diag);
+    generated_append_fallback(group->step, &group->kernel, &fallback, options, &group->arena, &group->choice,
+                              &group->diag);
     uint64_t workspace_bytes = (uint64_t)fallback.launch.workspace_bytes;
     if (workspace_bytes > group->selection.workspace_bytes)
         group->selection.workspace_bytes = selection_workspace(workspace_bytes);

@@ -10,11 +10,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum code { CUBIN_AND_PTX, SPECIFIC_CUBIN, PTX_ALONE };
+
 /* One module's compilation. Jobs run side by side, so each has its own arena and diag. */
 struct job {
     const char *source;
     uint32_t architecture;
-    bool specific;
+    enum code code;
     struct bytes cubin, ptx;
     struct arena arena;
     struct diag diag;
@@ -70,7 +72,7 @@ static void answer_request(struct bytes request, struct text *reply)
     memcpy(reply->bytes, &header, sizeof header);
 }
 
-static bool run_nvrtc(struct job *job, const char *text, const char *const options[N_OPTIONS], bool with_ptx)
+static bool run_nvrtc(struct job *job, const char *text, const char *const options[N_OPTIONS])
 {
     struct text request = {0}, reply = {0};
     for (int i = 0; i < N_OPTIONS; i++)
@@ -90,16 +92,17 @@ static bool run_nvrtc(struct job *job, const char *text, const char *const optio
                           nvrtc.GetErrorString((nvrtcResult)header.status),
                           (const char *)outputs[OUTPUT_LOG].data, job->source);
     job->cubin = outputs[OUTPUT_CUBIN];
-    if (with_ptx)
+    if (job->code != SPECIFIC_CUBIN)
         job->ptx = outputs[OUTPUT_PTX];
     return true;
 }
 
 static void compile_module(struct job *job)
 {
-    bool specific = job->specific;
+    bool specific = job->code == SPECIFIC_CUBIN, has_cubin = job->code != PTX_ALONE;
     const char *options[N_OPTIONS] = {
-        arena_format(&job->arena, "--gpu-architecture=sm_%u%s", job->architecture, specific ? "a" : ""),
+        arena_format(&job->arena, "--gpu-architecture=%s_%u%s", has_cubin ? "sm" : "compute",
+                     job->architecture, specific ? "a" : ""),
         strncmp(job->source, RARELY_RUN, strlen(RARELY_RUN)) ? "--Ofast-compile=0" : "--Ofast-compile=mid",
         "--std=c++17",
         "--disable-warnings",
@@ -113,12 +116,13 @@ static void compile_module(struct job *job)
     struct bytes key[2 + COUNT_OF(options)] = {{text, strlen(text)}, {version, sizeof version}};
     for (size_t i = 0; i < COUNT_OF(options); i++)
         key[2 + i] = (struct bytes){options[i], strlen(options[i])};
-    if (cache_get("cubin", key, COUNT_OF(key), &job->arena, &job->cubin) &&
+    if ((!has_cubin || cache_get("cubin", key, COUNT_OF(key), &job->arena, &job->cubin)) &&
         (specific || cache_get("ptx", key, COUNT_OF(key), &job->arena, &job->ptx)))
         return;
-    if (!run_nvrtc(job, text, options, !specific))
+    if (!run_nvrtc(job, text, options))
         return;
-    cache_put("cubin", key, COUNT_OF(key), job->cubin);
+    if (has_cubin)
+        cache_put("cubin", key, COUNT_OF(key), job->cubin);
     if (!specific)
         cache_put("ptx", key, COUNT_OF(key), job->ptx);
 }
@@ -135,14 +139,14 @@ static struct plan_bytes keep(struct bytes bytes, struct arena *arena)
 }
 
 static bool compile_all(struct plan_module *modules, size_t n_modules, const struct target *target,
-                        bool specific, struct arena *arena, struct diag *diag)
+                        enum code code, struct arena *arena, struct diag *diag)
 {
     if (n_modules && !nvrtc_load(diag))
         return false;
     struct job *jobs = allocate(n_modules, sizeof *jobs);
     for (size_t i = 0; i < n_modules; i++)
-        jobs[i] = (struct job){
-            .source = modules[i].source, .architecture = target->architecture, .specific = specific};
+        jobs[i] =
+            (struct job){.source = modules[i].source, .architecture = target->architecture, .code = code};
     parallel_for((int64_t)n_modules, 1, compile_modules, jobs);
     bool compiled = true;
     for (size_t i = 0; i < n_modules; i++) {
@@ -160,11 +164,17 @@ static bool compile_all(struct plan_module *modules, size_t n_modules, const str
 bool nvrtc_compile(struct plan_module *modules, size_t n_modules, const struct target *target,
                    struct arena *arena, struct diag *diag)
 {
-    return compile_all(modules, n_modules, target, false, arena, diag);
+    return compile_all(modules, n_modules, target, CUBIN_AND_PTX, arena, diag);
 }
 
 bool nvrtc_compile_specific(struct plan_module *modules, size_t n_modules, const struct target *target,
                             struct arena *arena, struct diag *diag)
 {
-    return compile_all(modules, n_modules, target, true, arena, diag);
+    return compile_all(modules, n_modules, target, SPECIFIC_CUBIN, arena, diag);
+}
+
+bool nvrtc_compile_ptx(struct plan_module *modules, size_t n_modules, const struct target *target,
+                       struct arena *arena, struct diag *diag)
+{
+    return compile_all(modules, n_modules, target, PTX_ALONE, arena, diag);
 }

@@ -18,5 +18,8 @@ bool nvrtc_compile(struct plan_module *modules, size_t n_modules, const struct t
  * can take such PTX, so the modules get none. */
 bool nvrtc_compile_specific(struct plan_module *modules, size_t n_modules, const struct target *target,
                             struct arena *arena, struct diag *diag);
+/* For code that only later GPUs run, which take no cubin of the target's. */
+bool nvrtc_compile_ptx(struct plan_module *modules, size_t n_modules, const struct target *target,
+                       struct arena *arena, struct diag *diag);
 
 #endif

@@ -1,5 +1,6 @@
 #include "compiler/select/generated.h"
 
+#include "compiler/codegen/nvrtc.h"
 #include "compiler/select/heuristics.h"
 #include "compiler/select/operands.h"
 #include "runtime/generated/generated.h"
@@ -132,24 +133,17 @@ void generated_pack(const struct plan_module *module, const struct generated_lau
     text_release(&data);
 }
 
-bool generated_append(const struct plan_step *step, const struct tensor_kernel *kernel,
-                      const struct select_options *options, struct arena *arena, struct step_choice *choice,
-                      struct diag *diag)
-{
-    struct plan_module module;
-    if (!tensor_kernel_compile(kernel, options->target, arena, &module, diag))
-        return false;
-    generated_pack(&module, &kernel->launch, (uint64_t)step_count_operands(step), options, arena, choice);
-    return true;
-}
-
 bool generated_choice(const struct plan_step *step, const struct tensor_kernel *kernel,
                       const struct select_options *options, struct arena *arena, struct step_choice *choice,
                       struct diag *diag)
 {
     const char *line = arena_format(arena, "%s\n", kernel->name);
     *choice = (struct step_choice){LIBRARY_GENERATED, GENERATED_VERSION, {line, strlen(line)}};
-    return generated_append(step, kernel, options, arena, choice, diag);
+    struct plan_module module;
+    if (!tensor_kernel_compile(kernel, options->target, arena, &module, diag))
+        return false;
+    generated_pack(&module, &kernel->launch, (uint64_t)step_count_operands(step), options, arena, choice);
+    return true;
 }
 
 bool generated_find_fallback(const struct plan_step *step, const struct target *target,
@@ -163,4 +157,16 @@ bool generated_find_fallback(const struct plan_step *step, const struct target *
         return false;
     return find_kernel(step, &smallest, NULL, true, arena, fallback) ||
            (chosen->uses_wgmma && find_kernel(step, target, NULL, true, arena, fallback));
+}
+
+/* Every GPU that takes a cubin for Hopper also runs wgmma, so there the fallback needs none. */
+bool generated_append_fallback(const struct plan_step *step, const struct tensor_kernel *chosen,
+                               const struct tensor_kernel *fallback, const struct select_options *options,
+                               struct arena *arena, struct step_choice *choice, struct diag *diag)
+{
+    struct plan_module module = {.source = tensor_kernel_source(fallback, arena)};
+    if (!(chosen->uses_wgmma ? nvrtc_compile_ptx : nvrtc_compile)(&module, 1, options->target, arena, diag))
+        return false;
+    generated_pack(&module, &fallback->launch, (uint64_t)step_count_operands(step), options, arena, choice);
+    return true;
 }

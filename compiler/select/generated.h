@@ -30,15 +30,14 @@ void generated_pack(const struct plan_module *module, const struct generated_lau
                     uint64_t n_operands, const struct select_options *options, struct arena *arena,
                     struct step_choice *choice);
 
-/* As generated_choice, for a choice that has a kernel already. The runtime takes the first that loads. */
-bool generated_append(const struct plan_step *step, const struct tensor_kernel *kernel,
-                      const struct select_options *options, struct arena *arena, struct step_choice *choice,
-                      struct diag *diag);
-
 /* Where neither the chosen kernel nor a library runs the step on every later GPU, finds a kernel for those.
  */
 bool generated_find_fallback(const struct plan_step *step, const struct target *target,
                              const struct tensor_kernel *chosen, struct arena *arena,
                              struct tensor_kernel *fallback);
+/* Compiles that, and appends it to the chosen kernel's choice. The runtime takes the first that loads. */
+bool generated_append_fallback(const struct plan_step *step, const struct tensor_kernel *chosen,
+                               const struct tensor_kernel *fallback, const struct select_options *options,
+                               struct arena *arena, struct step_choice *choice, struct diag *diag);
 
 #endif

@@ -25,6 +25,7 @@ void fallback_add_input(struct fallback *fallback, const struct node *input, dou
     text_format(&fallback->inputs, "    {%d, %d, %lld, (float)%a},\n",
                 GUARD_FIXED_OPERANDS + fallback->n_inputs++, input->type.dtype,
                 (long long)type_count(&input->type), low);
+    fallback->input_dtypes |= 1U << input->type.dtype;
 }
 
 void fallback_add_output(struct fallback *fallback, const struct type *type)
@@ -51,6 +52,19 @@ void fallback_add_loop(struct fallback *fallback, const struct kernel *kernel)
               (struct fallback_stage){*(const int *)*known, 0, (uint32_t)kernel->n_operands, kernel->blocks});
 }
 
+static void note_operands(struct fallback *fallback, const struct node *node)
+{
+    unsigned *dtypes = node->op == OP_ATTENTION ? &fallback->attention_dtypes : &fallback->gemm_dtypes;
+    *dtypes |= 1U << node->type.dtype;
+    for (int i = 0; i < node->n_inputs; i++)
+        *dtypes |= 1U << node->inputs[i]->type.dtype;
+    if (node->op != OP_ATTENTION)
+        return;
+    fallback->any_bias |= attention_bias_index(node) != 0;
+    fallback->any_offset |= attention_offset_index(node) != 0;
+    fallback->any_keep |= attention_keep_index(node) != 0;
+}
+
 void fallback_add_contraction(struct fallback *fallback, const struct node *node,
                               const struct plan_step *step)
 {
@@ -61,6 +75,7 @@ void fallback_add_contraction(struct fallback *fallback, const struct node *node
             : (struct fallback_stage){FUNCTION_GEMM, fallback->n_gemms++, step->n_operands,
                                       write_gemm_shape(&fallback->gemms, node, step)};
     LIST_PUSH(fallback->stages, stage);
+    note_operands(fallback, node);
     fallback->flops += node_flops(node);
 }
 
@@ -78,6 +93,7 @@ static void write_constants(const struct fallback *fallback, uint32_t blocks, in
     DEFINE(source, "GUARD_BLOCKS", blocks);
     DEFINE(source, "N_SLOTS", n_slots);
     DEFINE(source, "N_INPUTS", fallback->n_inputs);
+    DEFINE(source, "INPUT_DTYPES", fallback->input_dtypes);
     text_format(source, "#define FOR_OUTPUTS(ACTION)%s\n", text_string(&fallback->outputs));
     DEFINE(source, "FLAG_RANGE", FLAG_RANGE);
     DEFINE(source, "FLAG_TINY", FLAG_TINY);
@@ -136,7 +152,13 @@ void fallback_write_stages(const struct fallback *fallback, uint32_t blocks, int
     DEFINE(source, "DTYPE_F32", DTYPE_F32);
     DEFINE(source, "DTYPE_F16", DTYPE_F16);
     DEFINE(source, "DTYPE_BF16", DTYPE_BF16);
+    DEFINE(source, "DTYPE_F64", DTYPE_F64);
     DEFINE(source, "DTYPE_E4M3", DTYPE_E4M3);
+    DEFINE(source, "GEMM_DTYPES", fallback->gemm_dtypes);
+    DEFINE(source, "ATTENTION_DTYPES", fallback->attention_dtypes);
+    DEFINE(source, "ANY_BIAS", fallback->any_bias);
+    DEFINE(source, "ANY_OFFSET", fallback->any_offset);
+    DEFINE(source, "ANY_KEEP", fallback->any_keep);
     text_format(source, "%s", fallback_tile_cuh);
     if (fallback->n_gemms)
         text_format(source, "%sTABLE struct gemm gemms[] = {\n%s};\n", fallback_gemm_cuh,

@@ -28,6 +28,9 @@ struct fallback {
     struct map loop_functions; /* by their text */
     struct text loops, gemms, attentions, inputs, outputs;
     int n_loops, n_gemms, n_attentions, n_inputs, n_outputs;
+    /* What any of them has, so that the code for the rest can be left out. A set has a bit for each type. */
+    unsigned gemm_dtypes, attention_dtypes, input_dtypes;
+    bool any_bias, any_offset, any_keep;
     int shared_bytes;
     double flops;
 };

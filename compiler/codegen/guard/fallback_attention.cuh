@@ -1,7 +1,8 @@
 /* The fallback's attention. A block takes 64 queries and 64 columns of the values, and walks the keys with an
  * online softmax, so the scores never reach memory. Follows fallback_tile.cuh.
  *
- * Given: LOWEST_BIAS, to which the legalize pass raises a mask for FP16's sake. Here it hides its key. */
+ * Given: LOWEST_BIAS, to which the legalize pass raises a mask for FP16's sake. Here it hides its key.
+ * ATTENTION_DTYPES, ANY_BIAS, ANY_OFFSET and ANY_KEEP say what any attention of the program has. */
 
 enum { QUERY, KEY, VALUE, BIAS, OFFSET, KEEP, RESULT, N_ROLES };
 
@@ -22,6 +23,8 @@ struct head {
     int missing; /* the queries, and the keys, that are not live */
 };
 
+#define HAS_ROLE(role) (ANY_##role && attention->operands[role] >= 0)
+
 DEVICE int head_offset(struct head head, int role, int row, int column)
 {
     const int *strides = head.attention->strides[role];
@@ -36,21 +39,19 @@ DEVICE int head_offset(struct head head, int role, int row, int column)
 DEVICE float head_element(struct head head, int role, int row, int rows, int column, int columns)
 {
     return row < rows - head.missing && column < columns
-               ? load_element(head.operands[head.attention->operands[role]], head.attention->dtypes[role],
-                              head_offset(head, role, row, column))
+               ? load_element(head.operands[head.attention->operands[role]], ATTENTION_DTYPES,
+                              head.attention->dtypes[role], head_offset(head, role, row, column))
                : 0;
 }
 
 DEVICE float masked_score(struct head head, int query, int key, float product)
 {
     const struct attention *attention = head.attention;
-    float bias = attention->operands[BIAS] < 0
-                     ? 0
-                     : head_element(head, BIAS, query, attention->queries, key, attention->keys);
+    float bias =
+        HAS_ROLE(BIAS) ? head_element(head, BIAS, query, attention->queries, key, attention->keys) : 0;
     int hidden =
         key >= attention->keys - head.missing || (attention->causal && key > query) || bias <= LOWEST_BIAS;
-    float offset =
-        attention->operands[OFFSET] < 0 ? 0 : head_element(head, OFFSET, query, attention->queries, 0, 1);
+    float offset = HAS_ROLE(OFFSET) ? head_element(head, OFFSET, query, attention->queries, 0, 1) : 0;
     return hidden ? -INFINITE : product * attention->scale + (bias + offset) - offset;
 }
 
@@ -98,7 +99,7 @@ DEVICE void weigh_values(struct head head, int first_query, int first_key, int f
 {
     const struct attention *attention = head.attention;
     FOR_UNROLLED (i, OWN) {
-        if (attention->operands[KEEP] >= 0)
+        if (HAS_ROLE(KEEP))
             EACH (OWN)
                 weights[i][l] *= head_element(head, KEEP, first_query + OWN_ROW + i, attention->queries,
                                               first_key + OWN_COLUMN + l, attention->keys);
@@ -139,7 +140,7 @@ NOINLINE void run_attention(const struct attention *attention, void **operands, 
     }
     for (int i = 0; i < OWN && first_query + OWN_ROW + i < queries; i++)
         for (int j = 0; j < OWN && first_column + OWN_COLUMN + j < attention->value_size; j++)
-            store_element(operands[attention->operands[RESULT]], attention->dtypes[RESULT],
+            store_element(operands[attention->operands[RESULT]], ATTENTION_DTYPES, attention->dtypes[RESULT],
                           head_offset(head, RESULT, first_query + OWN_ROW + i, first_column + OWN_COLUMN + j),
                           totals[i] == 0 ? 0 : results[i][j] / totals[i]);
 }

@@ -1,6 +1,6 @@
 /* The fallback's GEMMs, convolutions and transposed convolutions, all as one implicit GEMM: rows are the
  * result's pixels, columns its channels, and K runs over taps and input channels. A matmul is the case of one
- * pixel and one tap. Follows fallback_tile.cuh. */
+ * pixel and one tap. Follows fallback_tile.cuh. Given: GEMM_DTYPES, those of any operand. */
 
 /* Operands are positions in the stage's list, and -1 where absent. Strides count elements. */
 struct gemm {
@@ -43,7 +43,7 @@ DEVICE float input_element(const struct gemm *gemm, void **operands, int entry, 
     if (output.image >= gemm->images || tap.image >= gemm->channels || row < 0 || column < 0)
         return 0;
     const int *strides = gemm->x_strides;
-    float x = load_element(operands[0], gemm->dtypes[0],
+    float x = load_element(operands[0], GEMM_DTYPES, gemm->dtypes[0],
                            entry * strides[0] + output.image * strides[1] + tap.image * strides[2] +
                                row * strides[3] + column * strides[4]);
     if (gemm->scale < 0)
@@ -58,7 +58,7 @@ DEVICE float weight_element(const struct gemm *gemm, void **operands, int entry,
     const int *strides = gemm->w_strides;
     return filter >= gemm->columns || tap.image >= gemm->channels
                ? 0
-               : load_element(operands[1], gemm->dtypes[1],
+               : load_element(operands[1], GEMM_DTYPES, gemm->dtypes[1],
                               entry * strides[0] + entry % gemm->joined * gemm->joined_stride +
                                   filter * strides[1] + tap.image * strides[2] + tap.row * strides[3] +
                                   tap.column * strides[4]);
@@ -82,13 +82,13 @@ DEVICE void finish_element(const struct gemm *gemm, void **operands, int entry, 
     if (gemm->rescale >= 0)
         sum *= *(const float *)operands[gemm->rescale];
     if (gemm->bias >= 0)
-        sum +=
-            load_element(operands[gemm->bias], gemm->dtypes[gemm->bias], entry * gemm->bias_stride + column);
+        sum += load_element(operands[gemm->bias], GEMM_DTYPES, gemm->dtypes[gemm->bias],
+                            entry * gemm->bias_stride + column);
     if (gemm->residual >= 0)
-        sum += load_element(operands[gemm->residual], gemm->dtypes[gemm->residual], at);
+        sum += load_element(operands[gemm->residual], GEMM_DTYPES, gemm->dtypes[gemm->residual], at);
     if (gemm->activation)
         sum = gemm->activation == CONTRACTION_RELU ? (sum < 0 ? 0 : sum) : gelu_tanhf(sum);
-    store_element(operands[gemm->result], gemm->dtypes[gemm->result], at, sum);
+    store_element(operands[gemm->result], GEMM_DTYPES, gemm->dtypes[gemm->result], at, sum);
 }
 
 NOINLINE void run_gemm(const struct gemm *gemm, void **operands, int block)

@@ -16,21 +16,25 @@ SHARED ALIGNED unsigned char pool[POOL_BYTES];
 #define FILLED_K (THREAD % TILE_K)
 #define FILLED_ROW(i) (THREAD / TILE_K + (i) * (THREADS / TILE_K))
 
-DEVICE float load_element(const void *tensor, int dtype, int at)
+/* `possible` is a constant with a bit for each type that `dtype` can be. A branch for every type at every
+ * load would take most of a model's compile time. */
+#define IS_DTYPE(wanted) (possible == 1 << (wanted) || (possible >> (wanted)&1 && dtype == (wanted)))
+
+DEVICE float load_element(const void *tensor, int possible, int dtype, int at)
 {
-    return dtype == DTYPE_F32    ? ((const float *)tensor)[at]
-           : dtype == DTYPE_F16  ? from_f16(((const f16 *)tensor)[at])
-           : dtype == DTYPE_BF16 ? from_bf16(((const bf16 *)tensor)[at])
-           : dtype == DTYPE_E4M3 ? from_e4m3(((const unsigned char *)tensor)[at])
-                                 : (float)((const double *)tensor)[at];
+    return IS_DTYPE(DTYPE_F16)    ? from_f16(((const f16 *)tensor)[at])
+           : IS_DTYPE(DTYPE_BF16) ? from_bf16(((const bf16 *)tensor)[at])
+           : IS_DTYPE(DTYPE_E4M3) ? from_e4m3(((const unsigned char *)tensor)[at])
+           : IS_DTYPE(DTYPE_F64)  ? (float)((const double *)tensor)[at]
+                                  : ((const float *)tensor)[at];
 }
 
-DEVICE void store_element(void *tensor, int dtype, int at, float value)
+DEVICE void store_element(void *tensor, int possible, int dtype, int at, float value)
 {
-    if (dtype == DTYPE_F32)
-        ((float *)tensor)[at] = value;
+    if (IS_DTYPE(DTYPE_F16) || IS_DTYPE(DTYPE_BF16))
+        ((f16 *)tensor)[at] = IS_DTYPE(DTYPE_F16) ? to_f16(value) : to_bf16(value);
     else
-        ((f16 *)tensor)[at] = dtype == DTYPE_F16 ? to_f16(value) : to_bf16(value);
+        ((float *)tensor)[at] = value;
 }
 
 /* Waits until both tiles are filled, and returns when they may be filled again. */

@@ -5,8 +5,8 @@
  * microseconds, even when it is not taken.
  *
  * Threads and shared memory: as in stages.cuh.
- * Given: GUARD_BLOCKS, N_SLOTS, the FLAG_ and OPERAND_ numbers, the table `inputs` with N_INPUTS, and
- * FOR_OUTPUTS(ACTION), which lists small outputs as ACTION(operand, dtype, count). */
+ * Given: GUARD_BLOCKS, N_SLOTS, the FLAG_ and OPERAND_ numbers, the table `inputs` with N_INPUTS and
+ * INPUT_DTYPES, and FOR_OUTPUTS(ACTION), which lists small outputs as ACTION(operand, dtype, count). */
 
 enum { BLOCKS_DONE = TICKETS_DONE + 1, OUT_OF_RANGE }; /* further counters; all are zero between runs */
 
@@ -23,7 +23,8 @@ DEVICE unsigned find_suspected_inputs(void **operands)
     barrier();
     for (int i = 0; i < N_INPUTS; i++) {
         int at = (int)((i64)THREAD * inputs[i].count / THREADS);
-        if (fabsf(load_element(operands[inputs[i].operand], inputs[i].dtype, at)) >= inputs[i].low)
+        if (fabsf(load_element(operands[inputs[i].operand], INPUT_DTYPES, inputs[i].dtype, at)) >=
+            inputs[i].low)
             is_ordinary[i] = 1;
     }
     barrier();
@@ -68,7 +69,7 @@ DEVICE int is_tiny(const struct watched_input *input, const void *values)
     for (i64 first = 0; first < input->count && !cleared; first += ROUND) {
         barrier();
         for (i64 at = first + THREAD; at < first + ROUND && at < input->count; at += THREADS) {
-            float magnitude = fabsf(load_element(values, input->dtype, (int)at));
+            float magnitude = fabsf(load_element(values, INPUT_DTYPES, input->dtype, (int)at));
             if (magnitude >= input->low)
                 seen_ordinary = 1;
             else if (magnitude > 0)

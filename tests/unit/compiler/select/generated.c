@@ -115,6 +115,10 @@ static void a_kernel_for_one_gpu_is_backed_where_no_library_can(void **state)
             strlen(kernel.name) + 1 + sizeof record + record.source_bytes + record.cubin_bytes;
         assert_int_equal(record.ptx_bytes, 0);
         assert_int_equal(step.choice.data.size > first_bytes, step.conv.has_prologue);
+        if (!step.conv.has_prologue)
+            continue;
+        memcpy(&record, (const char *)step.choice.data.data + first_bytes, sizeof record);
+        assert_true(record.ptx_bytes > 0 && record.cubin_bytes == 0);
     }
     setenv("MPC_FAMILIES", "mma", 1);
 }
