@@ -108,9 +108,38 @@ def test_a_random_model_matches_transformers(mpc, target, kind, precision):
     assert_generates(plan, model, [list(range(5, 16)), [7, 90, 3]], 10, precision)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_theta": 50.0},
+        {"rope_parameters": {"type": "linear", "factor": 4.0}},
+        {"rope_parameters": LLAMA_3_ROPE, "original_max_position_embeddings": 8},
+        {"rope_parameters": {key: value for key, value in LLAMA_3_ROPE.items() if "original" not in key}},
+    ],
+)
+def test_rope_settings_are_read_as_transformers_does(mpc, changes):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    folder, ids = mpc.path(), np.arange(12)[None]
+    config = transformers.LlamaConfig(**SIZES, max_position_embeddings=64)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+    )
+    expected = transformers.LlamaForCausalLM.from_pretrained(folder)(torch.from_numpy(ids)).logits[:, -1]
+    found = mpc.reference(LLAMA, {"input_ids": ids}, weights=folder, set={"seq": 12, "capacity": 12})
+    assert_close(found["logits"], expected.detach().numpy(), "fp32")
+
+
 def test_another_architecture_is_refused(mpc):
     mpc.write('{"model_type": "gemma"}', "config.json")
     assert "of the kind 'gemma'" in mpc.error("run", LLAMA, "--weights", mpc.folder, "--target", "host")
+    mpc.write(
+        '{"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"type": "yarn"}}', "config.json"
+    )
+    assert "of the type 'yarn'" in mpc.error("run", LLAMA, "--weights", mpc.folder, "--target", "host")
     mpc.write('{"hidden_size": "wide"}', "config.json")
     assert "gives 'hidden_size' as" in mpc.error("run", LLAMA, "--weights", mpc.folder, "--target", "host")
 
