@@ -11,14 +11,17 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils.checkpoint import checkpoint
 
 from ._aliases import hidden_writes, memory, value_of
 from ._autograd import has_sparse_gradient, trains
 from ._blocks import transformed
 from ._cuts import find_cuts
 from ._importer import refusal
+from ._writes import written_arguments
 
 _AUTOCAST = (torch.amp._enter_autocast, torch.amp._exit_autocast)
+_CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 
 
 def _switch_regions(nodes: list[Node]) -> list[list[Node]]:
@@ -152,7 +155,7 @@ def partition(module: Any, compile_part: Callable[[Any], Any], warn: Callable[[s
     reasons |= dict.fromkeys(hidden_writes(nodes), "a write through .data")
     cuts = find_cuts(module, nodes) if training else set()
     if not reasons and not cuts:
-        return compile_part(module)
+        return compile_part(module) if _computes(nodes) or written_arguments(module) else module.forward
     if reasons:
         warn("; ".join(dict.fromkeys(reasons.values())))
     left = _left_to_pytorch(nodes, reasons, cuts)
@@ -176,7 +179,17 @@ def partition(module: Any, compile_part: Callable[[Any], Any], warn: Callable[[s
         for index, node in enumerate(results):
             copies[node] = graph.call_function(operator.getitem, (call, index))
     graph.node_copy(module.graph.output_node(), copies.__getitem__)
+    for node in graph.find_nodes(op="call_function", target=_CHECKPOINT):
+        node.target = _checkpointed
     return GraphModule(module, graph).forward
+
+
+def _checkpointed(body: Any, *arguments: Any, **_: Any) -> Any:
+    """Dynamo's operator only marks its body for AOTAutograd, and by itself would keep all activations."""
+    context = {"context_fn": function} if (function := body.meta.get("_checkpoint_context_fn")) else {}
+    # The others include buffers that the body writes to, as a checkpoint's own arguments must not be.
+    tracked = [each for each in arguments if getattr(each, "requires_grad", False)]
+    return checkpoint(lambda *_: body(*arguments), *tracked, use_reentrant=False, **context)
 
 
 def _opaque(compiled: Any) -> Callable[..., Any]:

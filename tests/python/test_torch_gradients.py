@@ -6,6 +6,7 @@ import gc
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from torch_checks import assert_same
 
@@ -382,3 +383,23 @@ def test_a_node_with_mixed_widths_is_taken_where_autocast_does_not_reach():
             torch.randn(1, 2, 4, 4)
         )
     assert set(map(refusal, nodes)) == {None}
+
+
+def test_a_first_call_inside_of_a_checkpoint(backend):
+    theirs, ours, compiled = twins(mlp("cpu"), backend)
+    for model in (compiled, theirs):
+        checkpoint(lambda x, f=model: f(x).sin(), torch.ones(2, 6), use_reentrant=False).sum().backward()
+    assert_same_model(ours, theirs)
+    assert not backend.warnings
+
+
+@pytest.mark.parametrize("is_made_there", [False, True])
+def test_training_mode_inside_of_inference_mode(backend, is_made_there):
+    with torch.inference_mode(is_made_there):
+        theirs, ours, compiled = twins(nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3)), backend)
+    with torch.inference_mode():
+        for x in torch.randn(2, 4, 6):
+            assert_same(compiled(x), theirs(x))
+        assert_same_model(ours, theirs)
+    assert backend.plans
+    assert not backend.warnings

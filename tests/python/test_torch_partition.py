@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from torch_checks import assert_same
 
@@ -137,3 +138,26 @@ def test_inference(backend, device):
     with torch.no_grad():
         assert_same(backend(model)(x), model(x))
     assert (len(backend.plans), len(backend.warnings)) == (2, 1)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(lambda y: self[0](y.repeat(1, 5)).sin()[:, :4], x, use_reentrant=False)
+
+
+def test_a_checkpoint_saves_only_its_inputs(backend):
+    theirs = Around(Checkpointed(nn.BatchNorm1d(20)))
+    ours, x, shapes = copy.deepcopy(theirs), torch.randn(3, 4), []
+    compiled = backend(ours)
+    compiled(x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: shapes.append(y.shape) or y, lambda y: y):
+        compiled(x).square().sum().backward()
+    theirs(x).square().sum().backward()
+    assert_same(ours.first.weight.grad, theirs.first.weight.grad)
+    assert (3, 20) not in shapes
+
+
+def test_a_graph_of_views_needs_no_plan(backend):
+    x = torch.randn(3, 4, requires_grad=True)
+    assert backend(lambda y: y.view(2, 6).t())(x)._base is x
+    assert (backend.plans, backend.warnings) == ([], [])

@@ -1,11 +1,13 @@
 """A Dynamo graph that trains. A plan is compiled at the first call whose shapes no earlier one takes."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 
 from .._aliases import value_of
 from .._layouts import Layouts, is_dense
@@ -29,6 +31,18 @@ def _resized(
     inputs = [port.resized(list(map(value, x))) for port, x in zip(built.inputs, shapes, strict=True)]
     shapes = [*layouts.computed_shapes(), *(inputs[index].shape for index in built.written)]
     return Ports(inputs, [port.resized(x) for port, x in zip(built.outputs, shapes, strict=True)]), layouts
+
+
+@contextlib.contextmanager
+def _outside_of_blocks() -> Iterator[None]:
+    """A trace needs version counters, and a checkpoint around the call must not count what it saves."""
+    has_gradients = torch.is_grad_enabled()
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(has_gradients),
+        _disable_saved_tensors_hooks_during_tracing(),
+    ):
+        yield
 
 
 class _Variant:
@@ -122,7 +136,8 @@ class DifferentiableGraph:
 
     def _compile(self, arguments: Sequence[Any], key: Span | Form, span: Span | None) -> None:
         try:
-            self._variants[key] = _Variant(self._graph, arguments, self._weights, span, self._options)
+            with _outside_of_blocks():
+                self._variants[key] = _Variant(self._graph, arguments, self._weights, span, self._options)
         except Exception as error:  # PyTorch can still run the graph, whatever went wrong
             if span:
                 self._spans.refuse(span, error)
