@@ -159,4 +159,10 @@ union attributes {
     } recurrent;
 };
 
+/* Its value is its first operand, which takes its place once the gradients are made. */
+static inline bool op_only_steers_gradients(enum op op)
+{
+    return op == OP_DETACH || op == OP_STAND_IN || op == OP_SIFT || op == OP_SPOIL;
+}
+
 #endif

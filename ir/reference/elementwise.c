@@ -215,7 +215,7 @@ bool evaluate_elementwise(const struct evaluation *evaluation)
     struct tensor tensors[TILE_MAX_TENSORS] = {*evaluation->result};
     for (int i = 0; i < node->n_inputs; i++)
         tensors[1 + i] = tensor_broadcast(&evaluation->operands[i], &node->type);
-    if (node->op == OP_COPY || node->op == OP_DETACH || node->op == OP_STAND_IN) {
+    if (node->op == OP_COPY || op_only_steers_gradients(node->op)) {
         tensor_copy(&tensors[0], &tensors[1]);
         return true;
     }

@@ -8,11 +8,15 @@
  *
  * For a table with many more rows than there are indices, as in an embedding's gradient, the matmul forms the
  * sums once for each index, and the table is a lookup into them. That lookup fuses into the optimizer, so the
- * dense gradient is never in memory, and the result is the same as with it. */
+ * dense gradient is never in memory, and the result is the same as with it.
+ *
+ * Those zeros would carry a NaN to every row. That does no further harm in the gradient of a step's own
+ * weight, but any other is read by the caller, or by a ReLU or a mask that may drop the NaN. */
 #include "passes/legalize/segments.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 enum { ROW_BLOCK = 512, MOST_LOOKUPS = 16 };
@@ -62,9 +66,29 @@ static struct node *first_mentions(struct graph *graph, struct node *across, str
     return build_slice(graph, build_reshape(graph, mentions, 1, (int64_t[]){-1}), 0, 0, rows, 1);
 }
 
+/* Sums the updates that each row of `chosen` marks. Unless it may spread, an update that is not finite makes
+ * only its own sums NaN: further columns count those. */
+static struct node *sum_chosen(struct graph *graph, struct node *chosen, struct node *updates,
+                               bool may_spread)
+{
+    enum dtype dtype = updates->type.dtype;
+    struct node *ones = ones_where(graph, chosen, dtype);
+    if (may_spread)
+        return build_matmul(graph, ones, updates);
+    int64_t width = updates->type.dims[1];
+    struct node *is_finite = build_with_scalar(graph, OP_LESS, build_unary(graph, OP_ABS, updates), INFINITY);
+    struct node *parts[] = {build_where(graph, is_finite, updates, build_scalar(graph, dtype, 0)),
+                            ones_where(graph, build_unary(graph, OP_NOT, is_finite), dtype)};
+    struct node *both = build_matmul(graph, ones, build_concat(graph, parts, 2, 1));
+    struct node *is_clean =
+        build_with_scalar(graph, OP_EQUAL, build_slice(graph, both, 1, width, width, 1), 0);
+    return build_where(graph, is_clean, build_slice(graph, both, 1, 0, width, 1),
+                       build_scalar(graph, dtype, NAN));
+}
+
 /* updates [count, width] and indices [count] -> [rows, width] */
 static struct node *scatter_rows(struct graph *graph, struct node *updates, struct node *indices,
-                                 int64_t rows)
+                                 int64_t rows, bool may_spread)
 {
     if (!updates || !indices)
         return NULL;
@@ -73,12 +97,9 @@ static struct node *scatter_rows(struct graph *graph, struct node *updates, stru
     struct node *across = build_reshape(graph, indices, 2, (int64_t[]){1, count});
     struct node *down = build_reshape(graph, indices, 2, (int64_t[]){count, 1});
     if (rows <= 2 * count)
-        return build_matmul(
-            graph,
-            ones_where(graph, build_binary(graph, OP_EQUAL, count_along(graph, rows, 1, 0), across), dtype),
-            updates);
-    struct node *sums =
-        build_matmul(graph, ones_where(graph, build_binary(graph, OP_EQUAL, down, across), dtype), updates);
+        return sum_chosen(graph, build_binary(graph, OP_EQUAL, count_along(graph, rows, 1, 0), across),
+                          updates, may_spread);
+    struct node *sums = sum_chosen(graph, build_binary(graph, OP_EQUAL, down, across), updates, may_spread);
     struct node *mentions = first_mentions(graph, across, down, count, rows);
     struct node *position =
         build_with_scalar(graph, OP_MAXIMUM, build_with_scalar(graph, OP_SUB, mentions, 1), 0);
@@ -156,26 +177,27 @@ static struct node *gather_updates(struct graph *graph, const struct node *node,
     return total;
 }
 
-static struct node *multiply_out(struct graph *graph, const struct scatter *scatter, struct node *indices)
+static struct node *multiply_out(struct graph *graph, const struct scatter *scatter, struct node *indices,
+                                 bool may_spread)
 {
     int64_t outer = scatter->updates->type.dims[0], count = scatter->updates->type.dims[1];
     struct node *updates = outer > 1 ? build_swap_axes(graph, scatter->updates, 0, 1) : scatter->updates;
-    struct node *table =
-        scatter_rows(graph, build_reshape(graph, updates, 2, (int64_t[]){count, -1}),
-                     build_reshape(graph, build_cast(graph, indices, DTYPE_I32), 1, &count), scatter->rows);
+    struct node *table = scatter_rows(graph, build_reshape(graph, updates, 2, (int64_t[]){count, -1}),
+                                      build_reshape(graph, build_cast(graph, indices, DTYPE_I32), 1, &count),
+                                      scatter->rows, may_spread);
     return outer > 1 ? build_swap_axes(
                            graph, build_reshape(graph, table, 3, (int64_t[]){scatter->rows, outer, -1}), 0, 1)
                      : table;
 }
 
 static struct node *scatter_at_run_time(struct graph *graph, const struct node *node,
-                                        const struct scatter *scatter)
+                                        const struct scatter *scatter, bool may_spread)
 {
     int64_t n_updates = type_count(&scatter->updates->type), count = scatter->updates->type.dims[1];
     int64_t pairs = n_updates * scatter->rows;
     if (node->op == OP_SCATTER_ADD && count <= MOST_MULTIPLIED &&
         (n_updates / count >= LEAST_MULTIPLIED_WIDTH || count * MIN(count, scatter->rows) <= SMALL_MATRIX))
-        return multiply_out(graph, scatter, node->inputs[1]);
+        return multiply_out(graph, scatter, node->inputs[1], may_spread);
     bool compares =
         pairs <= MIN(MAX(FEW_PAIRS, PAIRS_PER_ELEMENT * (n_updates + type_count(&node->type))), MAX_ELEMENTS);
     return compares ? scatter_by_comparing(graph, scatter) : scatter_by_sorting(graph, scatter);
@@ -194,7 +216,7 @@ static struct scatter describe_sum(struct graph *graph, const struct node *node)
 
 static struct node *scatter_node(struct graph *graph, struct node *node, void *context)
 {
-    (void)context;
+    const bool *feeds_contraction = context;
     bool is_sum = node->op == OP_SCATTER_ADD;
     if ((!is_sum && node->op != OP_SCATTER_REDUCE) || !type_count(&node->type) ||
         (is_sum && !type_count(&node->inputs[1]->type)))
@@ -208,13 +230,17 @@ static struct node *scatter_node(struct graph *graph, struct node *node, void *c
     if (!type_count(&scatter.updates->type))
         return build_broadcast(graph, scatter_identity(graph, &scatter), node->type.rank, node->type.dims);
     struct node *table = gather_updates(graph, node, &scatter, is_sum ? node->attributes.axis : 1);
+    bool may_spread = graph->mode == GRAPH_TRAINING && !feeds_contraction[node->id];
     return table ? table
-                 : build_reshape(graph, scatter_at_run_time(graph, node, &scatter), node->type.rank,
-                                 node->type.dims);
+                 : build_reshape(graph, scatter_at_run_time(graph, node, &scatter, may_spread),
+                                 node->type.rank, node->type.dims);
 }
 
 bool multiply_out_scatters(struct graph *graph, const struct pass_context *context)
 {
     (void)context;
-    return graph_rewrite(graph, scatter_node, NULL);
+    bool *feeds_contraction = find_contraction_feeders(graph);
+    bool changed = graph_rewrite(graph, scatter_node, feeds_contraction);
+    free(feeds_contraction);
+    return changed;
 }

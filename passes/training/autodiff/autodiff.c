@@ -180,7 +180,7 @@ static void remove_detaches(struct graph *graph)
 {
     struct node **replacements = allocate(graph->nodes.count, sizeof(struct node *));
     FOR_NODES (node, graph) {
-        if (node->op == OP_DETACH || node->op == OP_STAND_IN)
+        if (op_only_steers_gradients(node->op))
             replacements[node->id] = replaced(replacements, node->inputs[0]);
         if (node->op == OP_WHERE && type_same_shape(&node->type, &node->inputs[1]->type) &&
             replaced(replacements, node->inputs[1]) == replaced(replacements, node->inputs[2]))
@@ -196,7 +196,10 @@ bool differentiate(struct graph *graph, struct diag *diag)
     for (const struct node *placeholder; (placeholder = find_first(graph, OP_GRADIENT));)
         if (!differentiate_objective(graph, placeholder, diag))
             return false;
-    if (find_first(graph, OP_DETACH) || find_first(graph, OP_STAND_IN))
+    bool steers = false;
+    FOR_NODES (node, graph)
+        steers |= op_only_steers_gradients(node->op);
+    if (steers)
         remove_detaches(graph);
     return true;
 }

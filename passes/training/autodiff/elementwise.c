@@ -9,6 +9,7 @@ static struct node *unary_gradient(struct graph *graph, struct node *y, struct n
     struct node *x = y->inputs[0];
     switch (y->op) {
     case OP_COPY: return dy;
+    case OP_SPOIL: return build_where(graph, BY_SCALAR(EQUAL, dy, 0), dy, NUMBER(dy, NAN));
     case OP_CAST: return build_cast(graph, dy, x->type.dtype);
     case OP_NEG: return UNARY(NEG, dy);
     case OP_ABS: return MUL(dy, UNARY(SIGN, x));
@@ -75,6 +76,9 @@ static struct node *operand_gradient(struct backward *backward, struct node *y, 
     struct node *a = y->inputs[0], *b = y->inputs[1];
     switch (y->op) {
     case OP_STAND_IN: return side ? dy : BY_SCALAR(MUL, dy, 0);
+    case OP_SIFT:
+        return build_where(graph, BY_SCALAR(LESS, UNARY(ABS, dy), INFINITY), side ? NUMBER(dy, 0) : dy,
+                           NUMBER(dy, side));
     case OP_ADD: return dy;
     case OP_SUB: return side ? UNARY(NEG, dy) : dy;
     case OP_MUL: return MUL(dy, forward_value(backward, y->inputs[!side]));

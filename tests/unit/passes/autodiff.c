@@ -213,11 +213,25 @@ static void recurrence_rules(void **state)
 static void every_operation_is_checked(void **state)
 {
     (void)state;
-    const enum op without[] = {OP_DETACH,  OP_GELU_SLOPE,    OP_GELU_TANH_SLOPE, OP_RANDOM,
-                               OP_IOTA,    OP_WINDOW_ARGMAX, OP_GRADIENT,        OP_ATTENTION_BACKWARD,
-                               OP_RESULT,  OP_ARGSORT,       OP_SUPPRESS,        OP_SEGMENT_REDUCE,
-                               OP_PUT,     OP_SEARCH,        OP_QUANTIZE,        OP_DEQUANTIZE,
-                               OP_STAND_IN};
+    const enum op without[] = {OP_DETACH,
+                               OP_GELU_SLOPE,
+                               OP_GELU_TANH_SLOPE,
+                               OP_RANDOM,
+                               OP_IOTA,
+                               OP_WINDOW_ARGMAX,
+                               OP_GRADIENT,
+                               OP_ATTENTION_BACKWARD,
+                               OP_RESULT,
+                               OP_ARGSORT,
+                               OP_SUPPRESS,
+                               OP_SEGMENT_REDUCE,
+                               OP_PUT,
+                               OP_SEARCH,
+                               OP_QUANTIZE,
+                               OP_DEQUANTIZE,
+                               OP_STAND_IN,
+                               OP_SIFT,
+                               OP_SPOIL};
     for (size_t i = 0; i < COUNT_OF(without); i++)
         is_covered[without[i]] = true;
     for (int op = 0; op < OP_COUNT; op++) {
