@@ -38,7 +38,13 @@ def test_what_would_show_keeps_its_digits(mpc, target, rng, name):
     ("output", "n_wide"),
     [
         ("h * exp(-t) |> c: layer", 1),
+        ("h * sigmoid(3 - t) |> c: layer", 1),
+        ("h * sigmoid(gate: linear(h, 1)) |> c: layer", 1),
+        ("h * softplus(3 - t) |> c: layer", 1),
+        ("h * (1 - t) ** 4 |> c: layer", 1),
+        ("log(h * h)", 2),
         ("h |> layer_norm(eps = 1e-12) |> c: layer", 2),
+        ("h * t |> c: layer", 0),
         (f"h * exp(-t) |> c: linear({SIZE})", 0),
         ("h + (h * exp(-t) |> c: layer)", 0),
         ("h * sigmoid(h) |> c: layer", 0),
@@ -50,3 +56,14 @@ def test_what_a_bias_or_an_epsilon_hides_stays_narrow(mpc, output, n_wide):
     plan = mpc.compile(f"{PROLOGUE}output y = {output}", target="host")
     steps = mpc.explain(plan, no_variants=True)["steps"]
     assert sum("tf32: its values can underflow" in "".join(step["notes"]) for step in steps) == n_wide
+
+
+def test_products_that_shrink_faster_than_the_input_take_the_fallback_sooner(mpc, target, rng):
+    model = f"{PROLOGUE}output y = h * h * h * h |> c: layer"
+    sample = {"x": rng.standard_normal((SIZE, SIZE), np.float32), "t": np.ones((SIZE, 1), np.float32)}
+    plan = compile_with(mpc, model, sample, target=target)
+    for scale, falls_back in [(0.3, False), (0.02, True)]:
+        inputs = sample | {"x": sample["x"] * np.float32(scale)}
+        outputs, fell_back = run_plan(mpc, plan, inputs)
+        assert_close(outputs["y"], mpc.reference(model, inputs)["y"], "auto")
+        assert fell_back == falls_back

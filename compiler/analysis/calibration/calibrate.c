@@ -135,8 +135,9 @@ static bool probe_on_cpu(struct check *check, double budget)
 static void settle_ranges(struct check *check, size_t n_batches)
 {
     struct calibration *result = check->result;
-    result->input_ranges = samples_ranges(&check->samples, MIN(MAX(n_batches, 1), check->samples.n_batches),
-                                          result->smallest_rms, wants_fp8(check), &result->arena);
+    result->input_ranges =
+        samples_ranges(&check->samples, MIN(MAX(n_batches, 1), check->samples.n_batches),
+                       result->smallest_rms, highest_degree(check->graph), wants_fp8(check), &result->arena);
     check->trials.options.ranges = result->ranges;
     check->trials.options.input_ranges = result->input_ranges;
 }

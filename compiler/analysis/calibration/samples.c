@@ -70,8 +70,10 @@ static bool is_all_zeros(const struct samples *samples, size_t input)
 {
     for (size_t batch = 0; batch < samples->n_batches; batch++) {
         const struct tensor *value = &samples_batch(samples, batch)[input];
-        if (!dtype_is_float(value->type.dtype) || !type_count(&value->type) ||
-            tensor_range(value).largest > 0)
+        if (!dtype_is_float(value->type.dtype) || !type_count(&value->type))
+            return false;
+        struct tensor_range range = tensor_range(value);
+        if (range.largest > 0 || range.has_infinity) /* as a mask of 0 and -inf has */
             return false;
     }
     return true;
@@ -126,11 +128,12 @@ bool samples_make(struct samples *samples, const struct graph *graph, const stru
 }
 
 struct input_range *samples_ranges(const struct samples *samples, size_t n_batches, double smallest_rms,
-                                   bool fp8, struct arena *arena)
+                                   double degree, bool fp8, struct arena *arena)
 {
     struct input_range *ranges = arena_allocate(arena, samples->n_inputs, sizeof *ranges);
     double shrinking =
-        smallest_rms > 0 ? fmin(fmax(smallest_rms / smallest_usable_rms, 2), most_shrinking) : most_shrinking;
+        smallest_rms > 0 ? fmin(fmax(pow(smallest_rms / smallest_usable_rms, 1 / degree), 2), most_shrinking)
+                         : most_shrinking;
     shrinking =
         fp8 ? fmin(shrinking, 32) : shrinking; /* further down, typical values are E4M3's subnormals */
     for (size_t at = 0; at < n_batches * samples->n_inputs; at++) {

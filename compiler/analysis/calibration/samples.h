@@ -25,8 +25,9 @@ bool samples_make(struct samples *samples, const struct graph *graph, const stru
                   uint64_t seed, size_t most_batches, struct arena *arena, struct diag *diag);
 
 /* For each input, the magnitudes that the first `n_batches` vouch for. `smallest_rms` is that of any
- * contraction's operand or result on them, and limits how much smaller an input may be. */
+ * contraction's operand or result on them, and limits how much smaller an input may be. `degree` is
+ * highest_degree. */
 struct input_range *samples_ranges(const struct samples *samples, size_t n_batches, double smallest_rms,
-                                   bool fp8, struct arena *arena);
+                                   double degree, bool fp8, struct arena *arena);
 
 #endif

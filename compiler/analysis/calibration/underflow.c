@@ -13,15 +13,26 @@ static const double tiny_variance = 1e-10, tiny_divisor = 1e-7;
 /* How much of a tensor can vanish while the inputs stay in the guard's range. */
 enum shrinkage { SHRINKS_NOT, SHRINKS_ROWS, SHRINKS_WHOLE };
 
+/* Of more learnt channels than this, as in a gated MLP, some stay open. */
+enum { FEW_CHANNELS = 4 };
+
 struct value {
     enum shrinkage shrinks;
-    bool is_deep; /* behind a contraction or a norm */
+    double degree;    /* with inputs times s, it is times s to this power */
+    bool is_deep;     /* behind a norm, a table or a contraction with many channels */
+    bool reads_float; /* a float input is among its sources */
 };
 
 static bool is_negligible(const struct node *node)
 {
     double value;
     return is_uniform(node_under_views(node), &value) && fabs(value) < tiny_divisor;
+}
+
+static double exponent_of(const struct node *power)
+{
+    double exponent;
+    return is_uniform(node_under_views(power->inputs[1]), &exponent) ? exponent : 1;
 }
 
 /* A sum, or a choice, is only as small as its largest part. */
@@ -34,6 +45,15 @@ static enum shrinkage least_of(const struct node *node, int first, const struct 
     return least;
 }
 
+/* A factor for whole rows, such as 1 - t or cos(t), which may come near 0 while its input is of any size. */
+static bool is_gate(const struct node *product, int side, const struct value *values)
+{
+    const struct node *factor = node_under_views(product->inputs[side]);
+    return values[factor->id].reads_float && !values[factor->id].is_deep && factor->op != OP_INPUT &&
+           values[product->inputs[!side]->id].is_deep &&
+           type_count(&factor->type) < type_count(&product->type);
+}
+
 static enum shrinkage shrinkage_of(const struct node *node, const struct value *values)
 {
     if (!dtype_is_float(node->type.dtype) || !node->n_inputs)
@@ -43,9 +63,12 @@ static enum shrinkage shrinkage_of(const struct node *node, const struct value *
     const struct value *first = &values[node->inputs[0]->id];
     switch (node->op) {
     case OP_EXP: return is_softmax_exponential(node) ? SHRINKS_NOT : SHRINKS_WHOLE;
-    /* Of many learnt channels, as in a gated MLP, some stay open. */
-    case OP_SIGMOID: return first->shrinks && !first->is_deep ? SHRINKS_WHOLE : SHRINKS_NOT;
+    case OP_SIGMOID: return first->is_deep ? SHRINKS_NOT : SHRINKS_WHOLE;
+    case OP_ATTENTION: return values[node->inputs[2]->id].shrinks;
     case OP_MUL:
+        return is_gate(node, 0, values) || is_gate(node, 1, values)
+                   ? SHRINKS_WHOLE
+                   : MAX(first->shrinks, values[node->inputs[1]->id].shrinks);
     case OP_CONV:
     case OP_CONV_DATA:
     case OP_MATMUL:
@@ -56,17 +79,22 @@ static enum shrinkage shrinkage_of(const struct node *node, const struct value *
     case OP_MINIMUM:
     case OP_CONCAT: return least_of(node, 0, values);
     case OP_DIV: return values[node->inputs[1]->id].shrinks ? SHRINKS_NOT : first->shrinks;
+    case OP_POW: return exponent_of(node) > 0 ? first->shrinks : SHRINKS_NOT;
     case OP_WHERE: return least_of(node, 1, values);
     case OP_ABS:
     case OP_CAST:
+    case OP_COPY:
+    case OP_CUMSUM:
+    case OP_EXPM1:
     case OP_GATHER:
     case OP_GELU:
     case OP_GELU_TANH:
+    case OP_LOG1P:
     case OP_MEAN:
     case OP_NEG:
     case OP_PAD:
-    case OP_POW:
     case OP_REDUCE_MAX:
+    case OP_REDUCE_MIN:
     case OP_REDUCE_SUM:
     case OP_RELU:
     case OP_SQRT:
@@ -78,22 +106,76 @@ static enum shrinkage shrinkage_of(const struct node *node, const struct value *
     }
 }
 
+/* Of a node that shrinks. */
+static double degree_of(const struct node *node, const struct value *values)
+{
+    if (!node->n_inputs)
+        return 1;
+    double first = values[node->inputs[0]->id].degree, least = INFINITY;
+    switch (node->op) {
+    case OP_EXP:
+    case OP_SIGMOID: return 0;
+    case OP_ATTENTION: return values[node->inputs[2]->id].degree;
+    case OP_MUL:
+    case OP_CONV:
+    case OP_CONV_DATA:
+    case OP_MATMUL: return first + values[node->inputs[1]->id].degree;
+    case OP_POW: return first * exponent_of(node);
+    case OP_SQRT: return first / 2;
+    case OP_VARIANCE: return first * 2;
+    default:
+        for (int i = 0; i < node->n_inputs; i++)
+            if (values[node->inputs[i]->id].shrinks)
+                least = fmin(least, values[node->inputs[i]->id].degree);
+        return isinf(least) ? 0 : least;
+    }
+}
+
+/* The caller frees. */
+static struct value *find_values(const struct graph *graph)
+{
+    struct value *values = allocate(graph->nodes.count, sizeof *values);
+    FOR_NODES (node, graph) {
+        struct value *value = &values[node->id];
+        value->shrinks = shrinkage_of(node, values);
+        value->degree = value->shrinks ? degree_of(node, values) : 0;
+        value->reads_float = node->op == OP_INPUT && value->shrinks;
+        value->is_deep = node_multiplies(node) || node->op == OP_NORMALIZE ||
+                         (node->op == OP_GATHER && is_weight(node->inputs[0]));
+        for (int i = 0; i < node->n_inputs; i++) {
+            value->is_deep |= values[node->inputs[i]->id].is_deep;
+            value->reads_float |= values[node->inputs[i]->id].reads_float && dtype_is_float(node->type.dtype);
+        }
+        if ((node->op == OP_MATMUL || node->op == OP_CONV) &&
+            node->type.dims[channel_axis(node)] <= FEW_CHANNELS)
+            value->is_deep = false;
+    }
+    return values;
+}
+
+double highest_degree(const struct graph *graph)
+{
+    struct value *values = find_values(graph);
+    double highest = 1;
+    FOR_NODES (node, graph)
+        if (node_class(node) == CLASS_CONTRACTION)
+            highest = fmax(highest, values[node->id].degree);
+    free(values);
+    return highest;
+}
+
 static bool scales_up(const struct node *node, int operand)
 {
-    return node->op == OP_NORMALIZE ? node->attributes.normalize.epsilon < tiny_variance
-                                    : node->op == OP_RSQRT || (node->op == OP_DIV && operand == 1);
+    if (node->op == OP_NORMALIZE)
+        return node->attributes.normalize.epsilon < tiny_variance;
+    return node->op == OP_RSQRT || node->op == OP_LOG || (node->op == OP_DIV && operand == 1) ||
+           (node->op == OP_POW && exponent_of(node) < 0);
 }
 
 void pin_underflowing_layers(struct graph *graph, struct arena *arena)
 {
-    struct value *values = allocate(graph->nodes.count, sizeof *values);
+    struct value *values = find_values(graph);
     bool *is_shown = allocate(graph->nodes.count, sizeof *is_shown);
-    FOR_NODES (node, graph) {
-        values[node->id].shrinks = shrinkage_of(node, values);
-        values[node->id].is_deep = node_multiplies(node) || node->op == OP_NORMALIZE;
-        for (int i = 0; i < node->n_inputs; i++)
-            values[node->id].is_deep |= values[node->inputs[i]->id].is_deep;
-    }
     for (size_t i = 0; i < graph->outputs.count; i++) {
         int id = graph->outputs.items[i].node->id;
         is_shown[id] = values[id].shrinks == SHRINKS_WHOLE;

@@ -10,4 +10,8 @@
  * live in `arena`. */
 void pin_underflowing_layers(struct graph *graph, struct arena *arena);
 
+/* At least 1. With inputs times a small s, no contraction's result shrinks faster than s to this power. It is
+ * 2 in a gated MLP without biases. */
+double highest_degree(const struct graph *graph);
+
 #endif
