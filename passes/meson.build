@@ -45,6 +45,7 @@ passes_sources = files(
   'precision/precision.c',
   'precision/ranges.c',
   'precision/raw_inputs.c',
+  'precision/saturation.c',
   'precision/wide_results.c',
   'precision/widen.c',
   'raise/attention.c',

@@ -1,6 +1,7 @@
 /* The graph of the FP32 fallback. */
 #include "passes/precision/guard.h"
 
+#include "passes/precision/saturation.h"
 #include "passes/rewrite.h"
 
 #include <math.h>
@@ -8,6 +9,8 @@
 
 /* The fallback may keep FP32 copies of this share of the weights, or of this many bytes if that is more. */
 static const double exact_share = 1.0 / 64, least_exact_bytes = 16 << 10;
+/* The same for all the layers before a function that large inputs saturate. */
+static const double most_saturating_bytes = 8 << 20;
 /* A bias this many times its layer's response to inputs of size 1 is there to cancel an offset in them. */
 static const double cancelling_bias = 16;
 
@@ -29,6 +32,19 @@ static bool cancels_offset(const struct node *contraction)
            cancelling_bias * sqrt(k) * tensor_range(&contraction->inputs[1]->attributes.constant.value).rms;
 }
 
+static bool has_narrow_weight(const struct node *node)
+{
+    return node_class(node) == CLASS_CONTRACTION && node->inputs[1]->op == OP_CONSTANT &&
+           node->inputs[1]->type.dtype == DTYPE_F16;
+}
+
+static void restore_weights(const struct node *contraction)
+{
+    for (int i = 1; i < contraction->n_inputs; i++)
+        if (contraction->inputs[i]->op == OP_CONSTANT)
+            widen(contraction->inputs[i]);
+}
+
 /* Inputs far from zero magnify the rounding of the first weights that they meet, so those are kept exact
  * where they are small, or where the model shows that it expects such inputs. */
 static void restore_first_weights(struct graph *graph)
@@ -39,19 +55,33 @@ static void restore_first_weights(struct graph *graph)
         bool is_contraction = node_class(node) == CLASS_CONTRACTION;
         for (int i = 0; i < node->n_inputs; i++)
             is_deep[node->id] |= is_deep[node->inputs[i]->id];
-        const struct node *weight = is_contraction && !is_deep[node->id] ? node->inputs[1] : NULL;
+        bool is_first = !is_deep[node->id] && has_narrow_weight(node);
         is_deep[node->id] |= is_contraction || node->op == OP_GATHER;
-        if (!weight || weight->op != OP_CONSTANT || weight->type.dtype != DTYPE_F16)
+        if (!is_first)
             continue;
-        double bytes = 2 * (double)type_bytes(&weight->type);
+        double bytes = 2 * (double)type_bytes(&node->inputs[1]->type);
         if (bytes > budget && !cancels_offset(node))
             continue;
         budget -= bytes <= budget ? bytes : 0;
-        for (int i = 1; i < node->n_inputs; i++)
-            if (node->inputs[i]->op == OP_CONSTANT)
-                widen(node->inputs[i]);
+        restore_weights(node);
     }
     free(is_deep);
+}
+
+/* Sums of size 1e5 saturate a tanh, and the weights' rounding then flips those that nearly cancel. Every
+ * layer on the way has its part in that, so they are kept exact together or not at all. */
+static void restore_saturating_weights(struct graph *graph)
+{
+    enum saturation *layers = find_saturating_layers(graph);
+    double bytes = 0;
+    FOR_NODES (node, graph)
+        if (layers[node->id] && has_narrow_weight(node))
+            bytes += 2 * (double)type_bytes(&node->inputs[1]->type);
+    FOR_NODES (node, graph)
+        if (layers[node->id] && has_narrow_weight(node) &&
+            (bytes <= most_saturating_bytes || layers[node->id] == SATURATES_ALONE))
+            restore_weights(node);
+    free(layers);
 }
 
 /* A weight that is declared with 16 bits is exact as it is. */
@@ -68,6 +98,7 @@ static void restore_replaceable_weights(struct graph *graph)
 struct graph *widen_graph(const struct graph *graph, bool exact_weights)
 {
     struct graph *wide = graph_clone(graph);
+    restore_saturating_weights(wide);
     restore_first_weights(wide);
     if (exact_weights)
         restore_replaceable_weights(wide);
