@@ -8,6 +8,16 @@
 
 enum { MOST_DEPTH = 12 };
 
+static bool is_given(const struct node *node, int depth)
+{
+    if (!dtype_is_float(node->type.dtype) || node_class(node) == CLASS_CONTRACTION)
+        return false;
+    bool given = node->op == OP_INPUT && node->role != INPUT_PARAMETER;
+    for (int i = 0; depth && !given && i < node->n_inputs; i++)
+        given = is_given(node->inputs[i], depth - 1);
+    return given;
+}
+
 static bool reads_input(const struct node *node, int depth)
 {
     bool reads = node->op == OP_INPUT && node->role != INPUT_PARAMETER;
@@ -47,6 +57,7 @@ struct bias_size bias_size(const struct node *bias)
 {
     struct bias_size size = size_of(bias, MOST_DEPTH);
     size.reads_input = reads_input(bias, MOST_DEPTH);
+    size.is_given = size.unbounded && size.largest < masking_bias && is_given(bias, MOST_DEPTH);
     return size;
 }
 

@@ -10,11 +10,14 @@
 static const double rounding_bias = 0x1p16, magnifying_bias = 0x1p18, erasing_bias = 0x1p29;
 /* From here on, that error is beyond BF16's bound. */
 static const double bf16_magnifying_bias = 0x1p21;
+/* A bias of this size is there to hide a key. */
+static const double masking_bias = 0x1p9;
 
 struct bias_size {
     double largest;   /* of the finite values that its constants give, taking whatever else it reads for 1 */
     bool unbounded;   /* it reads numbers that may be anything */
     bool reads_input; /* it is known to change from run to run */
+    bool is_given;    /* a float input holds it, so the caller chooses the number that hides a key */
 };
 
 struct bias_size bias_size(const struct node *bias);

@@ -33,10 +33,10 @@ struct assignment {
     struct exactness *exact;    /* NULL unless the precision is `auto` */
     const char **fp8_obstacles; /* NULL unless it is `fp8` */
     struct decision *decisions;
-    struct map n_casts;      /* by node: how many operands of contractions are it, reshaped or transposed */
-    bool keeps_roundings;    /* `auto` has met a quantised model */
-    bool avoids_bf16;        /* `auto` has met a mask that magnifies its errors */
-    bool *feeds_contraction; /* by id, in a training step: false for the loss and the optimizer */
+    struct map n_casts;        /* by node: how many operands of contractions are it, reshaped or transposed */
+    bool keeps_roundings;      /* `auto` has met a quantised model */
+    const char *mask_obstacle; /* why `auto` avoids BF16; may be NULL */
+    bool *feeds_contraction;   /* by id, in a training step: false for the loss and the optimizer */
 };
 
 static enum dtype storage_type(enum precision precision)
@@ -122,8 +122,7 @@ static enum precision choose_math(const struct assignment *assignment, struct gr
         : assignment->context->precision != PRECISION_AUTO ? "as asked for"
         : assignment->keeps_roundings
             ? "the model is quantised, and a further rounding would move its values to other codes"
-        : assignment->avoids_bf16
-            ? "an attention's mask of 2e6 to 5e8 would magnify BF16's errors; use a bool mask or -1e9"
+        : assignment->mask_obstacle                            ? assignment->mask_obstacle
         : math == PRECISION_FP16 && graph_has_gradients(graph) ? "this GPU has no BF16, so the loss is scaled"
         : math == PRECISION_FP16                               ? "its weights and probed activations fit"
         : math == PRECISION_BF16 ? "it has FP32's range, so training needs no loss scaling"
@@ -351,20 +350,27 @@ static bool magnifies_bf16(double bias)
     return bias >= bf16_magnifying_bias && bias < erasing_bias;
 }
 
-/* Training has no fallback for the run in which such a mask covers a whole row. The errors come from every
- * layer before the attention, so widening that alone would not do. */
-static bool has_magnifying_mask(const struct graph *graph, const struct pass_context *context)
+/* Why the step cannot take BF16, or NULL. Training has no fallback for the run in which such a mask covers a
+ * whole row. The errors come from every layer before the attention, so widening that alone would not do. */
+static const char *mask_obstacle(const struct graph *graph, const struct pass_context *context)
 {
+    bool magnifies = false, is_unknown = false, is_learnt = false;
     FOR_NODES (node, graph) {
-        if (node->op != OP_ATTENTION || !attention_bias_index(node))
+        if (op_table[node->op].attributes != ATTRIBUTES_ATTENTION || !attention_bias_index(node))
             continue;
         const struct node *bias = node->inputs[attention_bias_index(node)];
-        if (magnifies_bf16(attention_bias_size(node).largest) ||
-            (context->ranges && bias->op != OP_CONSTANT &&
-             magnifies_bf16(context->ranges[bias->id].magnitude)))
-            return true;
+        struct bias_size size = attention_bias_size(node);
+        double seen = context->ranges && bias->op != OP_CONSTANT ? context->ranges[bias->id].magnitude : 0;
+        magnifies |= magnifies_bf16(size.largest) || magnifies_bf16(seen);
+        is_unknown |= size.is_given && seen < masking_bias;
+        is_learnt |= node->attributes.attention.has_bias_gradient; /* and so no plain mask */
     }
-    return false;
+    if (pass_agree(context, "a mask magnifies", 0, 0, magnifies))
+        return "an attention's mask of 2e6 to 5e8 would magnify BF16's errors; use a bool mask or -1e9";
+    if (pass_agree(context, "a mask may magnify", 0, 0, is_unknown && !is_learnt))
+        return "an input may hold an attention's mask of 2e6 to 5e8, which would magnify BF16's errors; use "
+               "a bool mask, or give a sample that hides a key";
+    return NULL;
 }
 
 bool assign_precision(struct graph *graph, const struct pass_context *context)
@@ -379,10 +385,9 @@ bool assign_precision(struct graph *graph, const struct pass_context *context)
         assignment.keeps_roundings = true;
     } else if (assignment.precision == PRECISION_AUTO) {
         assignment.precision = automatic_precision(graph, context);
-        assignment.avoids_bf16 =
-            assignment.precision == PRECISION_BF16 &&
-            pass_agree(context, "a mask magnifies", 0, 0, has_magnifying_mask(graph, context));
-        if (assignment.avoids_bf16)
+        assignment.mask_obstacle =
+            assignment.precision == PRECISION_BF16 ? mask_obstacle(graph, context) : NULL;
+        if (assignment.mask_obstacle)
             assignment.precision = PRECISION_TF32;
         assignment.exact = find_exact_contractions(graph, assignment.precision, context);
     }

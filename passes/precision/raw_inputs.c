@@ -3,6 +3,8 @@
 #include "ir/quantize.h"
 #include "passes/precision/centering.h"
 #include "passes/precision/gain.h"
+#include "passes/precision/heads.h"
+#include "passes/precision/separate_groups.h"
 #include "passes/rewrite.h"
 
 #include <math.h>
@@ -131,6 +133,28 @@ static bool agree(const struct pass_context *context, const char *topic, const s
                : choice;
 }
 
+/* A residual network may end in the sum of many heads, which then share what is affordable. Where the loss is
+ * the caller's, an output with many channels is taken for features or scores. */
+static bool *find_exact_heads(const struct graph *graph, enum precision narrow, double affordable,
+                              const struct pass_context *context)
+{
+    const struct node **targets = find_regression_heads(graph);
+    bool *exact = allocate(graph->nodes.count, sizeof *exact);
+    double seconds = 0;
+    FOR_NODES (node, graph)
+        seconds += targets[node->id] ? fp32_cost(node, narrow, context).extra_seconds : 0;
+    FOR_NODES (node, graph) {
+        if (!targets[node->id])
+            continue;
+        bool is_few = node->type.dims[channel_axis(node)] <= FEW_FEATURES;
+        bool is_cheap = seconds <= affordable && (is_few || graph->mode == GRAPH_TRAINING);
+        exact[node->id] =
+            agree(context, "a head stays exact", node, is_cheap || (is_few && node->op == OP_MATMUL));
+    }
+    free((void *)targets);
+    return exact;
+}
+
 static void mark_feeders(const struct graph *graph, struct exactness *exact)
 {
     for (size_t id = graph->nodes.count; id-- > 0;) {
@@ -151,6 +175,8 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
     bool *magnified = find_magnified(graph, stages), *centered = find_centered_by_channel(graph);
     bool *decides = find_deciding(graph);
     double affordable = affordable_share * graph_seconds(graph, context);
+    bool *heads = find_exact_heads(graph, narrow, affordable, context),
+         *separate = find_separate_groups(graph);
     FOR_NODES (node, graph) {
         exact[node->id].feeds_exact = decides[node->id];
         if (node_class(node) != CLASS_CONTRACTION)
@@ -168,10 +194,16 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
             exact[node->id].reason = "a norm would cancel its raw input's offset and leave the rounding";
         else if (features >= 0 && agree(context, "raw input stays exact", node, is_cheap))
             exact[node->id].reason = "it reads a raw input, and narrowing it would save little";
+        else if (heads[node->id] && narrow != PRECISION_TF32)
+            exact[node->id].reason = "16 bits would blur a target with an offset, and would save little";
+        else if (separate[node->id])
+            exact[node->id].reason = "its groups stay apart, and tensor cores would carry a NaN between them";
         exact[node->id].in_loop_kernel = exact[node->id].reason && !context->eager &&
                                          agree(context, "exact in a loop kernel", node, cost.in_loop_kernel);
     }
     mark_feeders(graph, exact);
+    free(separate);
+    free(heads);
     free(decides);
     free(centered);
     free(magnified);

@@ -121,14 +121,24 @@ def projected(mask):
         {KEEP_GRADIENTS}"""
 
 
-@pytest.mark.parametrize("mask", ["m", "where(m < 0, -3e7, 0.0)"], ids=["given", "constant"])
-def test_auto_trains_under_a_mask_that_magnifies_errors(mpc, target, rng, mask):
+@pytest.mark.parametrize(
+    ("mask", "shown"),
+    [
+        ("m", 1),
+        ("m", 0),
+        pytest.param("m", None, marks=pytest.mark.slow_on_host),
+        ("where(m < 0, -3e7, 0.0)", 1),
+    ],
+    ids=["given", "not in the sample", "no sample", "constant"],
+)
+def test_auto_trains_under_a_mask_that_magnifies_errors(mpc, target, rng, mask, shown):
     x, slopes = (rng.standard_normal(shape, np.float32) for shape in [(4, 64, 128), (4, 2, 64, 64)])
     inputs = {"x": x, "m": np.full((4, 1, 1, 64), -3e7, np.float32), "slopes": slopes}
     start = {"weight": rng.standard_normal((384, 128), np.float32) / 11}
     model = projected(mask)
     expected = train(mpc, model, inputs, 1, weights=start, reference=True).weights["weight"]
-    sample = inputs | {"m": np.float32(np.arange(64) == 9) * inputs["m"]}  # it covers no row
+    # It covers no row.
+    sample = {} if shown is None else inputs | {"m": np.float32(np.arange(64) < shown) * inputs["m"]}
     plan = mpc.path(".plan")
     mpc(*mpc.arguments(model, train=True, target=target, weights=start), *mpc.inputs(sample), "-o", plan)
     assert_close(train(mpc, plan, inputs, 1).weights["weight"], expected, "bf16")
@@ -139,3 +149,12 @@ def test_other_masks_train_in_bf16(mpc, constant):
     options = {"train": True, "target": "host", "dump_after": "precision"}
     dump = mpc(*mpc.arguments(projected(f"(1 - m) * {constant}"), **options)).stdout
     assert re.search(r"= attention\(.* bf16\[", dump)
+
+
+@pytest.mark.parametrize("constant", [-1e4, -np.inf])
+def test_so_does_an_input_whose_sample_hides_a_key_otherwise(mpc, constant):
+    sample = mpc.inputs({"m": np.float32(np.resize([0, constant], (4, 1, 1, 64)))})
+    options = {"train": True, "target": "host", "dump_after": "precision"}
+    assert re.search(
+        r"= attention\(.* bf16\[", mpc(*mpc.arguments(projected("m"), **options), *sample).stdout
+    )

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import mpc as package_
+from harness import assert_close
+from steps import KEEP_GRADIENTS, train
 from variants import floats, source
 
 
@@ -32,6 +34,69 @@ def test_roi_align_gives_every_pixel_its_gradient(mpc, target, rng):
     expected = np.zeros_like(x)
     expected[..., :4, :4] = given["y.grad"].repeat(2, 2).repeat(2, 3) / 4
     assert_same(backward(**{info.name: given[info.name] for info in backward.inputs}), expected)
+
+
+def passes_of(mpc, target, inputs, body, slopes, **options):
+    """The output `y`, and the gradient of `x`."""
+    plan = package_.load(mpc.compile(source(inputs, body), target=target, gradients="x", **options))
+    y, backward = plan.entries["forward"](**inputs), plan.entries["backward"]
+    given = inputs | {"y.grad": slopes}
+    return y, backward(**{info.name: given[info.name] for info in backward.inputs})
+
+
+@pytest.mark.usefixtures("package")
+def test_a_bad_gradient_reaches_only_the_pixels_of_its_bin(mpc, target, rng):
+    inputs = {"x": rng.standard_normal((2, 2, 5, 6), np.float32), "boxes": floats([[0, 0, 0, 4, 4]])}
+    slopes = rng.standard_normal((1, 2, 2, 2), np.float32)
+    slopes[0, 0, 0, 1], slopes[0, 1, 1, 1] = np.nan, np.inf
+    body = "output y = roi_align(x, boxes, 2, aligned = true)"
+    expected = np.zeros_like(inputs["x"])
+    expected[:1, :, :4, :4] = np.where(np.isfinite(slopes), slopes, np.nan).repeat(2, 2).repeat(2, 3) / 4
+    assert_same(passes_of(mpc, target, inputs, body, slopes, precision="fp32")[1], expected)
+
+
+@pytest.mark.usefixtures("package")
+@pytest.mark.parametrize("rows", [6, pytest.param(40, marks=pytest.mark.slow_on_host)])
+def test_a_bad_gradient_reaches_only_the_row_that_was_looked_up(mpc, target, rng, rows):
+    inputs = {"x": rng.standard_normal((rows, 32), np.float32), "ids": np.array([1, 4, 1, 0, 5])}
+    slopes = rng.standard_normal((5, 32), np.float32)
+    slopes[2, 7] = np.nan
+    expected = np.zeros_like(inputs["x"])
+    np.add.at(expected, inputs["ids"], slopes)
+    assert_same(passes_of(mpc, target, inputs, "output y = x[ids]", slopes, precision="fp32")[1], expected)
+
+
+def test_a_relu_drops_the_infinite_gradient_of_a_row_that_was_looked_up(mpc, target, rng):
+    inputs = {"x": rng.standard_normal((6, 8), np.float32), "ids": np.array([1, 4, 1, 0, 5])}
+    model = source(inputs, f"output loss = sum(sqrt(relu(linear(x, 32))[ids]))\n{KEEP_GRADIENTS}")
+    expected = train(mpc, model, inputs, 1, reference=True).weights["weight"]
+    assert_close(
+        train(mpc, model, inputs, 1, target=target, precision="fp32").weights["weight"], expected, "fp32"
+    )
+
+
+GROUPED = "y = conv2d(layer_norm(x, elementwise_affine = false), 32, 3, padding = 1, groups = 8)"
+
+
+@pytest.mark.usefixtures("package")
+def test_groups_that_stay_apart_keep_a_nan_to_themselves(mpc, target, rng):
+    x, slopes = rng.standard_normal((2, 2, 32, 8, 8), np.float32)
+    x[0, 5, 3, 3] = slopes[1, 9, 4, 4] = np.nan
+    y, gradient = passes_of(mpc, target, {"x": x}, f"output {GROUPED}", slopes)
+    assert list(np.flatnonzero(np.isnan(y[0]).any((1, 2)))) == [4, 5, 6, 7]
+    assert list(np.flatnonzero(np.isnan(gradient[1]).any((1, 2)))) == [8, 9, 10, 11]
+
+
+@pytest.mark.parametrize(
+    ("output", "is_exact"),
+    [("relu(y) |> mix: conv2d(64, 1)", False), ("where(isnan(y), 0, y) |> mix: conv2d(64, 1)", True)],
+)
+def test_groups_that_a_dense_layer_mixes_keep_their_tensor_cores(mpc, output, is_exact):
+    model = f"input x: f32[2, 32, 8, 8]\n{GROUPED}\noutput z = {output}"
+    dump = mpc(*mpc.arguments(model, target="host", gradients="x", dump_after="precision")).stdout
+    grouped = [line for line in dump.splitlines() if "groups=8" in line]
+    assert len(grouped) == 2
+    assert all(("math=fp32" if is_exact else "math=bf16") in line for line in grouped)
 
 
 @pytest.mark.parametrize("n", [7, 8, pytest.param(1030, marks=pytest.mark.slow_on_host)])

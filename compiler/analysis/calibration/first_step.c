@@ -5,14 +5,20 @@
 
 #include "compiler/analysis/calibration/probe.h"
 #include "compiler/analysis/calibration/suspects.h"
+#include "ir/build.h"
 #include "ir/gpu.h"
 #include "ir/reference/evaluate.h"
 #include "passes/bias_size.h"
+#include "passes/precision/heads.h"
 
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* BF16's bound. TF32 has three more bits, so beyond the second error only FP32 helps. */
 static const double tolerance = 5e-2, beyond_tf32 = 0.1;
+/* A target that is this many times its spread is rounded by about 2% of that. */
+static const double offset_ratio = 16;
 /* Raw inputs do their harm early, so a large model is checked from its start, for this much work. */
 static const double budget = 5e10;
 
@@ -34,8 +40,11 @@ static struct graph *first_layers(const struct graph *graph)
 
 static void note_magnitude(void *ranges, const struct node *node, const struct tensor *value)
 {
-    if (node->source_id >= 0)
-        ((struct range *)ranges)[node->source_id].magnitude = tensor_range(value).largest;
+    if (node->source_id < 0)
+        return;
+    struct tensor_range range = tensor_range(value);
+    ((struct range *)ranges)[node->source_id].magnitude =
+        range.has_infinity && range.largest < masking_bias ? INFINITY : range.largest;
 }
 
 /* The size of a mask that the caller makes decides the step's precision, whether or not it covers a row of
@@ -47,7 +56,7 @@ static void measure_masks(const struct graph *graph, const struct tensor *inputs
     part->outputs.count = 0;
     FOR_NODES (node, part) {
         node->source_id = -1;
-        if (node->op != OP_ATTENTION || !attention_bias_index(node))
+        if (op_table[node->op].attributes != ATTRIBUTES_ATTENTION || !attention_bias_index(node))
             continue;
         struct node *bias = node->inputs[attention_bias_index(node)];
         struct bias_size size = bias_size(bias);
@@ -64,6 +73,48 @@ static void measure_masks(const struct graph *graph, const struct tensor *inputs
     }
     diag_clear(&ignored);
     graph_destroy(part);
+}
+
+/* Whether the target varies so little from row to row that rounding would hide much of that. */
+static bool has_offset(const struct graph *graph, const struct node *target, const struct tensor *inputs)
+{
+    struct graph *part = graph_clone(graph);
+    struct node *x = part->nodes.items[target->id];
+    part->layer = x->layer;
+    int64_t all = ((int64_t)1 << x->type.rank) - 1;
+    struct node *spread = build_reduce(part, OP_VARIANCE, x, x->type.rank && x->type.dims[0] > 1 ? 1 : all);
+    struct node *holds = build_binary(
+        part, OP_LESS,
+        build_with_scalar(part, OP_MUL, build_mean(part, spread, all), offset_ratio * offset_ratio),
+        build_mean(part, build_binary(part, OP_MUL, x, x), all));
+    part->outputs.count = 0;
+    graph_add_output(part, "", holds ? holds : x);
+    graph_remove_dead(part);
+    struct tensor result = {0};
+    struct diag ignored = {0}; /* the step that takes this batch reports it */
+    bool found =
+        holds && evaluate_graph(part, inputs, &result, NULL, NULL, &ignored) && tensor_integer_at(&result, 0);
+    free(result.data);
+    diag_clear(&ignored);
+    graph_destroy(part);
+    return found;
+}
+
+/* An untrained head is so far from its target that the first step shows nothing of its rounding. */
+static void widen_heads(struct graph *graph, const struct tensor *inputs, struct arena *arena)
+{
+    const struct node **targets = find_regression_heads(graph), *last = NULL;
+    bool widens = false;
+    FOR_NODES (node, graph) {
+        if (!targets[node->id] || graph->mode != GRAPH_TRAINING)
+            continue;
+        if (targets[node->id] != last)
+            widens = has_offset(graph, last = targets[node->id], inputs);
+        if (widens)
+            pin_contraction(node, PRECISION_TF32,
+                            "its target varies little around an offset, which 16 bits would blur", arena);
+    }
+    free((void *)targets);
 }
 
 /* Autodiff gives the gradients layers of their own, with the name and the place of the forward one. */
@@ -112,5 +163,6 @@ bool check_first_step(struct graph *graph, const struct tensor *inputs, uint32_t
         calibration->n_batches = 1;
     }
     suspects_release(&suspects);
+    widen_heads(graph, inputs, &calibration->arena);
     return ranked;
 }

@@ -1,0 +1,58 @@
+#include "passes/precision/heads.h"
+
+#include "passes/rewrite.h"
+
+#include <stdlib.h>
+
+enum origin { FROM_CONSTANTS, FROM_DATA, FROM_MODEL };
+
+static enum origin *find_origins(const struct graph *graph)
+{
+    enum origin *origins = allocate(graph->nodes.count, sizeof *origins);
+    FOR_NODES (node, graph) {
+        origins[node->id] = node_multiplies(node)  ? FROM_MODEL
+                            : node->op == OP_INPUT ? FROM_DATA
+                                                   : FROM_CONSTANTS;
+        for (int i = 0; i < node->n_inputs; i++)
+            origins[node->id] = MAX(origins[node->id], origins[node->inputs[i]->id]);
+    }
+    return origins;
+}
+
+/* Behind a norm, a softmax or a squashing function, values have no offset to speak of. */
+static bool keeps_offset(const struct node *node)
+{
+    return dtype_is_float(node->type.dtype) && !node_multiplies(node) && node->op != OP_NORMALIZE &&
+           node->op != OP_SOFTMAX && node->op != OP_LOG_SOFTMAX && node->op != OP_SIGMOID &&
+           node->op != OP_TANH;
+}
+
+const struct node **find_regression_heads(const struct graph *graph)
+{
+    const struct node **targets = allocate(graph->nodes.count, sizeof *targets);
+    bool *is_in_loss = allocate(graph->nodes.count, sizeof *is_in_loss);
+    enum origin *origins = find_origins(graph);
+    for (size_t i = 0; graph->mode != GRAPH_INFERENCE && i < graph_count_results(graph); i++) {
+        const struct node *node = graph->outputs.items[i].node;
+        if (graph->mode == GRAPH_TRAINING)
+            is_in_loss[node->id] |= i == 0;
+        else if (!graph->outputs.items[i].is_gradient)
+            targets[node->id] = node;
+    }
+    for (size_t id = graph->nodes.count; id-- > 0;) {
+        const struct node *node = graph->nodes.items[id], *target = targets[id];
+        for (int i = 0; i < node->n_inputs && keeps_offset(node); i++) {
+            const struct node *operand = node->inputs[i];
+            is_in_loss[operand->id] |= is_in_loss[id];
+            if (is_in_loss[id] && node->op == OP_SUB && origins[node->inputs[!i]->id] == FROM_DATA && !target)
+                targets[operand->id] = node->inputs[!i];
+            else if (!targets[operand->id])
+                targets[operand->id] = target;
+        }
+        if (node_class(node) != CLASS_CONTRACTION || op_table[node->op].attributes == ATTRIBUTES_ATTENTION)
+            targets[id] = NULL;
+    }
+    free(origins);
+    free(is_in_loss);
+    return targets;
+}
