@@ -225,6 +225,27 @@ static bool check_bias(const struct checkpoint *checkpoint, const struct weight 
                                                         checkpoint->path, key, weight->name);
 }
 
+/* FP8 codes mean nothing without their scales. The scales of activations are not needed. */
+static bool check_scales(const struct checkpoint *checkpoint, const struct weight *weight, struct diag *diag)
+{
+    const struct named_tensor *stored = map_get(&checkpoint->by_key, weight->name, strlen(weight->name));
+    if (!stored || !dtype_is_fp8(stored->value.type.dtype) || weight->owner->fresh ||
+        weight->owner->scales.data)
+        return true;
+    const char *dot = strrchr(stored->name, '.');
+    size_t layer = dot ? (size_t)(dot + 1 - stored->name) : 0;
+    for (size_t i = 0; i < checkpoint->set.count; i++) {
+        const char *key = checkpoint->set.tensors[i].name;
+        if (!checkpoint->used[i] && !strncmp(key, stored->name, layer) && strstr(key + layer, "scale") &&
+            !strstr(key + layer, "input") && !strstr(key + layer, "output"))
+            return diag_error_at(diag, weight->location,
+                                 "%s has '%s' in FP8, and '%s' beside it; rename that to '%s_scale' if it "
+                                 "multiplies the weight, or else remove it",
+                                 checkpoint->path, stored->name, key, stored->name);
+    }
+    return true;
+}
+
 static bool check_omissions(const struct checkpoint *checkpoint, const struct weights *weights,
                             const struct graph *graph, struct diag *diag)
 {
@@ -236,7 +257,8 @@ static bool check_omissions(const struct checkpoint *checkpoint, const struct we
         checked = node->layer;
     }
     for (size_t i = 0; ok && i < weights->all.count; i++)
-        ok = check_bias(checkpoint, weights->all.items[i], &arena, diag);
+        ok = check_bias(checkpoint, weights->all.items[i], &arena, diag) &&
+             check_scales(checkpoint, weights->all.items[i], diag);
     arena_release(&arena);
     return ok;
 }

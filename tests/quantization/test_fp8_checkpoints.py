@@ -63,3 +63,10 @@ def test_scales_that_fit_no_blocks_are_refused(mpc):
     path, _ = checkpoint(mpc, "fc.weight_scale", (7, 1), (28, 320))
     message = mpc.error(*mpc.arguments(MODEL, weights=path, target="host"), "-o", "m.plan")
     assert "'fc.weight_scale' as f32[7, 1], but the weight is f32[192, 320]" in message
+
+
+@pytest.mark.parametrize("key", ["fc.scale", "fc.weight._scale"])
+def test_scales_under_an_unknown_key_are_not_left_out(mpc, key):
+    path, _ = checkpoint(mpc, key, (), (192, 320))
+    message = mpc.error(*mpc.arguments(MODEL, weights=path, target="host"), "-o", "m.plan")
+    assert f"'{key}' beside it; rename that to 'fc.weight_scale'" in message
