@@ -29,6 +29,8 @@ static const double headroom = 4;
 static const double minor_share = 0.02;
 /* Nor is any layer with under this part of the average one's work. */
 static const double negligible_part = 1.0 / 32;
+/* On faint inputs a layer gives its bias alone, so a correction beyond this share of it would spoil them. */
+static const double largest_correction = 0.2;
 
 bool graph_quantizes(const struct graph *graph)
 {
@@ -120,24 +122,54 @@ static bool evaluate_constant(const struct node *node, struct arena *arena, stru
 
 struct narrowing {
     const struct pass_context *context;
-    bool *is_centred; /* by old id */
+    bool *is_centred;  /* by old id */
+    bool *input_fades; /* the same */
 };
 
-/* Padding would stand for the centre, and not for zero. */
-static bool can_centre(const struct node *node)
+/* The root of the mean square. 0 for none, and infinity for one that is not known. */
+static double bias_level(const struct node *contraction)
+{
+    int index = node_operands(contraction).bias;
+    const struct node *bias = index ? contraction->inputs[index] : NULL;
+    return !bias                     ? 0
+           : bias->op == OP_CONSTANT ? tensor_range(&bias->attributes.constant.value).rms
+                                     : INFINITY;
+}
+
+/* The nodes whose first operand may shrink with the model's inputs, since no norm or bias lies between. */
+static bool *find_fading_inputs(const struct graph *graph)
+{
+    bool *input_fades = allocate(2 * graph->nodes.count, sizeof(bool)),
+         *fades = input_fades + graph->nodes.count;
+    FOR_NODES (node, graph) {
+        input_fades[node->id] = node->n_inputs && fades[node->inputs[0]->id];
+        fades[node->id] = node->op == OP_INPUT && dtype_is_float(node->type.dtype);
+        if (node->op == OP_NORMALIZE ||
+            ((node->op == OP_MATMUL || node->op == OP_CONV) && bias_level(node) > 0))
+            continue;
+        for (int i = 0; i < node->n_inputs; i++)
+            fades[node->id] |= fades[node->inputs[i]->id];
+    }
+    return input_fades;
+}
+
+/* Padding would stand for the centre, and not for zero. A result that fades would drown in the centre's
+ * rounding. */
+static bool can_centre(const struct node *node, bool input_fades)
 {
     const struct conv_attributes *conv = &node->attributes.conv;
-    return node->op == OP_CONV && node->input_means && conv->epilogue.has_bias && !conv->before[0] &&
-           !conv->before[1] && !conv->after[0] && !conv->after[1];
+    return node->op == OP_CONV && node->input_means && conv->epilogue.has_bias &&
+           !(input_fades && bias_level(node) == 0) && !conv->before[0] && !conv->before[1] &&
+           !conv->after[0] && !conv->after[1];
 }
 
 /* All FP8 readers of a tensor agree, so that they share one copy. */
-static bool *find_centred(const struct graph *graph)
+static bool *find_centred(const struct graph *graph, const bool *input_fades)
 {
     bool *is_centred = allocate(2 * graph->nodes.count, sizeof(bool)),
          *refuses = is_centred + graph->nodes.count;
     FOR_NODES (node, graph)
-        if (node->math == PRECISION_FP8 && !can_centre(node))
+        if (node->math == PRECISION_FP8 && !can_centre(node, input_fades[node->id]))
             refuses[node->inputs[0]->id] = true;
     FOR_NODES (node, graph)
         is_centred[node->id] = node->math == PRECISION_FP8 && !refuses[node->inputs[0]->id];
@@ -165,7 +197,8 @@ static struct tensor find_centres(struct graph *graph, const struct node *conv)
 /* The weights' roundings shift each output channel by their product with the mean input. Unlike noise, no
  * later pooling averages that out, so the bias takes it back. `centres` may be NULL. */
 static struct node *correct_bias(struct graph *graph, const struct node *node, const struct tensor *weight,
-                                 const struct tensor *codes, float scale, const float *centres)
+                                 const struct tensor *codes, float scale, const float *centres,
+                                 bool input_fades)
 {
     float unit = (float)input_scale(node);
     const struct channel_means *means = node->input_means;
@@ -178,15 +211,22 @@ static struct node *correct_bias(struct graph *graph, const struct node *node, c
     struct tensor copies[] = {tensor_wrap(&wide, exact), tensor_wrap(&wide, rounded)};
     tensor_copy(&copies[0], weight);
     tensor_copy(&copies[1], codes);
+    float *errors = allocate((size_t)type.dims[0], sizeof *errors);
     for (int64_t i = 0; i < count; i++) {
         int64_t channel = is_conv ? i / taps % channels : i / type.dims[0];
-        if (channel < means->count) /* the others are padding */
-            shifts[is_conv ? i / taps / channels : i % type.dims[0]] +=
-                (exact[i] - scale * rounded[i]) * means->values[channel] +
-                (centres ? scale * rounded[i] * unit * centres[channel] : 0);
+        int64_t output = is_conv ? i / taps / channels : i % type.dims[0];
+        if (channel >= means->count) /* padding */
+            continue;
+        errors[output] += (exact[i] - scale * rounded[i]) * means->values[channel];
+        shifts[output] += centres ? scale * rounded[i] * unit * centres[channel] : 0;
     }
+    struct tensor value = tensor_wrap(&type, errors);
+    if (!input_fades || tensor_range(&value).rms <= largest_correction * bias_level(node))
+        for (int64_t i = 0; i < type.dims[0]; i++)
+            shifts[i] += errors[i];
+    free(errors);
     free(exact);
-    struct tensor value = tensor_wrap(&type, shifts);
+    value = tensor_wrap(&type, shifts);
     struct node *bias = node->inputs[node_operands(node).bias];
     return build_copy(graph, build_binary(graph, OP_ADD, bias, build_constant(graph, &value)),
                       bias->type.dtype);
@@ -195,7 +235,7 @@ static struct node *correct_bias(struct graph *graph, const struct node *node, c
 /* Replaces the weight among the operands with codes, whose largest magnitude is E4M3's, and corrects the
  * bias. False if it has no such codes, or after an error. */
 static bool quantize_weight(struct graph *graph, const struct node *node, const float *centres,
-                            struct node **operands, float *scale, struct diag *diag)
+                            bool input_fades, struct node **operands, float *scale, struct diag *diag)
 {
     const struct node *weight = node->inputs[1];
     struct arena scratch = {0};
@@ -214,22 +254,24 @@ static bool quantize_weight(struct graph *graph, const struct node *node, const 
         tensor_copy(&codes, &exact);
     int bias = node_operands(node).bias;
     if (made && bias && node->input_means && (node->op == OP_CONV || weight->type.rank == 2))
-        operands[bias] = correct_bias(graph, node, &values[0], &codes, *scale, centres);
+        operands[bias] = correct_bias(graph, node, &values[0], &codes, *scale, centres, input_fades);
     operands[1] = made ? build_constant(graph, &codes) : NULL;
     free(exact.data);
     arena_release(&scratch);
     return operands[1];
 }
 
-static struct node *with_fp8_factors(struct graph *graph, const struct node *node, bool is_centred,
-                                     struct diag *diag)
+static struct node *with_fp8_factors(struct graph *graph, const struct node *node,
+                                     const struct narrowing *narrowing)
 {
+    bool is_centred = narrowing->is_centred[node->id];
     struct tensor centres = is_centred ? find_centres(graph, node) : (struct tensor){0};
     float weight_scale;
     struct node *operands[MOST_FUSED_INPUTS] = {0};
     for (int i = 2; i < node->n_inputs; i++)
         operands[i] = node->inputs[i];
-    if (!quantize_weight(graph, node, centres.data, operands, &weight_scale, diag))
+    if (!quantize_weight(graph, node, centres.data, narrowing->input_fades[node->id], operands, &weight_scale,
+                         narrowing->context->diag))
         return NULL;
     double scale = input_scale(node);
     struct node *scaled =
@@ -257,8 +299,7 @@ static struct node *narrow_node(struct graph *graph, struct node *node, void *st
         return NULL;
     bool is_plain = !node->in_loop_kernel && is_fixed_weight(node->inputs[1]) &&
                     !(node->op == OP_CONV && node->attributes.conv.has_prologue);
-    struct node *narrow =
-        is_plain ? with_fp8_factors(graph, node, narrowing->is_centred[node->id], context->diag) : NULL;
+    struct node *narrow = is_plain ? with_fp8_factors(graph, node, narrowing) : NULL;
     if (library_accepts(narrow, context))
         return narrow;
     node->math = PRECISION_FP16;
@@ -273,9 +314,11 @@ bool narrow_to_fp8(struct graph *graph, const struct pass_context *context)
         is_marked |= node->math == PRECISION_FP8;
     if (!is_marked)
         return false;
-    struct narrowing narrowing = {context, find_centred(graph)};
+    bool *input_fades = find_fading_inputs(graph);
+    struct narrowing narrowing = {context, find_centred(graph, input_fades), input_fades};
     bool changed = graph_rewrite(graph, narrow_node, &narrowing);
     free(narrowing.is_centred);
+    free(input_fades);
     if (changed)
         eliminate_common_subexpressions(graph, context);
     return changed;

@@ -64,6 +64,18 @@ def test_the_bias_takes_back_the_mean_error_of_the_weights(mpc, fp8, layer, shap
     assert 1e-3 < relative_error(mpc.run(model, sample, weights=weights, **fp8)["y"], exact) < 4e-3
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape", "filters", "level"),
+    [("linear(24)", (64, 40), (24, 40), 1e-3), ("conv2d(24, 1)", (2, 136, 5, 5), (24, 136, 1, 1), 0)],
+    ids=["linear", "conv"],
+)
+def test_the_sample_leaves_no_offset_that_drowns_faint_inputs(mpc, fp8, layer, shape, filters, level):
+    model, x = f"input x: f32{list(shape)}\noutput y = x |> fc: {layer}", 2 + normal(*shape)
+    weights = {"fc.weight": normal(*filters) / 20, "fc.bias": level * normal(24)}
+    plan, faint = compile_with(mpc, model, {"x": x}, weights=weights, **fp8), {"x": x / 10000}
+    assert relative_error(mpc.run(plan, faint)["y"], mpc.reference(model, faint, weights=weights)["y"]) < 0.04
+
+
 @pytest.mark.parametrize("padding", [0, 1])
 def test_a_convolution_without_padding_rounds_the_distance_from_the_mean(mpc, fp8, padding):
     model = f"input x: f32[2, 136, 6, 6]\noutput y = x |> fc: conv2d(136, 1, padding = {padding})"
