@@ -181,11 +181,12 @@ def translate_module(
     options, settings = dict(options), options.get("set") or {}
     dynamic_shapes = options.pop("dynamic_shapes", None)
     shapes = {"batch": "batch" in settings and not dynamic_shapes, "dynamic_shapes": dynamic_shapes}
+    reloads = bool(options.get("refit") or options.get("follow_weights"))
     if options.get("train") or any(options.get(name) is not None for name in ("optimizer", "loss", "freeze")):
         translation, options, optimizer = translate_step(model, example_inputs, options, shapes)
     else:
         with drawing_at_inference():
-            translation, optimizer = translate(model, example_inputs, **shapes), None
+            translation, optimizer = translate(model, example_inputs, reloads=reloads, **shapes), None
     if dynamic_shapes:
         options["set"] = translation.settings() | settings
     if shapes["batch"] and not translation.params:
@@ -193,7 +194,7 @@ def translate_module(
             "set= cannot change the batch, since the model fixes its inputs' first axis. An ExportedProgram "
             "does, and so does len(x) in place of x.shape[0]"
         )
-    if options.get("refit") or options.get("follow_weights"):  # no state_dict brings the module's constants
+    if reloads:  # no state_dict brings the module's constants
         state = model.state_dict() if callable(model.state_dict) else model.state_dict
         given = [options["fixed"]] if options.get("fixed") else []
         options["fixed"] = [*given, *(name for name in translation.weights if name not in state)]

@@ -140,4 +140,5 @@ class Loss:
             ]
             parameters = [inspect.Parameter(name, _POSITIONAL) for name in ("_module", *names, "target")]
             call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        call.loss = self._loss  # type: ignore[attr-defined]
         return call

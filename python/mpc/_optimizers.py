@@ -46,6 +46,8 @@ def _check_supported(optimizer: Any) -> None:
         )
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         raise Error("the optimizer has step hooks, which a plan cannot call")
+    if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        raise Error("the optimizer's step has been replaced by a function, which a plan cannot call")
     if any(group["differentiable"] for group in optimizer.param_groups):
         raise Error("a plan's optimizer cannot have differentiable=True")
 
@@ -57,6 +59,8 @@ class Optimizer:
         self._optimizer, self._names, self._state = optimizer, names, optimizer.state
         self._block, self._settings = _BLOCKS[type(optimizer)]
         self._compiled = [self._constants(group) for group in optimizer.param_groups]
+        self._held = [x for group in optimizer.param_groups for x in group["params"] if x in names]
+        self._unfrozen = [x.requires_grad for x in self._held]
         self._shares = self._base_rates()  # the latest rates that were not all 0
 
     @staticmethod
@@ -167,6 +171,11 @@ class Optimizer:
                         f"the {name} of parameter group {index} has changed from {compiled[name]} to "
                         f"{value}, and a plan follows only lr, momentum and betas[0]: compile again"
                     )
+        if (unfrozen := [x.requires_grad for x in self._held]) != self._unfrozen:
+            changed = next(x for x, a, b in zip(self._held, unfrozen, self._unfrozen, strict=True) if a != b)
+            raise Error(
+                f"the requires_grad of {self._names[changed]!r} has changed since compiling: compile again"
+            )
         return self._scheduled(self._rates())
 
     def set_rate(self, rate: float) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mpc
+from mpc._importer import translate
 from steps import train_twin
 from torch_checks import assert_same
 
@@ -213,6 +214,68 @@ def test_a_step_through_reentrant_checkpoints_and_a_weight_that_a_hook_assigns()
     assert [plan.step(x) for _ in range(3)] == pytest.approx(expected.losses, abs=1e-5)
     for name, value in plan.state_dict().items():
         np.testing.assert_allclose(value, expected.weights[name], atol=1e-5)
+
+
+def test_parameters_that_the_loss_holds_itself_are_trained():
+    model, x = nn.Linear(3, 3), torch.randn(2, 3)
+    decayed, optimizer = list(model.parameters()), torch.optim.SGD(model.parameters(), 0.1)
+
+    def loss(y):
+        return y.mean() + decayed[0].t().square().sum() + torch.cat([decayed[1]]).square().sum()
+
+    plan = mpc.compile(model, x, optimizer=optimizer, loss=loss, precision="fp32", tune="off")
+    expected = train_twin(model, lambda _: loss(model(x)), optimizer, 2)
+    assert [plan.step(x) for _ in range(2)] == pytest.approx(expected.losses, abs=1e-5)
+
+
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centre, self.steps = nn.Buffer(torch.zeros(3)), 0
+
+    def forward(self, y):
+        self.centre = self.centre.lerp(y.detach().mean(0), 0.1)
+        return (y - self.centre).square().mean()
+
+    def warming_up(self, y):
+        self.steps += 1
+        return y.mean() if self.steps < 100 else y.sum()
+
+
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [(lambda x: x, "loss.centre"), (lambda x: lambda y: x(y), "centre"), (lambda x: x.warming_up, "steps")],
+)
+def test_a_loss_with_state_is_refused(form, name):
+    model, criterion = nn.Linear(3, 3), Centring()
+    with pytest.raises(mpc.Error, match=name):
+        mpc.compile(model, torch.ones(2, 3), optimizer="sgd(lr=0.1)", loss=form(criterion))
+    assert (criterion.centre.tolist(), criterion.steps) == ([0, 0, 0], 0)
+
+
+def test_a_second_view_of_a_changing_tensor_is_refused():
+    model = Acting(lambda model, y: y.add_(model.column))
+    model.column = model.weight.detach()[:, 0]
+    with pytest.raises(mpc.Error, match="'weight' shares its memory with another tensor"):
+        compile_step(model)
+    with pytest.raises(mpc.Error, match="'weight' shares its memory"):
+        mpc.compile(model, torch.ones(2, 3), refit=True)
+    both = torch.ones(3, 4)
+    model.weight.data, model.column = both[:, :3], both[:, 3]
+    translate(model, torch.ones(2, 3), training=True)
+
+    model = Keeping(lambda self, x: x + self.total.add_(1) + self.first)
+    model.first = nn.Buffer(model.total[:1])
+    with pytest.raises(mpc.Error, match="'total' shares its memory with 'first'"):
+        mpc.compile(model, torch.ones(2))
+
+
+def test_a_replaced_step_is_refused():
+    model = nn.Linear(3, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer.step = print
+    with pytest.raises(mpc.Error, match="step has been replaced"):
+        mpc.compile(model, torch.ones(2, 3), optimizer=optimizer, loss=torch.mean)
 
 
 def test_a_batch_that_the_model_fixes_is_named():

@@ -164,6 +164,10 @@ def test_the_optimizer_has_the_rate_and_other_changes_are_refused():
     with pytest.raises(mpc.Error, match=r"weight_decay of parameter group 1 has changed from 0.01 to 0.5"):
         plan.step(*twins.batches[0])
     second["weight_decay"] = 0.01
+    second["params"][0].requires_grad_(False)
+    with pytest.raises(mpc.Error, match=r"requires_grad of '.*' has changed"):
+        plan.step(*twins.batches[0])
+    second["params"][0].requires_grad_(True)
     twins.step_twin(*twins.batches[0])
     twins.optimizer.load_state_dict(twins.twin_optimizer.state_dict())
     with pytest.raises(mpc.Error, match="has loaded a state since compiling"):

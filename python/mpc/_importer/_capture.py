@@ -26,6 +26,7 @@ from ._masks import SharedMasks
 from ._own_gradients import OwnGradients
 from ._padded_encoder import packing_encoders
 from ._recurrences import WholeRecurrences
+from ._references import following_references
 from ._windows import WindowsAsNarrow
 
 # Exporting changes PyTorch's global settings for a while.
@@ -230,6 +231,8 @@ class _Flat(torch.nn.Module):
         self._run: Callable[..., Any] = lambda *arguments, **keywords: (
             call(model, *arguments, **keywords) if call else model(*arguments, **keywords)
         )
+        self._references = following_references(model)
+        self._loss: Callable[[], Any] = lambda: getattr(call, "loss", None)
         leaves, spec = pytree.tree_flatten(given)
         places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
@@ -242,16 +245,20 @@ class _Flat(torch.nn.Module):
 
         self._rebuild, self.found = rebuild, _Findings()
 
+    def roots(self) -> dict[str, Any]:
+        """What may keep something from call to call, by name."""
+        return {"": self.module, "loss": self._loss()}
+
     def forward(self, *calls: Sequence[Any]) -> list[Any]:
-        snapshot, counts = _attributes.Snapshot(self.module), _counters.Counts(self.module)
-        own_gradients = OwnGradients()
+        snapshot, counts = _attributes.Snapshot(self.module), _counters.Counts(self.roots())
+        own_gradients, references = OwnGradients(), self._references(self.module)
         try:
             for index, tensors in enumerate(calls):
                 arguments, keywords = self._rebuild(tensors)
                 states = _untraced.generator_states()
                 if index and self.found.forgets:
                     snapshot.restore(self.found.forgets)
-                    counts.restore()
+                    counts.restore(self.found.forgets)
                 hiding = self.found.hiding() if index else contextlib.nullcontext()
                 with (
                     hiding,
@@ -265,6 +272,7 @@ class _Flat(torch.nn.Module):
                     if torch.is_grad_enabled()
                     else contextlib.nullcontext(),
                     _untraced.refusing(self.module),
+                    references,
                 ):
                     result = opened(self._run(*arguments, **keywords))
                 self.found.counted = counts.note_call()
@@ -342,7 +350,7 @@ def _refuse_state(
     if training:
         _attributes.refuse_counters(numbers, later_numbers)
     if counted:
-        found.hiding = lambda: _counters.hiding(flat.module, counted)
+        found.hiding = lambda: _counters.hiding(flat.roots(), counted)
         export(2)
     if drew:
         found.hiding = _untraced.hiding_draws
@@ -372,6 +380,11 @@ def capture(
     """The axes in `sizes` are traced at those sizes, and beyond 1 as symbols."""
     if isinstance(model, torch.jit.ScriptModule):
         raise Error("PyTorch cannot export a TorchScript module: pass the module that it was made from")
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        raise Error(
+            "a plan runs on one GPU: pass the .module of DistributedDataParallel, or train on several with "
+            'torch.compile(model, backend="mpc")'
+        )
     given, _, named = bind(model, inputs, call)
     flat = _Flat(model, call, given, sizes)
     changes = [

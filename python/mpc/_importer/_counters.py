@@ -13,7 +13,7 @@ import inspect
 import itertools
 import numbers
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,8 @@ _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _GROWING = (list, set, dict, collections.deque)
 # How far below a module's attributes the search goes, and the most items of a container that it looks at.
 _DEPTH, _MOST_ITEMS = 3, 256
+
+Roots = Mapping[str, Any]  # where the search begins, by name
 
 
 @dataclass
@@ -108,11 +110,19 @@ def _inside(name: str, value: Any) -> Iterator[Place]:
     elif isinstance(value, torch.nn.Module) or (_is_users(type(value)) and hasattr(value, "__dict__")):
         for key in vars(value).keys() - _OF_EVERY_MODULE:
             yield _item(f"{name}.{key}".lstrip("."), vars(value), key)
+        if isinstance(buffers := vars(value).get("_buffers"), dict):
+            yield from (_item(f"{name}.{key}".lstrip("."), buffers, key) for key in buffers)
 
 
-def _places(model: Any) -> Iterator[tuple[Place, Any]]:
+def _parts(name: str, root: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(root, torch.nn.Module):
+        return list(root.named_modules(prefix=name))
+    return [(name, root.__self__), (name, root.__func__)] if inspect.ismethod(root) else [(name, root)]
+
+
+def _places(roots: Roots) -> Iterator[tuple[Place, Any]]:
     """Each with its value."""
-    modules = list(model.named_modules()) if isinstance(model, torch.nn.Module) else [("", model)]
+    modules = [part for name, root in roots.items() for part in _parts(name, root)]
     level = [*modules, *((path, type(module)) for path, module in modules)]
     seen: dict[int, Any] = {}
     for _ in range(_DEPTH):
@@ -126,10 +136,10 @@ def _places(model: Any) -> Iterator[tuple[Place, Any]]:
                         yield place, value
 
 
-def read_counts(model: Any) -> dict[str, tuple[Place, Any]]:
+def read_counts(roots: Roots) -> dict[str, tuple[Place, Any]]:
     """By name. Equal names, as of two modules' globals, are told apart by trailing spaces."""
     counts: dict[str, tuple[Place, Any]] = {}
-    for place, value in _places(model):
+    for place, value in _places(roots):
         if (count := _count_of(value)) is not None:
             name = place.name
             while name in counts:
@@ -141,18 +151,19 @@ def read_counts(model: Any) -> dict[str, tuple[Place, Any]]:
 class Counts:
     """Watches the calls of one trace."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._latest = model, read_counts(model)
-        self._first = {(id(place.owner), place.key): (place, value) for place, value in _places(model)}
+    def __init__(self, roots: Roots) -> None:
+        self._roots, self._latest = roots, read_counts(roots)
+        self._first = {(id(place.owner), place.key): (place, value) for place, value in _places(roots)}
 
     def note_call(self) -> list[str]:
         """Returns the names of those that it changed."""
-        before, self._latest = self._latest, read_counts(self._model)
+        before, self._latest = self._latest, read_counts(self._roots)
         return [name for name, (_, now) in self._latest.items() if before.get(name, (0, None))[1] != now]
 
-    def restore(self) -> list[str]:
+    def restore(self, only: Collection[str] | None = None) -> list[str]:
         """The numbers and the tensors, since a trace is no call. Returns the places of those tensors."""
-        firsts = ((x, now, self._first.get((id(x.owner), x.key))) for x, now in _places(self._model))
+        places = ((x, now) for x, now in _places(self._roots) if only is None or x.name in only)
+        firsts = ((x, now, self._first.get((id(x.owner), x.key))) for x, now in places)
         left = [(x, first) for x, now, first in firsts if not (first and first[1] is now) and _is_traced(now)]
         for place, first in reversed(left):  # a list's items go from its end
             if first:
@@ -180,9 +191,9 @@ class Unreadable:
 
 
 @contextlib.contextmanager
-def hiding(model: Any, names: Sequence[str]) -> Iterator[None]:
+def hiding(roots: Roots, names: Sequence[str]) -> Iterator[None]:
     """Around a call of the model, after which these counters exist."""
-    counts = read_counts(model)
+    counts = read_counts(roots)
     with contextlib.ExitStack() as stack:
         for place in (counts[name][0] for name in names if name in counts):
             stack.callback(place.set, place.get())

@@ -13,8 +13,9 @@ from ._capture import Capture
 from ._constants import Constants
 from ._graphs import Walker, refusals
 from ._memory import Cell
+from ._overlaps import refuse_overlaps
 from ._rules import Unsupported
-from ._syntax import DTYPES, PREDEFINED, Expression, Value, Weight, net, stored
+from ._syntax import DTYPES, PREDEFINED, Expression, Value, Weight, net, reachable, stored
 from ._translator import Translator
 from ._writer import Body
 
@@ -27,6 +28,7 @@ class Mode:
     frozen: Collection[str] | None
     writes: bool
     has_states: bool  # whether its tensors may change at inference
+    reloads: bool = False
 
 
 class Write(NamedTuple):
@@ -117,6 +119,7 @@ class Trace:
             self._add_write(leaf, new)
         if mode.training:
             self._freeze(mode.frozen)
+        self._refuse_overlaps(changed)
 
     @functools.cached_property
     def literal(self) -> "Trace":
@@ -239,3 +242,13 @@ class Trace:
             is_frozen = not weight.tensor.requires_grad if frozen is None else not names.isdisjoint(frozen)
             if weight.kind == "weight" and is_frozen:
                 self.body.frozen.append(weight.name)
+
+    def _refuse_overlaps(self, changed: Mapping[Expression, Value]) -> None:
+        reached = reachable([*self.body.roots(), *changed])
+        used = dict.fromkeys(x for each in reached for x in (each.weight, *each.declares) if x)
+        changing = {leaf.weight.name for leaf in changed if leaf.weight}
+        if self.mode.training:
+            changing |= {x.name for x in used if x.kind == "weight"}.difference(self.body.frozen)
+        if self.mode.reloads:
+            changing |= {x.name for x in used if x.kind != "constant"}
+        refuse_overlaps([(x.name, x.tensor) for x in used], changing)

@@ -166,6 +166,7 @@ def translate(
     call: Callable[..., Any] | None = None,
     frozen: Collection[str] | None = None,
     writes: bool = False,
+    reloads: bool = False,
     batch: bool = False,
     dynamic_shapes: Any = None,
     axes: Sequence[Axis] = (),
@@ -174,13 +175,15 @@ def translate(
 
     For `training` a module is taken as it is, and otherwise in eval mode. With `evaluation` too, the text has
     both, and is_training() chooses. `frozen` names the parameters that are not trained, by default those that
-    need no gradient. `call(model, *inputs)` runs in place of the model. With `writes`, each input that is
-    changed in place gives further outputs. With `batch`, the inputs' first axis is a param if it can be.
+    need no gradient. `call(model, *inputs)` runs in place of the model, and its attribute `loss` is watched
+    for state as the model is. With `writes`, each input that is changed in place gives further outputs.
+    With `reloads`, the plan may get other weights. With `batch`, the first axis is a param if it can be.
     `dynamic_shapes`, as for torch.export, takes the place of that. `axes` are params as far as one trace
     holds, and the caller must ask the result's `family` whether it takes some shapes.
     """
     modes = [True, False] if training and evaluation else [training]
-    job = _Job(model, inputs, [Mode(each, frozen, writes, not (training or writes)) for each in modes], call)
+    has_states = not (training or writes)
+    job = _Job(model, inputs, [Mode(each, frozen, writes, has_states, reloads) for each in modes], call)
     with without_autocast(), _without_collections():
         text = _written(job, batch, dynamic_shapes, axes)
     trace = text.family.cases[0].traces[0]
