@@ -26,3 +26,13 @@ def test_as_pytorch(mpc):
     for i, form in enumerate(FORMS):
         expected = torch.nn.functional.grid_sample(*map(torch.from_numpy, INPUTS.values()), "nearest", *form)
         np.testing.assert_array_equal(found[f"y{i}"], expected.numpy(), str(form))
+
+
+def test_as_onnx_runtime(mpc):
+    onnx_text = pytest.importorskip("onnx_text")
+    body = "\n".join(
+        f'y{i} = GridSample<mode="nearest", padding_mode="{padding}", align_corners={aligns:d}>(x, grid)'
+        for i, (padding, aligns) in enumerate(FORMS)
+    )
+    path = onnx_text.save(mpc, body, INPUTS, ", ".join(f"y{i}" for i in range(len(FORMS))), 20)
+    onnx_text.assert_as_onnxruntime(mpc, path, INPUTS)
