@@ -127,6 +127,20 @@ static bool settle_input(struct call *call, int index, struct counted_sizes *siz
     return !call_failed(call);
 }
 
+/* A slice's bound that the model computes from its data may be anything, and the axis is the capacity. */
+static bool free_bound(struct call *call, int index, struct counted_sizes *sizes)
+{
+    struct graph *graph = call->graph;
+    struct node *given = call_input(call, index);
+    if (!given || input_varies(call, index) || !runtime_source(call->importer, given))
+        return false;
+    sizes->actual = compose_along(graph, given, 0, 1);
+    call->inputs[index].tensor = compose_filled(graph, &given->type, MAX_ELEMENTS);
+    struct node *least = compose_filled(graph, &given->type, -1);
+    return !call_failed(call) && known_value(call->importer, call->inputs[index].tensor, &sizes->full) &&
+           known_value(call->importer, least, &sizes->empty);
+}
+
 static bool is_kind(const struct call *call, const char *kind)
 {
     return !strcmp(call->source->kind, kind);
@@ -241,7 +255,7 @@ static struct node *slice_counted(struct call *call, const struct counted_sizes 
             continue;
         }
         if (step <= 0)
-            return refuse(call, 0);
+            return refuse(call, node_count(x, axis) ? 0 : start_varies ? 1 : 2);
         int64_t most = x->type.dims[axis];
         if (call->importer->options->kv_cache && step == 1 && !node_count(x, axis) &&
             fixed_distance(&inputs[1], &inputs[2], i) > 0) {
@@ -397,6 +411,8 @@ void import_with_counts(struct call *call, const struct onnx_operator *row)
     for (int i = 0; i < MIN(call->n_inputs, MAX_RANK); i++)
         counts |=
             row->known & INPUT(i) && !input_varies(call, i) && settle_input(call, i, &inputs[i], &holds);
+    for (int i = 1; i <= 2 && is_kind(call, "Slice") && !row->block && call->x && !call->x->extents; i++)
+        counts |= !inputs[i].actual && free_bound(call, i, &inputs[i]);
     if (call_failed(call) || !check_inputs(call, row))
         return;
     call->variant = row->variant;

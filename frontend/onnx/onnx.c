@@ -67,7 +67,8 @@ static bool add_output(struct importer *importer, const struct scope *scope, con
     struct graph *graph = importer->graph;
     const struct binding *binding = scope_find(importer, scope, port->name);
     if (!binding || !binding->tensor)
-        return graph_fail(graph, "only tensors are supported as outputs");
+        return graph_fail(graph, "only tensors are supported as outputs; export each tensor of a sequence as "
+                                 "an output of its own");
     const Onnx__TensorType *declared = port->type ? port->type->tensor : NULL;
     enum dtype dtype = binding->tensor->type.dtype;
     if (declared && declared->element && !read_narrow_dtype(graph, declared->element, &dtype))

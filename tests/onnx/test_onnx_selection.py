@@ -151,6 +151,15 @@ def test_a_length_that_the_model_predicts(mpc, target, rng):
         assert_same_outputs(mpc.run(plan, inputs), run_onnxruntime(model, inputs), "fp32")
 
 
+def test_a_slice_whose_bounds_are_data(mpc, rng):
+    inputs = {"x": rng.standard_normal((2, 9), np.float32), "start": np.int64([0]), "end": np.int64([0])}
+    body = "y = Slice(x, start, end, axes, steps) front = Slice(x, zero, end, axes) total = ReduceSum(front)"
+    model = save(mpc, body, inputs, "y, total", axes=[1], steps=[2], zero=[0])
+    for start, end in [(1, 6), (-4, 2**63 - 1), (-20, -1), (5, 2)]:
+        inputs |= {"start": np.int64([start]), "end": np.int64([end])}
+        assert_same_outputs(mpc.reference(model, inputs), run_onnxruntime(model, inputs), "fp32")
+
+
 def test_operators_take_the_count_and_not_the_capacity(mpc, rng):
     inputs = {"x": rng.standard_normal((2, 3, 9), np.float32), "keep": np.arange(9) % 3 > 0}
     body = """
