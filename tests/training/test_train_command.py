@@ -199,6 +199,18 @@ def test_a_non_finite_loss_names_its_step_and_cause(mpc, data, way):
     assert not run.path.exists()
 
 
+def test_the_steps_before_a_failed_one_are_rescued(mpc, data, way):
+    bad = data | {"x": np.float32(np.where(np.arange(8)[:, None] == 4, np.nan, data["x"]))}
+    failed = run_training(mpc, CLASSIFIER, bad, steps=3, status=1, **way)
+    assert f"{failed.path}.rescued keeps what was learnt up to step 2" in failed.stderr
+    resumed = run_training(mpc, CLASSIFIER, data, resume=f"{failed.path}.rescued", **way)
+    straight = run_training(mpc, CLASSIFIER, data, steps=3, **way)
+    assert list(resumed.steps) == [3]
+    np.testing.assert_allclose(
+        resumed.weights["head.weight"], straight.weights["head.weight"], rtol=1e-4, atol=1e-6
+    )
+
+
 def test_a_batch_of_ignored_labels_is_named(mpc, data, way):
     data["target"][2:4] = -100
     run = run_training(mpc, CLASSIFIER, data, steps=4, status=1, **way)

@@ -23,6 +23,7 @@ struct training {
     struct training_log log;
     struct diag changed_data; /* reported once the steps so far are saved */
     int64_t n_queued;
+    bool step_failed;
     int64_t saved_steps; /* in the checkpoint that this run wrote last, or -1 */
     double loss;         /* of the latest step; NaN before this run's first */
 };
@@ -174,7 +175,8 @@ static bool run_schedule(struct training *training)
         uint64_t stretch = (uint64_t)(schedule->last_step - schedule->steps);
         if (every)
             stretch = MIN(stretch, every - (uint64_t)schedule->steps % every);
-        if (!run_until(training, schedule->steps + (int64_t)stretch) || !save(training))
+        training->step_failed = !run_until(training, schedule->steps + (int64_t)stretch);
+        if (training->step_failed || !save(training))
             return false;
     } while (schedule->steps < schedule->last_step && !must_stop(training));
     if (!diag_take_error(training->session->diag, &training->changed_data))
@@ -182,6 +184,25 @@ static bool run_schedule(struct training *training)
     return schedule->steps == schedule->last_step ||
            diag_error(training->session->diag, "stopped by SIG%s after step %" PRId64 " of %" PRId64,
                       sigabbrev_np(stop_signal), schedule->steps, schedule->last_step);
+}
+
+/* A failed step has changed nothing, so the steps before it are worth keeping. They get a file of their own,
+ * since after divergence the last checkpoint is the better one. The step's error stays the only one. */
+static void rescue(struct training *training)
+{
+    struct session *session = training->session;
+    struct text cause = session->diag->error;
+    session->diag->error = (struct text){0};
+    const char *path = arena_format(&session->arena, "%s.rescued", training->save);
+    struct kept_file files[CHECKPOINT_FILES];
+    checkpoint_list_files(path, files);
+    trainer_drain(&training->trainer);
+    if (outputs_keep(session, files, CHECKPOINT_FILES) &&
+        checkpoint_save(path, &training->trainer, &training->schedule))
+        text_format(&cause, "\n  %s keeps what was learnt up to step %" PRId64 "; --resume takes it", path,
+                    training->schedule.steps);
+    diag_clear(session->diag);
+    session->diag->error = cause;
 }
 
 /* Without --save, what is learnt is still kept. The process's id keeps runs in one folder apart. */
@@ -270,10 +291,14 @@ bool command_train(struct session *session)
     struct training training = {
         .session = session, .options = &session->options->training, .saved_steps = -1, .loss = NAN};
     bool done = prepare(&training);
+    int64_t first_step = training.schedule.steps;
     if (done) {
         catch_signals();
         done = run_schedule(&training);
     }
+    if (training.step_failed && training.save &&
+        training.schedule.steps > MAX(training.saved_steps, first_step))
+        rescue(&training);
     done = log_close(&training.log, session->diag) && done;
     trainer_release(&training.trainer);
     diag_clear(&training.changed_data);

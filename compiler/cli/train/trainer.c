@@ -147,7 +147,8 @@ static bool step_in_reference(struct trainer *trainer, const struct tensor *loss
         evaluate_step(graph, trainer->inputs, trainer->values, outputs, NULL, NULL, trainer->session->diag);
     if (ok) {
         tensor_copy(loss, &outputs[0]);
-        evaluate_advance(graph, outputs, next);
+        if (isfinite(tensor_float_at(loss, 0)))
+            evaluate_advance(graph, outputs, next);
     }
     for (size_t i = 0; i < trainer->n_states; i++) {
         if (next[i].data)
@@ -179,6 +180,13 @@ bool trainer_collect(struct trainer *trainer, double *loss)
                                 : trainer_set(trainer, trainer->rate_state, &rate) &&
                                       (trainer->values ? step_in_reference : step_on_host)(trainer, &wide);
     return passed || (!isfinite(*loss) && executor_take_failed_step(session->executor, session->diag));
+}
+
+void trainer_drain(struct trainer *trainer)
+{
+    struct failure ignored;
+    for (int i = 0; trainer->feed && i < trainer->depth; i++)
+        (void)device_feed_collect(trainer->feed, &ignored);
 }
 
 bool trainer_get(struct trainer *trainer, size_t state, const struct tensor *value)

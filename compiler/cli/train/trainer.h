@@ -36,6 +36,8 @@ bool trainer_queue(struct trainer *trainer, double rate);
 /* Waits for the oldest step that is queued. A loss that is not finite is no error here, since the caller has
  * the batch and can say more about the cause. */
 bool trainer_collect(struct trainer *trainer, double *loss);
+/* After a failure: waits for the steps that are still queued, whatever becomes of them. */
+void trainer_drain(struct trainer *trainer);
 
 /* Only while no step is queued. The value has the state's shape. */
 bool trainer_get(struct trainer *trainer, size_t state, const struct tensor *value);
