@@ -53,6 +53,7 @@ passes_sources = files(
   'raise/attention.c',
   'raise/gelu.c',
   'raise/mask.c',
+  'raise/matrices.c',
   'raise/norm.c',
   'raise/operands.c',
   'raise/raise.c',

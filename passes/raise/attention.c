@@ -1,12 +1,14 @@
 /* Raises softmax(q kᵀ, then any scales, additions and masks) v, with any dropout, to an attention node. The
- * result and the gradients are the same wherever q kᵀ is finite. */
+ * result and the gradients are the same wherever q kᵀ is finite. Convolutional networks write the last
+ * product transposed, as vᵀ pᵀ. */
 #include "passes/raise/raise.h"
 
 #include "passes/bias_size.h"
+#include "passes/raise/matrices.h"
 
 #include <math.h>
 
-enum { MOST_STEPS = 8 };
+enum { MOST_STEPS = 12 };
 
 /* A score that is added to this vanishes in rounding, so an additive mask and a `where` mean the same. */
 static const double absorbing_score = -1e30;
@@ -20,23 +22,17 @@ struct path {
     int count;
 };
 
-static bool same_matrices(const struct type *a, const struct type *b)
+/* The operand of a cast between floats, or of views that only reshape the batch axes; or NULL. */
+static struct node *same_values(const struct node *node)
 {
-    return a->rank >= 2 && b->rank >= 2 && a->dims[a->rank - 1] == b->dims[b->rank - 1] &&
-           a->dims[a->rank - 2] == b->dims[b->rank - 2];
-}
-
-/* A cast between floats, or a reshape of the batch axes. */
-static bool is_transparent(const struct node *node)
-{
-    return (node->op == OP_CAST && dtype_is_float(node->inputs[0]->type.dtype)) ||
-           (node->op == OP_RESHAPE && same_matrices(&node->type, &node->inputs[0]->type));
+    return node->op == OP_CAST && dtype_is_float(node->inputs[0]->type.dtype) ? node->inputs[0]
+                                                                              : with_other_batch(node);
 }
 
 static struct node *see_through(struct node *node)
 {
-    while (is_transparent(node) && node->n_users <= 1)
-        node = node->inputs[0];
+    for (struct node *below; node->n_users <= 1 && (below = same_values(node));)
+        node = below;
     return node;
 }
 
@@ -62,8 +58,6 @@ static bool carries_scores(const struct node *node, int index, bool outermost)
 {
     const struct node *operand = node->inputs[index];
     double value = 0;
-    if (is_transparent(node))
-        return true;
     if (!type_same_shape(&operand->type, &node->type))
         return false;
     switch (node->op) {
@@ -84,6 +78,9 @@ static bool find_scores_matmul(struct node *node, int most_users, struct path *p
         return false;
     path->nodes[path->count++] = node;
     if (node->op == OP_MATMUL && node->n_inputs == 2)
+        return true;
+    struct node *same = same_values(node);
+    if (same && find_scores_matmul(same, 1, path))
         return true;
     for (int i = 0; i < node->n_inputs; i++)
         if (carries_scores(node, i, place == 0) && find_scores_matmul(node->inputs[i], 1, path))
@@ -177,6 +174,7 @@ static struct scores take_step(struct graph *graph, const struct node *node, con
     switch (node->op) {
     case OP_CAST: break;
     case OP_RESHAPE:
+    case OP_TRANSPOSE:
         bias = build_broadcast(graph, bias, below->type.rank, below->type.dims);
         bias = build_reshape(graph, bias, node->type.rank, node->type.dims);
         break;
@@ -191,39 +189,36 @@ static struct scores take_step(struct graph *graph, const struct node *node, con
     return (struct scores){scores.scale * factor, bias};
 }
 
-static struct node *without_scale(struct node *x, double *scale)
+/* The value without a constant factor, which joins `scale`. */
+static struct node *without_scale(struct graph *graph, struct node *x, double *scale)
 {
     double factor = 0;
-    struct node *inner = under_factor(x, &factor);
+    struct node *inner = under_factor(in_same_order(x), &factor);
     if (!inner || !is_scale(factor))
         return x;
     *scale *= factor;
-    return inner;
+    return build_reshape(graph, inner, x->type.rank, x->type.dims);
 }
 
-/* The keys, from their transpose. Exporters scale them on either side, and transpose with the batch axes
- * joined. */
+/* The keys, in the order of their elements, from their transpose. Exporters scale them on either side. */
 static struct node *untransposed(struct graph *graph, struct node *transposed, double *scale)
 {
-    transposed = without_scale(transposed, scale);
-    if (transposed->op == OP_RESHAPE && is_transparent(transposed))
-        transposed = transposed->inputs[0];
-    if (transposed->op != OP_TRANSPOSE)
-        return build_swap_axes(graph, transposed, -1, -2);
-    int last = transposed->type.rank - 1;
-    union attributes order = transposed->attributes;
-    order.transpose.axes[last] = transposed->attributes.transpose.axes[last - 1];
-    order.transpose.axes[last - 1] = transposed->attributes.transpose.axes[last];
-    return build_transpose(graph, without_scale(transposed->inputs[0], scale), order.transpose.axes);
+    int64_t axes[MAX_RANK];
+    transposed = without_scale(graph, transposed, scale);
+    struct node *keys = before_transposing(transposed, axes);
+    return keys ? build_transpose(graph, without_scale(graph, keys, scale), axes)
+                : build_swap_axes(graph, transposed, -1, -2);
 }
 
 /* [batch, heads, queries, keys]. Where the model has joined the first two, it shows what they were. */
 static struct type scores_shape(const struct node *query, const struct node *softmax)
 {
     const struct type *type = &softmax->type, *split = type;
-    if (type->rank != 4 && query->op == OP_RESHAPE && is_transparent(query) &&
-        query->inputs[0]->type.rank == 4)
-        split = &query->inputs[0]->type;
+    for (const struct node *below = query; type->rank != 4 && keeps_order(below);) {
+        below = below->inputs[0];
+        if (below->type.rank == 4 && same_matrices(&below->type, &query->type))
+            split = &below->type;
+    }
     int64_t heads = split->rank > 2 ? split->dims[split->rank - 3] : 1;
     int64_t queries = type->dims[type->rank - 2], keys = type->dims[type->rank - 1];
     return (struct type){type->dtype, 4, {type_count(type) / (heads * queries * keys), heads, queries, keys}};
@@ -246,14 +241,19 @@ static struct node *with_same_dead_rows(struct graph *graph, struct node *bias, 
     return build_where(graph, alive, bias, build_scalar(graph, bias->type.dtype, guarded ? -INFINITY : NAN));
 }
 
-/* max(scores) == −inf, along the softmax's axis. */
+/* Along the softmax's axis, and for one reader. */
+static bool is_row_maximum(const struct node *node, const struct node *scores, const struct node *softmax)
+{
+    return node->op == OP_REDUCE_MAX && node->n_users <= 1 && node->inputs[0] == scores &&
+           node->attributes.reduce.axes == 1 << softmax->attributes.axis;
+}
+
+/* max(scores) == −inf. */
 static bool finds_dead_rows(const struct node *test, const struct node *softmax)
 {
     double value = 0;
     const struct node *highest = beside_scalar(test, OP_EQUAL, &value);
-    return highest && value == -INFINITY && highest->op == OP_REDUCE_MAX && highest->n_users <= 1 &&
-           highest->inputs[0] == softmax->inputs[0] &&
-           highest->attributes.reduce.axes == 1 << softmax->attributes.axis;
+    return highest && value == -INFINITY && is_row_maximum(highest, softmax->inputs[0], softmax);
 }
 
 /* Of where(test, 0, softmax). */
@@ -293,7 +293,7 @@ static struct node *dropout_mask_of(const struct node *node)
     return fits ? mask : NULL;
 }
 
-static struct node *build_attention(struct graph *graph, const struct node *node, const struct node *softmax,
+static struct node *build_attention(struct graph *graph, struct node *values, const struct node *softmax,
                                     const struct path *path, enum guard guard, struct node *keep)
 {
     const struct node *matmul = path->nodes[path->count - 1];
@@ -302,8 +302,8 @@ static struct node *build_attention(struct graph *graph, const struct node *node
     struct scores scores = {1};
     for (int i = path->count - 1 - (factor != NULL); i-- > 0;)
         scores = take_step(graph, path->nodes[i], path->nodes[i + 1], scores);
-    struct node *operands[5] = {without_scale(matmul->inputs[0], &scores.scale),
-                                untransposed(graph, matmul->inputs[1], &scores.scale), node->inputs[1]};
+    struct node *operands[5] = {without_scale(graph, matmul->inputs[0], &scores.scale),
+                                untransposed(graph, matmul->inputs[1], &scores.scale), values};
     struct type shape = scores_shape(operands[0], softmax);
     if (factor)
         operands[0] = build_binary(graph, lowest->op, operands[0], factor);
@@ -329,27 +329,52 @@ static struct node *build_attention(struct graph *graph, const struct node *node
     return smaller ? smaller : attention;
 }
 
-struct node *raise_attention(struct graph *graph, struct node *node)
+/* Of softmax(x - max(x)), x: models subtract that themselves, for fear of overflow. */
+static struct node *unshifted_scores(const struct node *softmax)
 {
-    struct node *weights = see_through(node->inputs[0]), *keep = dropout_mask_of(weights);
+    struct node *shifted = softmax->inputs[0];
+    if (shifted->op != OP_SUB || shifted->n_users > 1)
+        return shifted;
+    const struct node *highest = shifted->inputs[1];
+    highest = highest->op == OP_DETACH && highest->n_users <= 1 ? highest->inputs[0] : highest;
+    return is_row_maximum(highest, shifted->inputs[0], softmax) ? shifted->inputs[0] : shifted;
+}
+
+/* `weights` multiply `node`'s other operand, from the left unless the product is `transposed`. */
+static struct node *raise_product(struct graph *graph, struct node *node, struct node *weights,
+                                  bool transposed)
+{
+    struct node *keep = dropout_mask_of(weights);
     weights = keep ? see_through(weights->inputs[0]) : weights;
     enum guard guard = guard_of(weights);
     struct node *softmax = guard == GUARD_NONE ? weights : weights->inputs[2];
-    struct path path = {0};
     if (softmax->op != OP_SOFTMAX || softmax->n_users > (guard == GUARD_NAN ? 2 : 1) || node->n_inputs != 2 ||
-        softmax->attributes.axis != softmax->type.rank - 1 ||
-        !find_scores_matmul(softmax->inputs[0], guard == GUARD_DEAD_ROWS ? 2 : 1, &path))
+        softmax->attributes.axis != softmax->type.rank - 1)
+        return NULL;
+    struct path path = {0};
+    struct node *scores = guard == GUARD_DEAD_ROWS ? softmax->inputs[0] : unshifted_scores(softmax);
+    if (!find_scores_matmul(scores, guard == GUARD_DEAD_ROWS || scores != softmax->inputs[0] ? 2 : 1, &path))
         return NULL;
     const struct node *matmul = path.nodes[path.count - 1];
     if (!has_own_matrices(node) || !has_own_matrices(matmul) || !bias_can_stand_for_fillers(graph, &path) ||
         matmul->layer->pinned != node->layer->pinned || softmax->layer->pinned != node->layer->pinned)
         return NULL;
-    struct node *attention = build_attention(graph, node, softmax, &path, guard, keep);
+    struct node *values = transposed ? build_swap_axes(graph, node->inputs[0], -1, -2) : node->inputs[1];
+    struct node *attention = build_attention(graph, values, softmax, &path, guard, keep);
     if (!attention)
         return NULL;
     attention->type.dtype = node->type.dtype;
     node_absorb(graph, attention, matmul->layer);
     node_absorb(graph, attention, softmax->layer);
     node_explain(graph, attention, "raised: a spelled-out attention");
-    return build_reshape(graph, attention, node->type.rank, node->type.dims);
+    struct type type = transposed ? with_last_axes_swapped(node->type) : node->type;
+    struct node *result = build_reshape(graph, attention, type.rank, type.dims);
+    return transposed ? build_swap_axes(graph, result, -1, -2) : result;
+}
+
+struct node *raise_attention(struct graph *graph, struct node *node)
+{
+    struct node *attention = raise_product(graph, node, see_through(node->inputs[0]), false);
+    struct node *weights = attention ? NULL : only_transposed(node->inputs[1]);
+    return weights ? raise_product(graph, node, see_through(weights), true) : attention;
 }

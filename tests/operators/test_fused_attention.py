@@ -132,6 +132,10 @@ def causal(**given):
     return attend(**given, causal=True)
 
 
+def channels_first(q, k, v, heat):
+    return v @ (q.mT @ k * (heat / 8)).softmax(-1).mT
+
+
 GROUPED = "attention(q, k, v, is_causal = true, enable_gqa = true)"
 REPEATED = "q @ transpose(repeat_interleave(k, 2, 1)) / sqrt(24) |> softmax"
 WINDOWS = "unflatten(q @ transpose(k) / sqrt(32) + table, 0, [-1, 3]) + shifts |> flatten(0, 1) |> softmax"
@@ -148,6 +152,11 @@ CASES = {
         f"({WINDOWS}) @ v",
         windows,
         dict.fromkeys("qkv", (6, 2, 49, 32)) | {"table": (1, 2, 49, 49), "shifts": (3, 1, 49, 49)},
+    ),
+    "turned": (
+        "v @ transpose(softmax(transpose(q) @ k * (heat / 8)))",
+        channels_first,
+        {"q": (2, 3, 16, 40), "k": (2, 3, 16, 24), "v": (2, 3, 32, 24), "heat": (3, 1, 1)},
     ),
 }
 

@@ -21,6 +21,8 @@ c = x - mean(x, -1, true)
 block guard(p) { return where(isnan(p), 0, p) }
 block safe(t) { return where(amax(t, -1, true) == -inf, 0, softmax(t)) }
 block joined(t) { return reshape(t, 6, t.shape[2:]) }
+block shifted(t) { return t - amax(t, -1, true) }
+block turned(t) { return reshape(transpose(unsqueeze(t, -1), -1, -2), t.shape) }
 """
 ERF_GATE = "(1 + erf(x / 1.4142135381698608))"
 PLAIN, BIASED = r"attention\([^,]+, [^,]+, [^,]+\)", r"attention\([^,]+, [^,]+, [^,]+, [^,]+\)"
@@ -34,6 +36,17 @@ RAISED = {
     "softmax(s * exp(v[:1, :, :1, :1]) + bias) @ v": BIASED,
     "softmax(s / tensor([2.0, -4.0, 8.0])[:, none, none]) @ v": PLAIN,
     "softmax(v[:, :, :, :1] * s * 0.5) @ v": PLAIN + r" .* scale=0.5 ",
+    "softmax(turned(q @ turned(transpose(k * 0.5, 2, 3))) + bias) @ v": r"attention\(q, k, v, .* scale=0.5 ",
+    "turned(softmax(turned(joined(q * 0.25) @ joined(transpose(k))))) @ joined(v)": r"attention\(q, k, v\)",
+    'einsum("bhij,bhjd->bhid", softmax(einsum("bhid,bhjd->bhij", q, k)), v)': r"attention\(q, k, v\)",
+    "softmax(q[:, :, :, :1] @ transpose(k[:, :, :, :1], 2, 3)) @ v": PLAIN,
+    "softmax(q @ reshape(transpose(k, 1, 2), 2, 3, 16, 8)) @ v": PLAIN,
+    "transpose(v, 2, 3) @ transpose(softmax(s + bias), 2, 3)": BIASED,
+    "joined(v)[:, :, :8] @ joined(turned(transpose(turned(softmax(s * 2)), 2, 3)))": PLAIN,
+    "v[:, :, :4, :8] @ transpose(softmax(q[:, :, :5] @ transpose(k, 2, 3)), 2, 3)": PLAIN,
+    "softmax(s - detach(amax(s, -1, true))) @ v": PLAIN,
+    "softmax(shifted(where(keep, s, -1e9))) @ v": BIASED,
+    "guard(softmax(shifted(s + bias))) @ v": BIASED,
     "softmax(s + zeros([8, 8])) @ v": PLAIN,
     "softmax(s + where(seen, 0.0, -inf)) @ v": PLAIN + " .* causal",
     "softmax(where(seen, s, lowest)) @ v": PLAIN + " .* causal",
@@ -67,6 +80,12 @@ KEPT = [
     "where(amax(s, -1, true) == 0, 0, softmax(s)) @ v",
     "where(amax(bias, -1, true) == -inf, 0, softmax(s)) @ v",
     "softmax(s * abs(s)) @ v",
+    "softmax(s - amax(s, 2, true)) @ v",
+    "transpose(v, 2, 3) @ softmax(s)",
+    "transpose(v, 2, 3) @ transpose(softmax(s, 2), 2, 3)",
+    "joined(transpose(v, 2, 3)) @ joined(permute(softmax(s), 1, 0, 3, 2))",
+    "softmax(transpose(s, 2, 3)) @ v",
+    "softmax(reshape(transpose(s, 0, 1), 2, 3, 8, 8)) @ v",
     "softmax(s * v[:, :, :1, :8]) @ v",
     "softmax(v[:, :, :, :1] / s) @ v",
     "softmax((s + bias) * v[:, :, :, :1]) @ v",

@@ -56,6 +56,20 @@ def swin_v2():
     return timm.create_model("swinv2_tiny_window8_256", img_size=64, depths=(2,), num_heads=(3,))
 
 
+class Einsum(torch.nn.Module):
+    """As diffusion models spell it."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv = torch.nn.Linear(64, 192)
+
+    def forward(self, x):
+        parts = self.qkv(x).chunk(3, -1)
+        q, k, v = (part.unflatten(-1, (4, 16)).transpose(1, 2).flatten(0, 1) for part in parts)
+        scores = torch.einsum("bid,bjd->bij", q, k) * 0.25
+        return torch.einsum("bij,bjd->bid", scores.softmax(-1), v)
+
+
 # The module, its inputs, and of its last attention: the keys' shape, the bias's, and whether it is causal.
 CASES = {
     "gpt2": (lambda: gpt2("sdpa"), tokens(1024), "2, 2, 1024, 32", None, True),
@@ -66,6 +80,7 @@ CASES = {
     "bert": (bert, padded(32), "2, 2, 32, 32", "2, 1, 1, 32", False),
     "whisper": (whisper, {"input_features": torch.zeros(2, 80, 100)}, "2, 2, 50, 32", None, False),
     "swin": (swin, {"x": torch.zeros(3, 3, 56, 56)}, "12, 3, 49, 32", "4, 3, 49, 56", False),
+    "einsum": (Einsum, {"x": torch.zeros(2, 24, 64)}, "2, 4, 24, 16", None, False),
     "swin-v2": (swin_v2, {"x": torch.zeros(3, 3, 64, 64)}, "12, 3, 64, 32", "4, 3, 64, 64", False),
 }
 
