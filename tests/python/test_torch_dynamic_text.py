@@ -27,6 +27,24 @@ def declarations(translation):
     return [line.partition(": ")[2] for line in translation.text.splitlines() if line.startswith("input ")]
 
 
+def with_positions_and_diagonals(x):
+    rows, columns = x.shape
+    marked = x.clone()
+    marked.diagonal(1).fill_(7)
+    grid = nn.functional.affine_grid(
+        x.flatten()[:6].view(1, 2, 3), (1, 1, rows, columns), align_corners=False
+    )
+    return x + torch.linspace(-1, rows, columns), x.diagonal(-1), x.trace(), marked, grid
+
+
+def test_operators_that_pytorch_traces_best_at_fixed_sizes(mpc):
+    shapes = [[Dim("rows", min=6, max=9), Dim("columns", min=3, max=4)]]
+    translation = translate(Function(with_positions_and_diagonals), torch.ones(7, 3), dynamic_shapes=shapes)
+    for x in (torch.randn(6, 4), torch.randn(8, 3)):
+        found = evaluate(mpc, translation, [x], set=translation.settings(), buckets=1)
+        torch.testing.assert_close(found, list(with_positions_and_diagonals(x)))
+
+
 def test_each_path_through_the_model_is_a_case(mpc):
     model = Function(lambda x: (x.flip(1) if x.shape[1] > 5 else x / x.shape[1]).squeeze().sum(0).flatten())
     translation = translate(model, torch.ones(1, 3, 2), dynamic_shapes=[{0: BATCH, 1: SEQ}])
@@ -80,12 +98,13 @@ def test_the_range_of_an_axis_without_limits(function, size, declared, values):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x / len(x), "fixes axis 0 of 'x' at 3"),
+        (lambda x: x / len(x), r"fixes axis 0 of 'x' at 3.*\n  at .*: \(lambda x: x / len"),
+        (lambda x: x @ torch.ones(3), r"fixes axis 0 of 'x' at 3.*\n  at .*: \(lambda x: x @"),
         (lambda x: x + torch.arange(5)[: x.shape[0]], "(?s)with seq = 9, .*needs seq <= 5"),
         pytest.param(lambda x: x[1], "(?s)with seq = 1, .*needs seq >= 2", marks=pytest.mark.slow),
         pytest.param(lambda x: x.squeeze(), "with seq = 1, .* differ in .* rank", marks=pytest.mark.slow),
     ],
-    ids=["fixed", "most", "least", "rank"],
+    ids=["fixed", "fixed within PyTorch", "most", "least", "rank"],
 )
 def test_a_range_that_the_model_does_not_take(function, message):
     with pytest.raises(package_.Error, match=message):

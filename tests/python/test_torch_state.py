@@ -95,9 +95,17 @@ def test_a_cache_is_written_in_place(write, mpc):
     assert " = put(" in dump.stdout + dump.stderr
 
 
-@pytest.mark.slow
-def test_one_plan_takes_a_prompt_and_then_single_tokens(device):
-    model, x = Cached(by_index_copy).to(device), torch.randn(2, 5, 4, device=device)
+def by_number(self, _, y):
+    start = self.length.item()
+    self.cache[:, start : start + y.shape[1]] = y
+
+
+@pytest.mark.parametrize(
+    "write",
+    [by_slice, *(pytest.param(x, marks=pytest.mark.slow) for x in (by_index_copy, by_narrow, by_number))],
+)
+def test_one_plan_takes_a_prompt_and_then_single_tokens(device, write):
+    model, x = Cached(write).to(device), torch.randn(2, 5, 4, device=device)
     plan = mpc.compile(model, x[:, :2], dynamic_shapes=[{1: Dim("seq", max=4)}], **STRICT)
     for part in x.split([3, 1, 1], 1):
         assert_same_run(plan, model, part)

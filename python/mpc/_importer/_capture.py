@@ -10,7 +10,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -19,9 +18,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from .._layouts import memory_order
-from .._native import PACKAGE, Error
+from .._native import Error
 from . import _attributes, _counters, _substitutes, _untraced
 from ._dataclasses import opened
+from ._fixed_sizes import keeping_sizes, own_line
 from ._masks import SharedMasks
 from ._own_gradients import OwnGradients
 from ._padded_encoder import packing_encoders
@@ -140,11 +140,7 @@ def _explain(error: BaseException) -> str:
     """PyTorch wraps the reason in pages of advice."""
     while error.__cause__:
         error = error.__cause__
-    libraries = (str(Path(torch.__file__).parent), str(PACKAGE), contextlib.__file__, "<")
-    frames = [
-        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(libraries)
-    ]
-    place = f"\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
+    place = own_line(traceback.extract_tb(error.__traceback__))
     if isinstance(error, GuardOnDataDependentSymNode):
         return (
             f"it has data-dependent control flow or sizes{place}\nWrite that with torch.where or "
@@ -403,7 +399,7 @@ def capture(
         _untraced.refuse_hooks(model if isinstance(model, torch.nn.Module) else flat)
     may_rewrite = not training and _has_own_switch(flat)
     try:
-        with _lock, _quietly(), _in_mode(flat, training), _substitutes.substituted():
+        with _lock, _quietly(), _in_mode(flat, training), _substitutes.substituted(), keeping_sizes():
             program = _export_whole(flat, export, len(named), training)
             copies = _copy_tensors(program) if may_rewrite else {}
     except Error:

@@ -11,11 +11,13 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator, Max
 
 from .._native import Error
 from . import _symbols
 from ._capture import Sizes
 from ._dynamic_shapes import Axis
+from ._fixed_sizes import line_that_fixes
 from ._trace import Trace
 
 Point = Mapping[Any, int]  # a value for each param
@@ -31,6 +33,15 @@ def _expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
+def _is_dense(*layout: Any) -> Any:
+    """Of a view's sizes and then its strides: 1 if it spans as many places as it has elements, else 0."""
+    sizes, strides = layout[: len(layout) // 2], layout[len(layout) // 2 :]
+    gaps = (
+        1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) - math.prod(sizes)
+    )
+    return Max(0, 1 - Max(gaps, -gaps))
+
+
 def _assumptions(shape_env: Any) -> list[Any]:
     """Whatever the model, PyTorch or a rule has assumed of the sizes."""
     if shape_env is None:  # a trace without inputs
@@ -40,7 +51,9 @@ def _assumptions(shape_env: Any) -> list[Any]:
     for name, bounds in shape_env.var_to_range.items():
         found += [name >= bounds.lower] if bounds.lower.is_Integer else []
         found += [name <= bounds.upper] if bounds.upper.is_Integer else []
-    replaced = (shape_env.replace(each) for each in found)
+    replaced = (
+        shape_env.replace(each).replace(IsNonOverlappingAndDenseIndicator, _is_dense) for each in found
+    )
     return [each for each in replaced if not any(map(shape_env.is_unbacked_symint, each.free_symbols))]
 
 
@@ -160,6 +173,7 @@ class Explorer:
                 raise Error(
                     f"the model fixes {self._name(place)} at {size}, so that cannot be dynamic. A weight or "
                     "another input of that size does so, and so does len(x) or int() in place of x.shape[0]"
+                    + line_that_fixes(self._traces[0].shapes[place[0]][place[1]])
                 )
             if size.is_Integer:
                 del self.sizes[place]

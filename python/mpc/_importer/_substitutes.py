@@ -60,17 +60,6 @@ def _switches_gradients(node: Any, omit_if_same_with_ambient: bool = False) -> b
     return any(not omit_if_same_with_ambient or each.args[0] != torch.is_grad_enabled() for each in switches)
 
 
-class _PoolsWithIndices(torch.overrides.TorchFunctionMode):
-    """PyTorch's max_pool1d fixes a symbolic length, unless it is asked for the indices too."""
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        keywords = keywords or {}
-        is_pool = function is torch.nn.functional.max_pool1d or function is torch.max_pool1d
-        if is_pool and arguments and isinstance(arguments[0].shape[-1], torch.SymInt):
-            return torch.nn.functional.max_pool1d_with_indices(*arguments, **keywords)[0]
-        return function(*arguments, **keywords)
-
-
 @contextlib.contextmanager
 def _code_of(function: Any, other: Any) -> Iterator[None]:
     """This reaches a model that has imported the function by name."""
@@ -126,7 +115,6 @@ def substituted() -> Iterator[None]:
             _code_of(torch.nn.modules.transformer._detect_is_causal_mask, _is_said_to_be_causal)
         )
         stack.enter_context(mock.patch(_FINDS_SWITCHES, _switches_gradients))
-        stack.enter_context(_PoolsWithIndices())
         stack.enter_context(_without_checkpoints())
         if boxes := sys.modules.get("torchvision.ops.boxes"):
             _define_nms()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils import _pytree as pytree
@@ -163,8 +164,13 @@ class Translator:
 
     @contextlib.contextmanager
     def faking(self, whole: bool = True) -> Iterator[None]:
-        """In inference mode, composite operators such as linear are dispatched whole."""
-        with torch.inference_mode(whole), torch.no_grad(), self._fake_mode:
+        """In inference mode, composite operators such as linear are dispatched whole. Many of PyTorch's
+        operators take symbolic sizes only in their Python form."""
+        shape_env = self._fake_mode.shape_env
+        symbolic = (
+            enable_python_dispatcher if shape_env and shape_env.var_to_range else contextlib.nullcontext
+        )
+        with torch.inference_mode(whole), torch.no_grad(), self._fake_mode, symbolic():
             yield
 
     def stand_in(self, like: Any, keep_device: bool = False) -> Any:

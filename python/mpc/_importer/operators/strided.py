@@ -62,6 +62,8 @@ def _diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Exp
     others = [axis for axis in range(x.ndim) if axis not in (first, second)]
     flat, width = net.reshape(net.permute(x, *others, first, second), *call.shape[:-1], -1), x.shape[second]
     start = offset if offset >= 0 else -offset * width
+    if not isinstance(width, int):  # a slice needs a fixed step
+        return net.index_select(flat, -1, net.arange(call.shape[-1]) * (width + 1) + start)
     return flat[..., start : start + (call.shape[-1] - 1) * (width + 1) + 1 : width + 1]
 
 
