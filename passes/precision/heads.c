@@ -27,6 +27,12 @@ static bool keeps_offset(const struct node *node)
            node->op != OP_TANH;
 }
 
+static bool compares(const struct node *node)
+{
+    return node->op == OP_SUB || (node->op == OP_DIV && type_count(&node->inputs[1]->type) > 1 &&
+                                  type_same_shape(&node->inputs[0]->type, &node->inputs[1]->type));
+}
+
 const struct node **find_regression_heads(const struct graph *graph)
 {
     const struct node **targets = allocate(graph->nodes.count, sizeof *targets);
@@ -44,7 +50,9 @@ const struct node **find_regression_heads(const struct graph *graph)
         for (int i = 0; i < node->n_inputs && keeps_offset(node); i++) {
             const struct node *operand = node->inputs[i];
             is_in_loss[operand->id] |= is_in_loss[id];
-            if (is_in_loss[id] && node->op == OP_SUB && origins[node->inputs[!i]->id] == FROM_DATA && !target)
+            /* Data says more than a second estimate, such as a teacher's or the next state's. */
+            if (is_in_loss[id] && compares(node) && origins[node->inputs[!i]->id] != FROM_CONSTANTS &&
+                (!target || origins[node->inputs[!i]->id] == FROM_DATA))
                 targets[operand->id] = node->inputs[!i];
             else if (!targets[operand->id])
                 targets[operand->id] = target;

@@ -5,8 +5,9 @@
 
 #include "ir/graph.h"
 
-/* By node id, for a contraction whose result the loss compares with data: that target. Where the loss is the
- * caller's, it is the output that the result becomes. NULL for other nodes. The caller frees the array. */
+/* By node id, for a contraction whose result the loss compares with a target: that target. Where the loss is
+ * the caller's, it is the output that the result becomes. NULL for other nodes. The caller frees the array.
+ */
 const struct node **find_regression_heads(const struct graph *graph);
 
 #endif

@@ -47,3 +47,17 @@ def test_a_wide_head_is_widened_only_for_a_target_with_an_offset(mpc, rng, offse
     options = {"train": True, "target": "host", "dump_after": "precision"}
     dump = mpc(*mpc.arguments(model, **options), *mpc.inputs({"x": x, "target": x + offset})).stdout
     assert dump.count("math=tf32") == (offset > 1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_head"),
+    [
+        ("mse(y[:, 0], detach(y[:, 1]))", True),
+        ("mean(abs(y / target_input(y.shape) - 1))", True),
+        ("cross_entropy(y)", False),
+    ],
+)
+def test_other_comparisons_make_a_head_too(mpc, loss, is_head):
+    model = network("c: linear(h, 4)").replace("mse(y)", loss)
+    steps = mpc.explain(model, train=True, target="host", no_variants=True)["steps"]
+    assert any("blur a target" in "".join(step["notes"]) for step in steps) == is_head

@@ -10,6 +10,7 @@
 #include "ir/reference/evaluate.h"
 #include "passes/bias_size.h"
 #include "passes/precision/heads.h"
+#include "passes/rewrite.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -92,8 +93,11 @@ static bool has_offset(const struct graph *graph, const struct node *target, con
     graph_remove_dead(part);
     struct tensor result = {0};
     struct diag ignored = {0}; /* the step that takes this batch reports it */
-    bool found =
-        holds && evaluate_graph(part, inputs, &result, NULL, NULL, &ignored) && tensor_integer_at(&result, 0);
+    bool is_data = holds;      /* and not another estimate of the model's */
+    FOR_NODES (node, part)
+        is_data &= !node_multiplies(node);
+    bool found = is_data && evaluate_graph(part, inputs, &result, NULL, NULL, &ignored) &&
+                 tensor_integer_at(&result, 0);
     free(result.data);
     diag_clear(&ignored);
     graph_destroy(part);
