@@ -70,6 +70,7 @@ FORMS = {
     "strides": lambda x: (x.mT.as_strided((3, 2), (5, 2), 1), x[:, 1::2].as_strided((2, 4), (8, 1))),
     "circular": lambda x: functional.pad(x, (1, 2), "circular"),
     "larger_source": lambda x: x.scatter(1, torch.tensor([[[4, 2], [0, 5]]]), x.detach() * 2),
+    "gamma": lambda x: [f(x * scale) for f in (torch.lgamma, torch.digamma) for scale in (1, 20)],
     "few_of_many": lambda x: (x.reshape(-1, 1) * x[0, 0].exp()).flatten().topk(2),
     "whole_logarithms": lambda x: (x * 8).round().exp2().log2().floor(),
 }

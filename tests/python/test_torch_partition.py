@@ -89,7 +89,7 @@ def with_a_teacher(h):
 
 def with_a_chosen_kernel(h):
     with sdpa_kernel(SDPBackend.MATH):
-        rows = h.lgamma()[None]
+        rows = h.i0()[None]
         return nn.functional.scaled_dot_product_attention(rows, rows, rows)[0]
 
 

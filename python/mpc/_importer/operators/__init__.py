@@ -7,6 +7,7 @@ from . import (  # noqa: F401
     draws,
     elementwise,
     experts,
+    gamma,
     indexing,
     integers,
     layers,
