@@ -72,6 +72,23 @@ static bool are_fixed(const struct inference *inference, int index, int64_t axes
     return true;
 }
 
+/* Without elements, axes can be told apart only while they stay as they are. */
+static bool infer_empty_reshape(struct inference *inference)
+{
+    const struct type *own = &inference->model->inputs[0]->type, *type = &inference->model->type;
+    for (int from = 0, to = 0; from < own->rank; from++) {
+        if (own->dims[from] == 1)
+            continue;
+        while (to < type->rank && type->dims[to] == 1)
+            to++;
+        if (to == type->rank || type->dims[to] != own->dims[from])
+            return are_fixed(inference, 0, -1);
+        if (!carry(inference, 0, from, to++))
+            return false;
+    }
+    return true;
+}
+
 /* Dimensions alone do not say how an axis is split, so a varying one may only be kept or joined. */
 static bool infer_reshape(struct inference *inference)
 {
@@ -79,7 +96,7 @@ static bool infer_reshape(struct inference *inference)
     const struct type *type = &inference->model->type;
     struct sizes own = sizes_of(inference->graph, x);
     if (!type_count(type))
-        return are_fixed(inference, 0, -1);
+        return infer_empty_reshape(inference);
     for (int from = 0, to = 0; from < own.rank;) {
         int64_t axes = (int64_t)1 << from, taken = x->type.dims[from++], given = 1;
         int n_results = 0;

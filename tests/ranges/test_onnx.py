@@ -28,6 +28,8 @@ SEQUENCE_CASES = {
     "last": "y = Gather<axis=1>(x, minus)",
     "tail": "y = Slice(x, im2, far, i1)",
     "flip": "y = Slice(x, im1, back, i1, im1)",
+    "empty": "none = Slice(ids, i0, i0, i1) wide = Unsqueeze(none, im1) all = Unsqueeze(ids, im1) "
+    "y = Concat<axis=1>(wide, all)",
     "number": "real = Cast<to=1>(n) root = Sqrt(real) y = Div(x, root)",
     "size": "y = Size(x)",
     "shape": "y = Identity(shape)",
