@@ -144,6 +144,11 @@ def test_another_architecture_is_refused(mpc):
     assert "gives 'hidden_size' as" in mpc.error("run", LLAMA, "--weights", mpc.folder, "--target", "host")
 
 
+@pytest.mark.parametrize("setting", ["temperature=-1", "top_p=90"])
+def test_a_bad_sampling_setting_is_refused(mpc, setting):
+    assert "top_p from 0 to 1" in mpc.error(LLAMA, "--set", setting, "--target", "host", "-o", "m.plan")
+
+
 @pytest.mark.filterwarnings("ignore:mpc")
 def test_contexts_are_independent_and_outlive_errors(mpc, target):
     sampling = {"temperature": 2.0, "top_k": 6, "top_p": 0.9}
