@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import mpc
 from mpc._importer import translate
 from steps import train_twin
-from torch_checks import assert_same
+from torch_checks import Function, assert_same
 
 pytestmark = pytest.mark.usefixtures("package")
 
@@ -393,3 +393,27 @@ def test_a_python_draw_that_only_training_looks_at_compiles():
         return self.training and chance < 0.5
 
     assert mpc.compile(Counting(layer_drop), torch.ones(2), tune="off")(torch.ones(2)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("generator", [random.Random(0), np.random.default_rng(0), np.random.RandomState(0)])
+def test_a_draw_from_the_models_own_generator_is_refused(generator):
+    with pytest.raises(mpc.Error, match="'generator' at every call"):
+        mpc.compile(Counting(lambda _: generator.random() > 100), torch.ones(2))
+
+
+def test_a_seeded_draw_is_refused():
+    def forked(_, y):
+        with torch.random.fork_rng():
+            y.add_(torch.rand_like(y))
+
+    for act in (forked, lambda _, y: (torch.manual_seed(0), y.add_(torch.rand_like(y)))):
+        with pytest.raises(mpc.Error, match="seeds or restores"):
+            compile_step(Acting(act))
+    translate(nn.Sequential(Acting(lambda *_: torch.manual_seed(0)), nn.Dropout()), torch.ones(2, 3))
+
+
+def test_a_distribution_is_traced_without_its_validation(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    model, x = Function(lambda x: torch.distributions.Beta(x, x * 2).log_prob(x / 4)), torch.tensor([0.5, 3])
+    assert_same(mpc.compile(model, x, precision="fp32", tune="off")(x), model(x))
+    assert torch.distributions.Distribution._validate_args

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._native import Error
+from ._untraced import n_draws
 
 # Without the hooks: a model that installs some notes that in an attribute, and both must be put back.
 _OF_EVERY_MODULE = {x for x in vars(torch.nn.Module()) if not x.startswith(("_forward_", "_backward_"))}
@@ -119,12 +120,6 @@ def refuse_counters(once: Mapping[str, float], twice: Mapping[str, float]) -> No
         )
 
 
-def _n_draws(program: Any) -> int:
-    return sum(
-        torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()) for x in program.graph.nodes
-    )
-
-
 def _code(program: Any) -> list[str]:
     return [each.code for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
 
@@ -137,7 +132,7 @@ def refuse_memory(
     attributes back between its two."""
     needed, names = _needed(twice), twice.graph_signature.user_inputs[:n_inputs]
     reads_first_call = any(node.op == "placeholder" and node.name in names for node in needed)
-    keeps_draws = _n_draws(twice) < 2 * _n_draws(once)  # which each run of a plan would make anew
+    keeps_draws = n_draws(twice) < 2 * n_draws(once)  # which each run of a plan would make anew
     differs = reads_first_call or keeps_draws or _operations(needed) != _operations(_needed(once))
     if differs and not (forgetful and _code(twice) == _code(forgetful())):
         raise RemembersError(

@@ -268,6 +268,7 @@ class _Flat(torch.nn.Module):
                     if torch.is_grad_enabled()
                     else contextlib.nullcontext(),
                     _untraced.refusing(self.module),
+                    _untraced.noting_seeds(lambda: setattr(self.found, "seeded", True)),
                     references,
                 ):
                     result = opened(self._run(*arguments, **keywords))
@@ -293,6 +294,7 @@ class _Findings:
     numbers: dict[str, float]
     counted: list[str]  # the counts that the last call changed
     drew: bool  # whether the last call used Python's or NumPy's random numbers
+    seeded = False  # whether a call set the state of one of PyTorch's generators
     forgets: Sequence[str] = ()  # the attributes that are put back between two calls
     hiding: Callable[[], Any] = contextlib.nullcontext  # around the second call
 
@@ -330,6 +332,8 @@ def _refuse_state(
 ) -> None:
     """Traces again only a model whose call left a mark outside of its graph."""
     found = flat.found
+    if found.seeded:
+        _untraced.refuse_seeded_draws(once)
     assigned, numbers = found.assigned or found.counted, found.numbers
     if not assigned and not found.drew:
         return

@@ -13,6 +13,8 @@ import inspect
 import itertools
 import numbers
 import operator
+import pickle
+import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +52,8 @@ def _count_of(value: Any) -> Any:
     """None for a value that cannot count."""
     if isinstance(value, itertools.count):
         return repr(value)
+    if type(value) in (random.Random, np.random.Generator, np.random.RandomState):
+        return pickle.dumps(value)
     if isinstance(value, np.ndarray):
         return value.tobytes() if value.size <= _MOST_ITEMS else None
     if isinstance(value, numbers.Real):

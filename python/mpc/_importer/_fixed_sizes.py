@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from .._native import PACKAGE
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(PACKAGE), contextlib.__file__, "<")
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{PACKAGE}/", contextlib.__file__, "<")
 
 
 def own_line(frames: Iterable[traceback.FrameSummary]) -> str:

@@ -107,7 +107,8 @@ def substituted() -> Iterator[None]:
     experts, of which one loops over those that have tokens and another copies a weight for each token.
 
     PyTorch's pools round their sizes with a needless branch, which would tie a trace to odd or even sizes.
-    Its transformers read their mask only to find out whether the causal flag can stand for it.
+    Its transformers read their mask only to find out whether the causal flag can stand for it. Its
+    distributions read their arguments only to validate them, which torch.compile switches off too.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch("torch._meta_registrations.div_rtn", operator.floordiv))
@@ -115,6 +116,7 @@ def substituted() -> Iterator[None]:
             _code_of(torch.nn.modules.transformer._detect_is_causal_mask, _is_said_to_be_causal)
         )
         stack.enter_context(mock.patch(_FINDS_SWITCHES, _switches_gradients))
+        stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
         stack.enter_context(_without_checkpoints())
         if boxes := sys.modules.get("torchvision.ops.boxes"):
             _define_nms()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from .._native import Error
+from . import _schemas
 from ._counters import Unreadable
 from ._own_gradients import has_hook
 
@@ -26,6 +27,9 @@ _DRAWS = (
     (random, "uniform"),
     *((np.random, name) for name in ("random", "rand", "uniform")),
 )
+_SEEDS = [
+    (each, name) for each in (torch, torch.random, torch.cuda) for name in ("manual_seed", "set_rng_state")
+]
 
 
 def _has_hook(parameter: Any) -> bool:
@@ -110,3 +114,42 @@ def hiding_draws() -> Iterator[None]:
             raise Error(_DREW) from error
     if generator_states() != states:
         raise Error(_DREW)
+
+
+@contextlib.contextmanager
+def noting_seeds(note: Callable[[], None]) -> Iterator[None]:
+    """In this thread `note` is called with whatever sets the state of PyTorch's generators."""
+    thread = threading.get_ident()
+
+    def noted(seed: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*given: Any, **named: Any) -> Any:
+            if threading.get_ident() == thread:
+                note()
+            return seed(*given, **named)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for module, name in _SEEDS:
+            stack.enter_context(mock.patch.object(module, name, noted(getattr(module, name))))
+        yield
+
+
+def n_draws(program: Any) -> int:
+    def draws(node: Any) -> bool:
+        if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+            return False
+        named = _schemas.by_name(node.target, node.args, node.kwargs)
+        return all(named.get(key, True) for key in ("train", "training", "p", "dropout", "dropout_p"))
+
+    parts = (each for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule))
+    return sum(draws(node) for part in parts for node in part.graph.nodes)
+
+
+def refuse_seeded_draws(program: Any) -> None:
+    """Of a model that sets a generator's state."""
+    if n_draws(program):
+        raise Error(
+            "the model seeds or restores PyTorch's generator, which a plan's draws do not follow: draw those "
+            "numbers once, and keep them in a buffer"
+        )
