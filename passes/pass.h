@@ -13,10 +13,10 @@ graph_pass simplify, eliminate_common_subexpressions, fold_constants, raise_laye
     multiply_out_scatters, recompute_for_backward, commit_if_sound, postpone_totals, keep_weight_copies,
     absorb_prologues, widen_results, prove_bounds, reduce_channels_first;
 graph_pass attend_to_caches, quantize_weights, choose_matvecs;
-graph_pass sink_views, join_groups, multiply_quantized, narrow_to_fp8, narrow_residuals;
+graph_pass keep_batch_first, sink_views, join_groups, multiply_quantized, narrow_to_fp8, narrow_residuals;
 graph_pass settle_updates, narrow_states, unpad_rows;
 /* These take a training step that is not yet differentiated. */
-graph_pass trim_forward_pass, join_projections, pool_before_relu;
+graph_pass keep_forward_batch_first, trim_forward_pass, join_projections, pool_before_relu;
 
 /* Whether its kernels read channels 16 bytes at a time. Only the libraries' FP32 kernels do not. */
 bool wants_whole_words(const struct node *contraction, const struct pass_context *context);

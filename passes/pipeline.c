@@ -36,6 +36,8 @@ static bool run_autodiff(struct graph *graph, const struct pass_context *context
 static const struct pass passes[] = {
     FORWARD_PART("raise-forward", "raise", raise_forward_attention,
                  "recognise attention in a training step before its gradients are made"),
+    FORWARD_PART("batch-first-forward", "batch-first", keep_forward_batch_first,
+                 "keep a training step batch-first before its gradients are made"),
     FORWARD_PART("trim-forward", "trim", trim_forward_pass,
                  "trim a training step before its gradients are made"),
     FORWARD_PART("merge-forward", "merge", join_projections,
@@ -44,6 +46,8 @@ static const struct pass passes[] = {
                  "move a ReLU after the max pool that follows it"),
     PASS("autodiff", ALWAYS, run_autodiff, "add the backward pass of a training step"),
     PASS("fold", OPTIONAL, fold_constants, "compute at compile time what depends only on constants"),
+    PASS("batch-first", COMPILED_ONLY, keep_batch_first,
+         "apply linear layers outside a swap of batch and tokens"),
     PASS("simplify", COMPILED_ONLY, simplify, "remove identities and common subexpressions; join views"),
     PASS("raise", OPTIONAL, raise_layers, "recognise spelled-out attention, norms and GELU"),
     PASS("sink-views", COMPILED_ONLY, sink_views, "move pointwise work to the convolution behind its views"),

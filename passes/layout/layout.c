@@ -52,6 +52,22 @@ static struct node *copy_in_order(struct graph *graph, struct layout *layout, st
     return *slot;
 }
 
+/* Rows that are not evenly spaced make a linear layer a batch of matmuls, each of which reads all weights.
+ * Those must at least fill a tile. */
+static bool has_short_runs_of_rows(const struct type *type, const int64_t *strides)
+{
+    int64_t run = 1, next_stride = 0;
+    for (int axis = type->rank - 2; axis >= 0; axis--) {
+        if (type->dims[axis] == 1)
+            continue;
+        if (run > 1 && strides[axis] != next_stride)
+            return run < 128;
+        run *= type->dims[axis];
+        next_stride = strides[axis] * type->dims[axis];
+    }
+    return false;
+}
+
 /* Convolutions and constants are only taken in the preferred order; other strides may work, but slowly. */
 static bool can_stay(const struct node *contraction, int index, const struct placement *actual,
                      const struct placement *preferred)
@@ -65,6 +81,9 @@ static bool can_stay(const struct node *contraction, int index, const struct pla
     if (actual->base->op == OP_CONSTANT || op_table[contraction->op].attributes == ATTRIBUTES_CONV)
         return false;
     bool is_small = node_flops(contraction) < 1e8;
+    if (contraction->op == OP_MATMUL && index == 0 && contraction->inputs[1]->type.rank == 2 && !is_small &&
+        has_short_runs_of_rows(&operand->type, actual->strides))
+        return false;
     for (int axis = 0; axis < operand->type.rank; axis++) {
         int64_t stride = operand->type.dims[axis] > 1 ? actual->strides[axis] : 0;
         if (stride < 0 || (stride > 1 && stride % word && !is_small))

@@ -210,16 +210,30 @@ static struct node *untransposed(struct graph *graph, struct node *transposed, d
                 : build_swap_axes(graph, transposed, -1, -2);
 }
 
-/* [batch, heads, queries, keys]. Where the model has joined the first two, it shows what they were. */
-static struct type scores_shape(const struct node *query, const struct node *softmax)
+/* Where the model has joined the heads with the batch, the query's views show what they were: an axis of
+ * their own, or parts of a token's row. Returns 0 if they do not. */
+static int64_t count_joined_heads(struct node *query)
 {
-    const struct type *type = &softmax->type, *split = type;
-    for (const struct node *below = query; type->rank != 4 && keeps_order(below);) {
+    int64_t heads = 0, width = query->type.dims[query->type.rank - 1];
+    struct node *below = query;
+    while (keeps_order(below)) {
         below = below->inputs[0];
         if (below->type.rank == 4 && same_matrices(&below->type, &query->type))
-            split = &below->type;
+            heads = below->type.dims[1];
     }
-    int64_t heads = split->rank > 2 ? split->dims[split->rank - 3] : 1;
+    if (heads || query->type.rank != 3 || below->op != OP_TRANSPOSE)
+        return heads;
+    const struct type *rows = &in_same_order(below->inputs[0])->type;
+    heads = rows->dims[rows->rank - 1] / width;
+    return heads && query->type.dims[0] % heads == 0 ? heads : 0;
+}
+
+/* [batch, heads, queries, keys]. */
+static struct type scores_shape(struct node *query, const struct node *softmax)
+{
+    const struct type *type = &softmax->type;
+    int64_t heads = type->rank == 4 ? 0 : count_joined_heads(query);
+    heads = heads ? heads : type->rank > 2 ? type->dims[type->rank - 3] : 1;
     int64_t queries = type->dims[type->rank - 2], keys = type->dims[type->rank - 1];
     return (struct type){type->dtype, 4, {type_count(type) / (heads * queries * keys), heads, queries, keys}};
 }

@@ -4,11 +4,13 @@
  *     x * 1 + 0                    ->   x
  *     transpose(transpose(x))      ->   one transpose, or x
  *     conv(pad(x, zeros), w)       ->   conv(x, w) with that padding
+ *     concat(x[:4], x[4:], c)      ->   concat(x, c)
  *     concat(a, b, c)              ->   concat(ab, c), where ab = concat(a, b) exists already
  */
 #include "base/map.h"
 #include "passes/pass.h"
 #include "passes/rewrite.h"
+#include "passes/simplify/views.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -59,63 +61,6 @@ static struct node *simplify_arithmetic(struct graph *graph, struct node *node)
     }
 }
 
-static struct node *join_transposes(struct graph *graph, struct node *node, struct node *inner)
-{
-    int64_t axes[MAX_RANK];
-    for (int i = 0; i < node->type.rank; i++)
-        axes[i] = inner->attributes.transpose.axes[node->attributes.transpose.axes[i]];
-    return build_transpose(graph, inner->inputs[0], axes);
-}
-
-static struct node *join_slices(struct graph *graph, struct node *node, struct node *inner)
-{
-    union attributes joined = {0};
-    for (int i = 0; i < node->type.rank; i++) {
-        int64_t step = inner->type.dims[i] > 1 ? inner->attributes.slice.step[i] : 1;
-        joined.slice.start[i] = inner->attributes.slice.start[i] + node->attributes.slice.start[i] * step;
-        joined.slice.step[i] = node->type.dims[i] > 1 ? node->attributes.slice.step[i] * step : 1;
-    }
-    return rebuild(graph, node, inner->inputs, 1, &joined, NULL);
-}
-
-/* A slice that lies inside one part. */
-static struct node *slice_of_concat(struct graph *graph, struct node *node, struct node *concat)
-{
-    int64_t axis = concat->attributes.axis;
-    union attributes within = node->attributes;
-    int64_t *start = &within.slice.start[axis], reach = (node->type.dims[axis] - 1) * within.slice.step[axis];
-    for (int i = 0; i < concat->n_inputs && reach >= 0; *start -= concat->inputs[i++]->type.dims[axis])
-        if (*start >= 0 && *start + reach < concat->inputs[i]->type.dims[axis] &&
-            concat->inputs[i]->type.dtype == node->type.dtype)
-            return rebuild(graph, node, &concat->inputs[i], 1, &within, NULL);
-    return NULL;
-}
-
-static bool changes_nothing(const struct node *view)
-{
-    for (int axis = 0; axis < view->type.rank; axis++)
-        if (view->op == OP_TRANSPOSE
-                ? view->attributes.transpose.axes[axis] != axis
-                : view->op == OP_SLICE && view->type.dims[axis] > 1 && view->attributes.slice.step[axis] != 1)
-            return false;
-    return type_same_shape(&view->type, &view->inputs[0]->type);
-}
-
-static struct node *simplify_view(struct graph *graph, struct node *node)
-{
-    struct node *x = node->inputs[0];
-    if (node->op == OP_SLICE && x->op == OP_CONCAT)
-        return slice_of_concat(graph, node, x);
-    if (node->op != x->op || !type_count(&node->type))
-        return changes_nothing(node) ? x : NULL;
-    switch (node->op) {
-    case OP_RESHAPE: return build_reshape(graph, x->inputs[0], node->type.rank, node->type.dims);
-    case OP_BROADCAST: return build_broadcast(graph, x->inputs[0], node->type.rank, node->type.dims);
-    case OP_TRANSPOSE: return join_transposes(graph, node, x);
-    default: return join_slices(graph, node, x);
-    }
-}
-
 /* Merges zero padding into the convolution that reads it. A pool cannot take it: its own padding is ignored,
  * where explicit zeros would count. */
 static struct node *absorb_padding(struct graph *graph, struct node *conv)
@@ -146,10 +91,47 @@ static void **concat_slot(struct map *concats, const struct node *node, int n_pa
     return slot;
 }
 
-static struct node *nest_concat(struct graph *graph, struct node *node, struct map *concats)
+/* How many of the parts, from the first on, are slices that put one tensor together again along the axis. */
+static int count_pieces(struct node *const *parts, int n_parts, int64_t axis)
+{
+    const struct node *whole = parts[0]->op == OP_SLICE ? parts[0]->inputs[0] : NULL;
+    int64_t covered = 0;
+    for (int i = 0; i < n_parts && parts[i]->op == OP_SLICE && parts[i]->inputs[0] == whole; i++) {
+        for (int other = 0; other < whole->type.rank; other++)
+            if (parts[i]->attributes.slice.step[other] != 1 ||
+                (other == axis ? parts[i]->attributes.slice.start[axis] != covered
+                               : parts[i]->type.dims[other] != whole->type.dims[other]))
+                return 0;
+        covered += parts[i]->type.dims[axis];
+        if (covered == whole->type.dims[axis])
+            return i + 1;
+    }
+    return 0;
+}
+
+/* The tensor can then be written straight into the concatenation. */
+static struct node *join_pieces(struct graph *graph, const struct node *concat)
+{
+    LIST(struct node *) parts = {0};
+    for (int i = 0; i < concat->n_inputs;) {
+        int count = count_pieces(concat->inputs + i, concat->n_inputs - i, concat->attributes.axis);
+        LIST_PUSH(parts, count ? concat->inputs[i]->inputs[0] : concat->inputs[i]);
+        i += MAX(count, 1);
+    }
+    struct node *joined = (int)parts.count < concat->n_inputs
+                              ? rebuild(graph, concat, parts.items, (int)parts.count, NULL, NULL)
+                              : NULL;
+    free(parts.items);
+    return joined;
+}
+
+static struct node *simplify_concat(struct graph *graph, struct node *node, struct map *concats)
 {
     if (node->n_inputs == 1)
         return stand_in(node, node->inputs[0]);
+    struct node *joined = join_pieces(graph, node);
+    if (joined)
+        return joined;
     struct node *result = node, *start = *concat_slot(concats, node, node->n_inputs - 1);
     if (start)
         result =
@@ -184,7 +166,7 @@ static struct node *simplify_node(struct graph *graph, struct node *node, void *
     case CLASS_WINDOW:
         return node->op == OP_WINDOW_SUM || node->op == OP_WINDOW_MAX ? simplify_window(graph, node) : NULL;
     default:
-        return node->op == OP_CONCAT ? nest_concat(graph, node, concats)
+        return node->op == OP_CONCAT ? simplify_concat(graph, node, concats)
                : node->op == OP_CONV ? absorb_padding(graph, node)
                                      : NULL;
     }

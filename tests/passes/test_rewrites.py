@@ -80,6 +80,28 @@ def test_parallel_branches_join_where_their_taps_do(mpc, target, rng):
         assert_close(outputs[name], expected, "fp32")
 
 
+def random_shape(rng):
+    """Of 48 elements, with some axes of size 1."""
+    shape = np.ones(rng.integers(2, 6), int)
+    for factor in (2, 2, 2, 2, 3):
+        shape[rng.integers(len(shape))] *= factor
+    return shape.tolist()
+
+
+def test_chains_of_reshapes_and_transposes(mpc, target, rng):
+    x, lines, expected = floats(np.arange(48)), [], []
+    for _ in range(60):
+        value, text = x, "x"
+        for _ in range(3):
+            shape = random_shape(rng)
+            axes = rng.permutation(len(shape)).tolist()
+            value, text = value.reshape(shape).transpose(axes), f"permute(reshape({text}, {shape}), {axes})"
+        lines.append(f"flatten({text}, 0)")
+        expected.append(value.ravel())
+    model = f"input x: f32[48]\noutput y = stack([{', '.join(lines)}])"
+    np.testing.assert_equal(mpc.run(model, {"x": x}, target=target)["y"], expected)
+
+
 def test_outputs_that_need_no_computing_are_written(variant):
     body = """
       output same = x, again = x, turned = transpose(x), part = x[1], fixed = tensor([7.0, 8.0])

@@ -5,6 +5,8 @@ import re
 import pytest
 import torch
 
+import mpc as package_
+from harness import assert_close
 from mpc._importer import translate
 
 transformers = pytest.importorskip("transformers")
@@ -100,3 +102,46 @@ def test_attention_is_fused(mpc, case, training):
     shapes = shapes[:-1] if " keep" in attributes else shapes
     assert shapes[1:] == [keys, keys, *([bias] if bias else [])]
     assert (" causal" in attributes) == is_causal
+
+
+class Multihead(torch.nn.Module):
+    """Self-attention by SDPA, and attention to a memory by the matmuls that `need_weights` takes."""
+
+    def __init__(self, batch_first=True):
+        super().__init__()
+        self.embed = torch.nn.Linear(16, 128)
+        self.layer = torch.nn.TransformerEncoderLayer(128, 4, 128, 0.0, batch_first=batch_first)
+        self.cross = torch.nn.MultiheadAttention(128, 2, batch_first=batch_first)
+
+    def forward(self, x):
+        memory = self.embed(x)
+        return self.cross(self.layer(memory), memory, memory)[0]
+
+
+@pytest.mark.parametrize(
+    ("batch_first", "training", "n_copies"), [(True, False, 0), (True, True, 0), (False, False, 2)]
+)
+def test_multihead_attention_needs_no_copies_of_its_projections(mpc, batch_first, training, n_copies):
+    options = {"train": True, "loss": "mse", "optimizer": "sgd"} if training else {}
+    module, inputs = Multihead(batch_first).train(training), {"x": torch.zeros(40, 48, 16)}
+    with translate(module, inputs, training=training).saved() as (path, weights):
+        plan = mpc.compile(path, target="host", precision="bf16", **weights, **options)
+    steps = mpc.explain(plan, no_variants=True)["steps"]
+    assert [step["kind"] for step in steps].count("attention") == 2
+    assert [step["purpose"] for step in steps].count("layout") == n_copies
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_multihead_attention_matches_pytorch(package, device, backend, batch_first):
+    module, x = Multihead(batch_first).to(device), torch.randn(5, 7, 16, device=device)
+    expected, found = (
+        torch.autograd.grad(each(x).square().sum(), list(module.parameters()))
+        for each in (module, backend(module))
+    )
+    for gradient, right in zip(found, expected, strict=True):
+        assert_close(gradient.cpu().numpy(), right.cpu().numpy(), "tf32")
+    sizes = {axis: torch.export.Dim(f"axis{axis}", max=12) for axis in (0, 1)}
+    plan = package_.compile(module.eval(), (x,), dynamic_shapes=(sizes,), precision="fp16", buckets=1)
+    for shape in [(5, 7), (12, 3), (1, 12)]:
+        x = torch.randn(*shape, 16, device=device)
+        assert_close(plan(x).cpu().numpy(), module(x).detach().cpu().numpy(), "fp16")
