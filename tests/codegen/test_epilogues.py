@@ -200,6 +200,10 @@ NORMED = """
 h = x |> a: conv2d({channels}, {size}, padding = {size} // 2)
 output y = h |> n: group_norm(4) |> silu |> b: conv2d(8, 1)
 """
+VOLUME = """
+h = x |> a: conv3d({channels}, {size}, padding = {size} // 2)
+output y = h |> instance_norm |> relu |> b: conv3d(8, 1)
+"""
 
 
 @pytest.mark.parametrize(
@@ -209,8 +213,9 @@ output y = h |> n: group_norm(4) |> silu |> b: conv2d(8, 1)
         (NORMED, [2, 8, 67, 69], 24, 3, 1),
         pytest.param(POOLED, [2, 8, 63, 131], 16, 3, 2, marks=pytest.mark.slow_on_host),
         pytest.param(NORMED, [1, 24, 69, 67], 32, 1, 3, marks=pytest.mark.slow_on_host),
+        pytest.param(VOLUME, [2, 8, 5, 32, 32], 16, 3, 0, marks=pytest.mark.slow_on_host),
     ],
-    ids=["pool", "group-norm", "pool-of-patches", "group-norm-of-runs"],
+    ids=["pool", "group-norm", "pool-of-patches", "group-norm-of-runs", "instance-norm-of-volumes"],
 )
 def test_sums_for_each_image(mpc, fusing, rng, model, shape, channels, size, variant):
     inputs = {"x": rng.standard_normal(shape, np.float32)}

@@ -83,6 +83,18 @@ def test_uniform_masks_and_indices_and_packed_heads_keep_their_values(mpc):
     assert "[:, :, 4:8]" in translation.text
 
 
+@pytest.mark.parametrize("affine", [False, True])
+def test_an_instance_norm_keeps_its_batch_and_channels_apart(mpc, affine):
+    """Joined, they have no strides in a channels-last tensor, which would be read an element at a time."""
+    model, x = nn.Sequential(nn.InstanceNorm2d(4, 0.1, affine=affine)), torch.randn(2, 4, 3, 5)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    translation = translate(model, x)
+    torch.testing.assert_close(evaluate(mpc, translation), [model(x)])
+    assert "instance_norm(" in translation.text
+    assert "reshape(" not in translation.text
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()

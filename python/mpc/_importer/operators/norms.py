@@ -89,6 +89,19 @@ def _group_norm(
     return declaring(net.group_norm(x, groups, **options), path, weight, bias)
 
 
+@rule(aten.instance_norm)
+def _instance_norm(call: Call, x: Value, weight: Optional, bias: Optional, *arguments: Any) -> Any:
+    """PyTorch's decomposition joins the batch and the channels, which channels-last keeps apart."""
+    mean, _, uses_own_statistics, _, eps, _ = arguments
+    if mean is not None or not uses_own_statistics or not _is_usual(eps):
+        return NotImplemented
+    options = settings(eps=(eps, 1e-5))
+    path = None if weight is None or bias is None else owner(x, {"weight": weight, "bias": bias})
+    if path is None:
+        return _channel_affine(call, net.instance_norm(x, **options), x, weight, bias)
+    return declaring(net.instance_norm(x, **options, affine=True), path, weight, bias)
+
+
 @rule(aten.batch_norm)
 def _batch_norm(call: Call, x: Value, *arguments: Any) -> Any:
     weight, bias, mean, variance, training, momentum, eps, _ = arguments
