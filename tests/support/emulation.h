@@ -70,6 +70,19 @@ static inline const char *emulated_source(const struct tensor_kernel *kernel, st
     return keep_text(&text, arena);
 }
 
+/* What cuTensorMapEncodeTiled documents. A load also faults if the map's address is outside an allocation. */
+static inline void assert_map_is_valid(const struct tensor_map *map)
+{
+    assert_true(map->offset_bytes >= 0 && map->offset_bytes % 16 == 0);
+    for (int axis = 0; axis < map->rank; axis++) {
+        assert_in_range(map->dims[axis], 1, 1LL << 32);
+        assert_in_range(map->stride_bytes[axis], 0, (1LL << 40) - 1);
+        assert_true(!axis || map->stride_bytes[axis] % 16 == 0);
+        assert_in_range(map->steps[axis], 0, 8);
+        assert_true(map->im2col || (map->box[axis] >= 1 && map->box[axis] <= 256));
+    }
+}
+
 /* `source` is from emulated_source. */
 static inline void emulate_source(const char *name, const char *source, const struct generated_launch *shape,
                                   void *const *given, int count, struct arena *arena)
@@ -101,7 +114,7 @@ static inline void emulate_source(const char *name, const char *source, const st
     struct tensor_map maps[GENERATED_MAX_MAPS];
     for (int i = 0; i < shape->n_maps; i++) {
         maps[i] = shape->maps[i];
-        assert_true(maps[i].offset_bytes >= 0); /* a load faults if this address is outside an allocation */
+        assert_map_is_valid(&maps[i]);
         maps[i].offset_bytes += (intptr_t)operands[maps[i].operand];
         operands[count + 1 + i] = &maps[i];
     }

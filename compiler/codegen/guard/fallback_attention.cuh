@@ -19,20 +19,34 @@ struct attention {
 struct head {
     const struct attention *attention;
     void **operands;
-    int entry, index;
-    int missing; /* the queries, and the keys, that are not live */
+    int missing;         /* the queries, and the keys, that are not live */
+    int starts[N_ROLES]; /* where it lies in each operand */
 };
 
 #define HAS_ROLE(role) (ANY_##role && attention->operands[role] >= 0)
 
+DEVICE struct head find_head(const struct attention *attention, void **operands, int number)
+{
+    struct head head = {attention, operands};
+    if (attention->length_word)
+        head.missing = ((const int *)operands[attention->operands[RESULT] + 1])[attention->length_word - 1];
+    FOR_UNROLLED (role, N_ROLES) {
+        const int *strides = attention->strides[role];
+        int entry = number / attention->heads, index = number % attention->heads;
+        entry = role == BIAS || role == OFFSET ? entry % attention->period : entry;
+        index = role == KEY || role == VALUE ? index / attention->group : index;
+        int is_unpadded = attention->length_word && (role <= VALUE || role == RESULT);
+        head.starts[role] =
+            entry * (is_unpadded ? (attention->queries - head.missing) * strides[2] : strides[0]) +
+            index * strides[1];
+    }
+    return head;
+}
+
 DEVICE int head_offset(struct head head, int role, int row, int column)
 {
     const int *strides = head.attention->strides[role];
-    int entry = role == BIAS || role == OFFSET ? head.entry % head.attention->period : head.entry;
-    int index = role == KEY || role == VALUE ? head.index / head.attention->group : head.index;
-    if (head.attention->length_word && (role <= VALUE || role == RESULT))
-        row += entry * (head.attention->queries - head.missing), entry = 0;
-    return entry * strides[0] + index * strides[1] + row * strides[2] + column * strides[3];
+    return head.starts[role] + row * strides[2] + column * strides[3];
 }
 
 /* Zero outside `rows` x `columns`. */
@@ -123,10 +137,7 @@ NOINLINE void run_attention(const struct attention *attention, void **operands, 
     int tiles_across = (attention->value_size + TILE - 1) / TILE,
         tiles_down = (attention->queries + TILE - 1) / TILE;
     int first_column = block % tiles_across * TILE, first_query = block / tiles_across % tiles_down * TILE;
-    int flat_head = block / tiles_across / tiles_down;
-    struct head head = {attention, operands, flat_head / attention->heads, flat_head % attention->heads};
-    if (attention->length_word)
-        head.missing = ((const int *)operands[attention->operands[RESULT] + 1])[attention->length_word - 1];
+    const struct head head = find_head(attention, operands, block / tiles_across / tiles_down);
     const int queries = attention->queries - head.missing, keys = attention->keys - head.missing;
     float results[OWN][OWN] = {{0}}, highest[OWN], totals[OWN] = {0};
     EACH (OWN)
