@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from ._importer import opened
 from ._native import Error
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -130,7 +131,7 @@ class Loss:
 
         def call(module: Any, /, *arguments: Any, **keywords: Any) -> dict[str, Any]:
             loss, result = self.run(module, *arguments, **keywords)
-            return {"loss": loss} | (_by_name(result) if with_outputs else {}) | {"loss": loss}
+            return {"loss": loss} | (_by_name(opened(result)) if with_outputs else {}) | {"loss": loss}
 
         if self.target is not None and not isinstance(self.inputs, Mapping):
             own = [each.name for each in _positional(self._module)]

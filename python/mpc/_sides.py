@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from ._importer import opened
 from ._plan import Plan
 from ._timing import BATCH_SECONDS, BATCHES, synchronize, time_batches, time_queueing
 from ._work import Work
@@ -49,7 +50,7 @@ def _tf32(allowed: bool) -> Iterator[None]:
 
 
 def _floats(result: Any) -> list[Any]:
-    leaves = [torch.tensor(result)] if isinstance(result, float) else pytree.tree_leaves(result)
+    leaves = [torch.tensor(result)] if isinstance(result, float) else pytree.tree_leaves(opened(result))
     tensors = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point())
     return [tensor.detach().to("cpu", torch.float64, copy=True).flatten() for tensor in tensors]
 
@@ -88,7 +89,9 @@ class Sides:
             yield
 
     def _moved(self, values: Any) -> Any:
-        return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().to(self._device, copy=True), values)
+        return pytree.tree_map_only(
+            torch.Tensor, lambda x: x.detach().to(self._device, copy=True), opened(values)
+        )
 
     def _step(self, way: str) -> Step:
         work = self._work

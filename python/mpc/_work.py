@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from ._importer import opened
 from ._losses import Loss
 from ._native import Error
 from ._plan import Plan
@@ -54,7 +55,9 @@ def _as_function(text: str, module: Any, inputs: Any, plan: Plan) -> Loss:
     if given.target is None:
         target = torch.from_numpy(np.zeros(plan.inputs[-1].shape, plan.inputs[-1].dtype))
         inputs = {**inputs, "target": target} if isinstance(inputs, Mapping) else (*given.inputs, target)
-    return Loss(module, inputs, lambda result, target: function(pytree.tree_leaves(result)[0], target))
+    return Loss(
+        module, inputs, lambda result, target: function(pytree.tree_leaves(opened(result))[0], target)
+    )
 
 
 def work_of(model: Any, inputs: Any, options: Mapping[str, Any], plan: Plan) -> Work:
@@ -70,5 +73,7 @@ def work_of(model: Any, inputs: Any, options: Mapping[str, Any], plan: Plan) -> 
         return loss.run(module, *arguments, **keywords)[0] if optimizer else module(*arguments, **keywords)
 
     arguments, keywords = loss.in_order()
-    tensors = [x for x in pytree.tree_leaves((arguments, keywords)) if torch.is_tensor(x) and x.numel()]
+    tensors = [
+        x for x in pytree.tree_leaves(opened((arguments, keywords))) if torch.is_tensor(x) and x.numel()
+    ]
     return Work(model, run, arguments, keywords, tensors, optimizer)

@@ -183,6 +183,16 @@ def test_a_tensor_that_is_kept_for_the_next_call_is_refused(step, name):
     assert (model.state.latest, model.rows, KEPT, list(model.children())) == (None, [[0]], {}, [])
 
 
+def test_a_hook_keeps_nothing_of_the_trace_and_may_not_remember():
+    model, seen = nn.Identity(), []
+    model.register_forward_hook(lambda _, __, y: seen.append(y))
+    translate(model, torch.ones(2))
+    model.register_forward_hook(lambda _, __, y: y + seen[0])
+    with pytest.raises(mpc.Error, match="seen"):
+        translate(model, torch.ones(2))
+    assert seen == []
+
+
 def test_a_cache_or_a_record_compiles_and_keeps_nothing_of_the_trace():
     def step(self, x):
         self.state.latest = x * KEPT.setdefault("table", torch.arange(2.0))

@@ -1,5 +1,6 @@
 """mpc.compile on a PyTorch module: its arguments, its outputs, its mode, and what is refused."""
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
+from torch.utils import _pytree as pytree
 
 import mpc
 from architectures import built
@@ -204,6 +206,24 @@ def test_the_tensors_of_a_dataclass_are_inputs_and_outputs():
     assert [each.name for each in plan.outputs] == ["first", "second"]
     results = plan(x_first=torch.arange(2.0), x_second_first=torch.arange(3.0))
     assert [each.tolist() for each in results] == [[0, 5], [1, 2, 3]]
+
+
+class Keyless(collections.OrderedDict):
+    """As diffusers registers its outputs."""
+
+
+pytree.register_pytree_node(
+    Keyless,
+    lambda x: (list(x.values()), list(x)),
+    lambda values, keys: Keyless(zip(keys, values, strict=True)),
+)
+
+
+def test_a_user_dict_and_a_class_without_keys_name_their_tensors():
+    model = Function(lambda batch: Keyless(sample=batch.data["ids"] * 2))
+    plan = mpc.compile(model, (collections.UserDict(ids=torch.ones(2)),), tune="off")
+    assert [each.name for each in plan.outputs] == ["sample"]
+    assert plan(x_ids=torch.arange(2.0)).tolist() == [0, 2]
 
 
 def test_a_missing_operator_that_also_writes_is_named():

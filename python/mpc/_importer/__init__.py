@@ -5,6 +5,7 @@ from ._cases import Family
 from ._defined import define
 from ._dynamic_shapes import Axis
 from ._graphs import refusal
+from ._records import opened
 from ._rules import Unsupported
 from ._symbols import evaluate, symbol
 from ._syntax import identifier, string
@@ -21,6 +22,7 @@ __all__ = [
     "drawing_at_inference",
     "evaluate",
     "identifier",
+    "opened",
     "refusal",
     "string",
     "symbol",

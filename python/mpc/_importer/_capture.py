@@ -20,11 +20,11 @@ from torch.utils import _pytree as pytree
 from .._layouts import memory_order
 from .._native import Error
 from . import _attributes, _counters, _substitutes, _untraced
-from ._dataclasses import opened
 from ._fixed_sizes import keeping_sizes, own_line
 from ._masks import SharedMasks
 from ._own_gradients import OwnGradients
 from ._padded_encoder import packing_encoders
+from ._records import opened
 from ._recurrences import WholeRecurrences
 from ._references import following_references
 from ._windows import WindowsAsNarrow

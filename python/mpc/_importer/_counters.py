@@ -119,9 +119,18 @@ def _inside(name: str, value: Any) -> Iterator[Place]:
 
 
 def _parts(name: str, root: Any) -> Iterable[tuple[str, Any]]:
-    if isinstance(root, torch.nn.Module):
-        return list(root.named_modules(prefix=name))
-    return [(name, root.__self__), (name, root.__func__)] if inspect.ismethod(root) else [(name, root)]
+    if inspect.ismethod(root):
+        return [(name, root.__self__), (name, root.__func__)]
+    if not isinstance(root, torch.nn.Module):
+        return [(name, root)]
+    modules = list(root.named_modules(prefix=name))
+    hooks = [
+        (f"{path}.hook".lstrip("."), hook)
+        for path, module in modules
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if not isinstance(hook, torch.nn.Module)
+    ]
+    return [*modules, *(part for hook in hooks for part in _parts(*hook))]
 
 
 def _places(roots: Roots) -> Iterator[tuple[Place, Any]]:
@@ -187,10 +196,14 @@ class Unreadable:
     def _count_on(self, *_: Any) -> "Unreadable":
         return self
 
+    def _grow(self, *_: Any) -> None:
+        pass
+
     def _refuse(self, *_: Any) -> Any:
         raise TypeError("the value was read")
 
-    __add__ = __radd__ = __sub__ = __next__ = __setitem__ = append = appendleft = extend = add = _count_on
+    __add__ = __radd__ = __sub__ = __next__ = _count_on
+    __setitem__ = append = appendleft = extend = add = _grow
     __bool__ = __eq__ = __hash__ = __repr__ = _refuse
 
 
