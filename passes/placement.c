@@ -88,6 +88,19 @@ bool same_strides(const struct type *type, const int64_t *a, const int64_t *b)
     return true;
 }
 
+bool is_row_major(const struct type *type, const int8_t *order)
+{
+    int last = -1;
+    for (int i = 0; i < type->rank; i++) {
+        if (type->dims[order[i]] == 1)
+            continue;
+        if (order[i] < last)
+            return false;
+        last = order[i];
+    }
+    return true;
+}
+
 void order_of_strides(const struct type *type, const int64_t *strides, int8_t order[MAX_RANK])
 {
     int64_t keys[MAX_RANK];

@@ -24,6 +24,8 @@ struct placement *node_homes(const struct graph *graph);
 
 /* Whether the two walk a tensor of this shape alike; axes of size 1 do not count. */
 bool same_strides(const struct type *type, const int64_t *a, const int64_t *b);
+/* Axes of size 1 may be anywhere. */
+bool is_row_major(const struct type *type, const int8_t *order);
 /* The axes by falling stride. Those of size 1 or stride 0 stay right after the axis before them. */
 void order_of_strides(const struct type *type, const int64_t *strides, int8_t order[MAX_RANK]);
 /* The elements from the first to the last, for strides that are not negative. */

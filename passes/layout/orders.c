@@ -25,19 +25,6 @@ static int64_t order_of(const struct node *node, int8_t order[MAX_RANK])
     return MIN(type_count(&node->type), type_count(&base->type));
 }
 
-static bool is_row_major(const struct type *type, const int8_t *order)
-{
-    int last = -1;
-    for (int i = 0; i < type->rank; i++) {
-        if (type->dims[order[i]] == 1)
-            continue;
-        if (order[i] < last)
-            return false;
-        last = order[i];
-    }
-    return true;
-}
-
 /* The indices' axes take the place of the table's axis. */
 static void follow_table(struct node *gather)
 {

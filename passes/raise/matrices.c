@@ -1,5 +1,7 @@
 #include "passes/raise/matrices.h"
 
+#include "passes/placement.h"
+
 #include <string.h>
 
 bool same_matrices(const struct type *a, const struct type *b)
@@ -18,15 +20,10 @@ struct type with_last_axes_swapped(struct type type)
 
 static bool moves_only_unit_axes(const struct type *operand, const int64_t *axes)
 {
-    int64_t latest = -1;
-    for (int i = 0; i < operand->rank; i++) {
-        if (operand->dims[axes[i]] == 1)
-            continue;
-        if (axes[i] < latest)
-            return false;
-        latest = axes[i];
-    }
-    return true;
+    int8_t order[MAX_RANK];
+    for (int i = 0; i < MAX_RANK; i++)
+        order[i] = (int8_t)axes[i];
+    return is_row_major(operand, order);
 }
 
 bool keeps_order(const struct node *node)
