@@ -170,15 +170,18 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
 {
     struct exactness *exact = allocate(graph->nodes.count, sizeof *exact);
     enum stage *stages = allocate(graph->nodes.count, sizeof *stages);
-    FOR_NODES (node, graph)
+    bool *is_raw = allocate(graph->nodes.count, sizeof *is_raw);
+    FOR_NODES (node, graph) {
         stages[node->id] = stage_of(node, stages);
-    bool *magnified = find_magnified(graph, stages), *centered = find_centered_by_channel(graph);
+        is_raw[node->id] = stages[node->id] == STAGE_RAW;
+    }
+    bool *magnified = find_magnified(graph, stages), *cancelled = find_cancelled_offsets(graph, is_raw);
     bool *decides = find_deciding(graph);
     double affordable = affordable_share * graph_seconds(graph, context);
     bool *heads = find_exact_heads(graph, narrow, affordable, context),
          *separate = find_separate_groups(graph);
     FOR_NODES (node, graph) {
-        exact[node->id].feeds_exact = decides[node->id];
+        exact[node->id].feeds_exact = decides[node->id] || cancelled[node->id];
         if (node_class(node) != CLASS_CONTRACTION)
             continue;
         struct fp32_cost cost = fp32_cost(node, narrow, context);
@@ -190,8 +193,8 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
         else if (magnified[node->id])
             exact[node->id].reason =
                 "a sine, cosine or logarithm would magnify the rounding of its raw input";
-        else if (features >= 0 && centered[node->id])
-            exact[node->id].reason = "a norm would cancel its raw input's offset and leave the rounding";
+        else if (cancelled[node->id])
+            exact[node->id].reason = "a raw input's offset is cancelled here or later, but not its rounding";
         else if (features >= 0 && agree(context, "raw input stays exact", node, is_cheap))
             exact[node->id].reason = "it reads a raw input, and narrowing it would save little";
         else if (heads[node->id] && narrow != PRECISION_TF32)
@@ -205,7 +208,8 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
     free(separate);
     free(heads);
     free(decides);
-    free(centered);
+    free(cancelled);
+    free(is_raw);
     free(magnified);
     free(stages);
     return exact;

@@ -208,7 +208,7 @@ def test_explain_says_why_a_layer_stays_in_fp32(mpc, rng):
 def test_only_a_norm_of_single_channels_keeps_its_layer_wide(mpc, norm, stays_wide):
     model = f"input x: f32[8, 64, 64, 64]\noutput y = x |> a: conv2d(256, 3) |> n: {norm} |> b: conv2d(64, 1)"
     text = mpc("explain", *mpc.arguments(model, target="sm_90", tune="off", no_variants=True)).stdout
-    assert ("a norm would cancel" in text) == stays_wide
+    assert ("offset is cancelled" in text) == stays_wide
 
 
 CLASSIFIER = """

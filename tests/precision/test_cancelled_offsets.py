@@ -1,0 +1,89 @@
+"""Inputs around an offset, after a sample without one, in models that cancel the offset."""
+
+import numpy as np
+
+from guarded import compile_with, run_plan
+from harness import assert_close
+
+WHY = "offset is cancelled here or later"
+IMAGES, ROWS = "input x: f32[2, 64, 16, 16]\n", "input r: f32[8, 256, 128]\n"
+
+CENTRINGS = f"""{IMAGES}{ROWS}
+output normed = x |> a: conv2d(32, 3) |> relu |> b: conv2d(32, 3) |> instance_norm |> c: conv2d(32, 3)
+h = r |> d: linear(128)
+centred = h - mean(h, 1, true)
+output covariance = transpose(centred, 1, 2) @ centred
+g = r |> e: linear(64) |> relu |> f: linear(64)
+output steps = g[:, 1:] - g[:, :-1]
+output spread = var(r |> i: linear(64) |> layer_norm, 1)
+"""
+
+MOMENTS = f"""{ROWS}
+h = r |> a: linear(128)
+m = mean(h, 1, true)
+output covariance = transpose(h, 1, 2) @ h / 256 - transpose(m, 1, 2) * m
+g = r |> b: linear(128)
+output variance = mean(g * g, 1) - mean(g, 1) * mean(g, 1)
+"""
+
+FILTERS = f"""{IMAGES}{ROWS}
+output edges = x |> first: conv2d(64, 3, bias = false) |> relu |> a: conv2d(32, 3, bias = false)
+output deep_edges = x |> b: conv2d(32, 1) |> relu |> each: conv2d(32, 3, groups = 32, bias = false)
+output contrasts = r |> dense: linear(128, false)
+output slopes = weight("stencil", [64, 256]) @ (r |> c: linear(128))
+"""
+
+
+def around(rng, offset, spread, names="xr"):
+    shapes = {"x": (2, 64, 16, 16), "r": (8, 256, 128)}
+    return {name: (offset + spread * rng.standard_normal(shapes[name])).astype(np.float32) for name in names}
+
+
+def assert_right(mpc, model, plan, inputs, **options):
+    outputs, _ = run_plan(mpc, plan, inputs)
+    for name, expected in mpc.reference(model, inputs, **options).items():
+        assert_close(outputs[name], expected, "auto", name)
+
+
+def test_low_contrast_before_a_centring(mpc, target, rng):
+    plan = compile_with(mpc, CENTRINGS, around(rng, 0, 1), target=target)
+    assert_right(mpc, CENTRINGS, plan, around(rng, 10, 0.01))
+
+
+def test_a_difference_of_moments(mpc, target, rng):
+    plan = compile_with(mpc, MOMENTS, around(rng, 0, 1, "r"), target=target)
+    assert_right(mpc, MOMENTS, plan, around(rng, 3, 0.2, "r"))
+
+
+def test_filters_that_sum_to_zero(mpc, target, rng):
+    def zero_sum(*shape):
+        weight = rng.standard_normal(shape).reshape(shape[0], -1)
+        weight = (weight - weight.mean(1, keepdims=True)) / np.sqrt(weight.shape[1])
+        return weight.reshape(shape).astype(np.float32)
+
+    weights = {
+        "first.weight": zero_sum(64, 64, 3, 3),
+        "each.weight": zero_sum(32, 1, 3, 3),
+        "dense.weight": zero_sum(128, 128),
+        "stencil": zero_sum(64, 256),
+        "a.weight": (rng.standard_normal((32, 64, 3, 3)) / 24).astype(np.float32),
+        "b.weight": (rng.standard_normal((32, 64, 1, 1)) / 8).astype(np.float32),
+        "c.weight": (rng.standard_normal((128, 128)) / 11).astype(np.float32),
+        "b.bias": np.zeros(32, np.float32),
+        "c.bias": np.zeros(128, np.float32),
+    }
+    weights = mpc.weights(weights)
+    plan = compile_with(mpc, FILTERS, around(rng, 0, 1), target=target, weights=weights)
+    for offset, spread in [(10, 0.01), (1000, 1)]:  # the second falls back
+        assert_right(mpc, FILTERS, plan, around(rng, offset, spread), weights=weights)
+
+
+def test_other_layers_are_narrowed(mpc):
+    deep = " |> relu |> ".join(f"deep{i}: linear(128)" for i in range(5))
+    model = f"""{ROWS}
+    h = r |> a: linear(128) |> relu |> b: linear(128)
+    output across_channels = h - mean(h, 2, true), halves = h[:, :, :64] - h[:, :, 64:]
+    output of_another = h - mean(r |> c: linear(128), 1, true)
+    output too_deep = var(r |> {deep}, 1)
+    """
+    assert WHY not in mpc("explain", *mpc.arguments(model, target="host", no_variants=True)).stdout
