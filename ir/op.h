@@ -132,11 +132,16 @@ union attributes {
         int64_t has_prologue;
         /* If not 0, each group is this many of the model's, under block-diagonal weights. */
         int64_t joined;
-        int64_t has_rescale; /* the last operand is a scalar, which multiplies the accumulators */
+        /* Where blocks of pixels became channels: a block's size, and how many of the last tap's rows and
+         * columns are zeros that fill it. Zeros unless there are such. */
+        int64_t block[2], zero_taps[2];
+        int64_t zero_channels; /* the weights of this many last input channels are padding */
+        int64_t has_rescale;   /* the last operand is a scalar, which multiplies the accumulators */
     } conv;
     struct {
         struct contraction_epilogue epilogue;
-        int64_t is_matvec; /* a matrix-vector kernel computes it */
+        int64_t is_matvec;     /* a matrix-vector kernel computes it */
+        int64_t zero_channels; /* as of a conv */
         int64_t has_rescale;
     } matmul;
     struct {

@@ -2,6 +2,7 @@ analysis_sources = files(
   'calibration/calibrate.c',
   'calibration/calibration.c',
   'calibration/first_step.c',
+  'calibration/gelu.c',
   'calibration/inherited.c',
   'calibration/means.c',
   'calibration/offsets.c',

@@ -91,8 +91,7 @@ static struct node *absorb_activation(struct graph *graph, struct node *node,
     call.activation = node->op == OP_RELU ? CONTRACTION_RELU : CONTRACTION_GELU_TANH;
     struct node *fused = close_call(graph, call, context);
     if (fused && node->op == OP_GELU)
-        node_explain(graph, fused,
-                     "exact GELU became the tanh form, which differs by less than 16-bit rounding");
+        node_explain(graph, fused, "exact GELU became the tanh form, which differs by at most 5e-4");
     return fused;
 }
 

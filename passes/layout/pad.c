@@ -3,7 +3,8 @@
  *
  *     conv(x [N, 3, H, W], w [5, 3, R, S])   ->   slice(conv(pad(x) [N, 8, H, W], pad(w) [8, 8, R, S]))
  *
- * The padded channels of a result are zero too, so the next padded contraction reads it as it is. */
+ * The padded channels of a result are zero too, so the next padded contraction reads it as it is. Only an
+ * infinite input leaves NaN there, which is why the guard's fallback skips those channels. */
 #include "passes/layout/pad.h"
 
 #include "base/map.h"
@@ -103,7 +104,11 @@ static struct node *pad_node(struct graph *graph, struct node *node, void *conte
                              padded_outputs);
     struct type type = node->type;
     type.dims[axis] = padded_outputs;
-    struct node *whole = rebuild(graph, node, operands, node->n_inputs, NULL, &type);
+    union attributes attributes = node->attributes;
+    if (padded_whole(padding, x, axis, padded_inputs))
+        *(matmul ? &attributes.matmul.zero_channels : &attributes.conv.zero_channels) =
+            padded_inputs - inputs;
+    struct node *whole = rebuild(graph, node, operands, node->n_inputs, &attributes, &type);
     if (!library_accepts(whole, padding->context))
         return NULL;
     node_explain(graph, whole, "channels padded from %lld -> %lld to %lld -> %lld for the tensor cores",

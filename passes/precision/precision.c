@@ -8,6 +8,8 @@
  *
  *     matmul(relu(matmul(c, v)), w)   ->   f16 matmul(f16 copy(relu(f32 matmul(c, v))), f16 w)
  */
+#include "passes/precision/precision.h"
+
 #include "base/map.h"
 #include "ir/gpu.h"
 #include "passes/bias_size.h"
@@ -51,6 +53,12 @@ static enum precision layer_precision(const struct assignment *assignment, const
     return node->layer->pinned != PRECISION_AUTO ? node->layer->pinned : assignment->precision;
 }
 
+static bool stays_exact(const struct assignment *assignment, const struct node *node)
+{
+    bool pinned_in_model = node->layer->pinned != PRECISION_AUTO && !node->layer->pin_reason;
+    return assignment->exact && assignment->exact[node->id].reason && !pinned_in_model;
+}
+
 static bool joins_states(const struct node *node)
 {
     return node->op == OP_CONCAT && node_is_live_weight(node->inputs[0]) &&
@@ -89,8 +97,7 @@ static enum precision choose_fp8(const struct assignment *assignment, struct gra
 static enum precision choose_math(const struct assignment *assignment, struct graph *graph, struct node *node)
 {
     enum precision math = layer_precision(assignment, node);
-    bool pinned_in_model = node->layer->pinned != PRECISION_AUTO && !node->layer->pin_reason;
-    if (assignment->exact && assignment->exact[node->id].reason && !pinned_in_model) {
+    if (stays_exact(assignment, node)) {
         node->in_loop_kernel = assignment->exact[node->id].in_loop_kernel;
         node_explain(graph, node, "fp32: %s", assignment->exact[node->id].reason);
         if (node->in_loop_kernel)
@@ -100,7 +107,8 @@ static enum precision choose_math(const struct assignment *assignment, struct gr
     for (int i = 0; i <= factor_count(node); i++) {
         const struct node *tensor = i < factor_count(node) ? node->inputs[i] : node;
         struct range range = range_in(assignment, tensor, storage_type(math));
-        if (!range.risk || range.risk == RISK_OFFSET || (range.risk == RISK_AMPLIFIED && tensor != node))
+        if (!range.risk || range.risk == RISK_OFFSET || range.risk == RISK_TANH_FORM ||
+            (range.risk == RISK_AMPLIFIED && tensor != node))
             continue;
         const char *what = tensor == node                                ? "result"
                            : node_under_views(tensor)->op == OP_CONSTANT ? "weight"
@@ -264,6 +272,9 @@ static struct decision decide(const struct assignment *assignment, struct graph 
     }
     if (node->op == OP_GATHER && is_narrow_table(node->inputs[0], half))
         return (struct decision){.dtype = half, .narrow_table = true};
+    if (range_in(assignment, node, half).risk == RISK_TANH_FORM)
+        node_explain(graph, node,
+                     "GELU stays exact: on the sample, the tanh form would add much of the error");
     bool narrow = dtype_is_half(half) && !range_in(assignment, node, half).risk &&
                   can_be_narrow(assignment, node, half);
     return (struct decision){.dtype = narrow ? half : DTYPE_F32};
@@ -373,13 +384,12 @@ static const char *mask_obstacle(const struct graph *graph, const struct pass_co
     return NULL;
 }
 
-bool assign_precision(struct graph *graph, const struct pass_context *context)
+static struct assignment open_assignment(const struct graph *graph, const struct pass_context *context)
 {
     struct assignment assignment = {context,
                                     pass_enabled(context, "precision") ? context->precision : PRECISION_FP32};
     if (assignment.precision == PRECISION_FP8) {
         assignment.precision = PRECISION_FP16;
-        assignment.fp8_obstacles = find_fp8_obstacles(graph, context->ranges);
     } else if (assignment.precision == PRECISION_AUTO && graph_quantizes(graph)) {
         assignment.precision = PRECISION_FP32;
         assignment.keeps_roundings = true;
@@ -391,6 +401,27 @@ bool assign_precision(struct graph *graph, const struct pass_context *context)
             assignment.precision = PRECISION_TF32;
         assignment.exact = find_exact_contractions(graph, assignment.precision, context);
     }
+    return assignment;
+}
+
+bool *foresee_fp32_layers(const struct graph *graph, const struct pass_context *context)
+{
+    struct pass_context alone = *context; /* a forecast binds no other shape of the plan */
+    alone.agreed = NULL;
+    struct assignment assignment = open_assignment(graph, &alone);
+    bool *is_fp32 = allocate(graph->nodes.count, sizeof *is_fp32);
+    FOR_NODES (node, graph)
+        is_fp32[node->id] =
+            stays_exact(&assignment, node) || layer_precision(&assignment, node) == PRECISION_FP32;
+    free(assignment.exact);
+    return is_fp32;
+}
+
+bool assign_precision(struct graph *graph, const struct pass_context *context)
+{
+    struct assignment assignment = open_assignment(graph, context);
+    if (pass_enabled(context, "precision") && context->precision == PRECISION_FP8)
+        assignment.fp8_obstacles = find_fp8_obstacles(graph, context->ranges);
     bool any_fp16 = false;
     FOR_NODES (node, graph)
         any_fp16 |= layer_precision(&assignment, node) == PRECISION_FP16;

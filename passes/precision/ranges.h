@@ -12,6 +12,7 @@ enum { LARGEST_FP16 = 65504 };
 enum risk {
     RISK_NONE,
     RISK_AMPLIFIED, /* a later factor beyond FP16's range multiplies it */
+    RISK_TANH_FORM, /* an exact GELU, whose approximation in an epilogue shows in the outputs */
     RISK_OFFSET,    /* a sum that varies little around a large value */
     RISK_SMALL,
     RISK_LARGE,

@@ -9,13 +9,25 @@
  * channels (space to depth). A patch embedding thereby becomes 1×1, which is a GEMM:
  *
  *     conv(x [N, 3, 32, 32], w [K, 3, 16, 16]) with stride 16   ->   conv([N, 768, 2, 2], [K, 768, 1, 1])
+ *
+ * A filter that is no multiple of its stride gets zero taps, which would spread a NaN to further outputs. The
+ * guard's fallback skips them. In inference, a convolution that stays in FP32 gets none.
  */
 #include "passes/pass.h"
+#include "passes/precision/precision.h"
 #include "passes/rewrite.h"
+
+#include <stdlib.h>
 
 struct conv {
     struct node *x, *w;
     union attributes attributes;
+    bool refuses_zero_taps;
+};
+
+struct reshaping {
+    const struct pass_context *context;
+    bool *stays_fp32; /* by old id; NULL in training */
 };
 
 /* The output size along the axis is `outputs`. Returns whether taps were dropped. */
@@ -98,6 +110,14 @@ static const char *move_pixels(struct graph *graph, struct conv *conv, const str
     if (!has_few_channels(x[1], filter, stride) || stride[0] * stride[1] == 1 || w[2] < stride[0] ||
         w[3] < stride[1] || type_count(&conv->x->type) > MAX_ELEMENTS / 8)
         return NULL;
+    if (w[2] % stride[0] || w[3] % stride[1]) {
+        if (conv->refuses_zero_taps)
+            return NULL;
+        for (int axis = 0; axis < 2; axis++) {
+            conv->attributes.conv.block[axis] = stride[axis];
+            conv->attributes.conv.zero_taps[axis] = round_up(filter[axis], stride[axis]) - filter[axis];
+        }
+    }
     move_blocks_to_channels(graph, conv, y, stride, false);
     return "each stride's block of pixels became channels, since tensor cores need more than a few";
 }
@@ -121,7 +141,7 @@ static struct node *reshape_filter_gradient(struct graph *graph, const struct no
 
 static struct node *reshape_node(struct graph *graph, struct node *node, void *context)
 {
-    (void)context;
+    const struct reshaping *reshaping = context;
     if (node->op == OP_CONV_FILTER && type_count(&node->type) && type_count(&node->inputs[0]->type) &&
         type_count(&node->inputs[1]->type))
         return reshape_filter_gradient(graph, node);
@@ -129,6 +149,9 @@ static struct node *reshape_node(struct graph *graph, struct node *node, void *c
         !type_count(&node->inputs[0]->type))
         return NULL;
     struct conv conv = {node->inputs[0], node->inputs[1], node->attributes};
+    conv.refuses_zero_taps =
+        reshaping->stays_fp32 && pass_agree(reshaping->context, "no zero taps", conv.w->type.dims[0],
+                                            type_count(&conv.w->type), reshaping->stays_fp32[node->id]);
     bool dropped = false;
     for (int axis = 0; axis < 2 && conv.x && conv.w; axis++)
         dropped |= drop_idle_taps(graph, &conv, axis, node->type.dims[2 + axis]);
@@ -145,6 +168,9 @@ static struct node *reshape_node(struct graph *graph, struct node *node, void *c
 
 bool reshape_convolutions(struct graph *graph, const struct pass_context *context)
 {
-    (void)context;
-    return graph_rewrite(graph, reshape_node, NULL);
+    struct reshaping reshaping = {context,
+                                  graph_has_gradients(graph) ? NULL : foresee_fp32_layers(graph, context)};
+    bool changed = graph_rewrite(graph, reshape_node, &reshaping);
+    free(reshaping.stays_fp32);
+    return changed;
 }

@@ -3,6 +3,7 @@
 #include "base/parallel.h"
 #include "base/timeline.h"
 #include "compiler/analysis/calibration/first_step.h"
+#include "compiler/analysis/calibration/gelu.h"
 #include "compiler/analysis/calibration/means.h"
 #include "compiler/analysis/calibration/offsets.h"
 #include "compiler/analysis/calibration/outcome.h"
@@ -216,8 +217,9 @@ static bool check_inference(struct check *check)
         !(trials->compilation = compile_simplified(check->graph, &trials->options, check->diag)))
         return false;
     result->first_error = trials_run(trials);
-    if (result->first_error > result->tolerance &&
-        !search_widths(trials, check->graph, insists(check), result))
+    if (!wants_fp8(check))
+        try_exact_gelus(trials, result);
+    if (trials->error > result->tolerance && !search_widths(trials, check->graph, insists(check), result))
         return false;
     result->error = trials->error;
     result->n_batches = trials->n_batches;

@@ -11,7 +11,7 @@
 #include <xxhash.h>
 
 /* Raise it when a change to the passes or to the check makes stored outcomes unfit. */
-enum { REVISION = 2 };
+enum { REVISION = 3 };
 
 /* Of the bytes from the tensor's lowest address to its highest, and of how it walks them. */
 static uint64_t hash_tensor(const struct tensor *tensor)

@@ -10,7 +10,8 @@ struct gemm {
     int stride[2], dilation[2], before[2],
         divisor[2]; /* input = (output * stride + tap * dilation - before) / divisor */
     int x_strides[5], w_strides[5], y_strides[5]; /* batch, then image or filter, channel, row and column */
-    int joined, joined_stride; /* that many groups lie along the diagonal of one block of weights */
+    int joined, joined_stride;  /* that many groups lie along the diagonal of one block of weights */
+    int block[2], zero_taps[2]; /* as in struct conv_attributes */
     int bias, residual, scale, shift, rescale, result, bias_stride, activation;
     int dtypes[7];
 };
@@ -64,12 +65,23 @@ DEVICE float weight_element(const struct gemm *gemm, void **operands, int entry,
                                   tap.column * strides[4]);
 }
 
-/* The input channel, in `image`, and the tap of step k. Past the end of K the channel is out of range. */
+DEVICE int is_zero_tap(const struct gemm *gemm, struct pixel tap)
+{
+    const int *block = gemm->block;
+    return block[0] &&
+           ((tap.row == gemm->taps_down - 1 &&
+             tap.image / block[1] % block[0] >= block[0] - gemm->zero_taps[0]) ||
+            (tap.column == gemm->taps_across - 1 && tap.image % block[1] >= block[1] - gemm->zero_taps[1]));
+}
+
+/* The input channel, in `image`, and the tap of step k. Past the end of K, and for a tap that is padding, the
+ * channel is out of range. */
 DEVICE struct pixel tap_of(const struct gemm *gemm, int k)
 {
     int tap = k / gemm->channels;
-    struct pixel found = {tap < gemm->taps_down * gemm->taps_across ? k % gemm->channels : gemm->channels,
-                          tap / gemm->taps_across, tap % gemm->taps_across};
+    struct pixel found = {k % gemm->channels, tap / gemm->taps_across, tap % gemm->taps_across};
+    if (found.row >= gemm->taps_down || is_zero_tap(gemm, found))
+        found.image = gemm->channels;
     return found;
 }
 

@@ -9,6 +9,7 @@ struct gemm_shape {
     int64_t stride[2], dilation[2], before[2], divisor[2];
     int64_t x_strides[5], w_strides[5], y_strides[5];
     int64_t joined, joined_stride;
+    int64_t block[2], zero_taps[2];
 };
 
 static void write_numbers(struct text *table, const int64_t *numbers, size_t count)
@@ -56,11 +57,23 @@ static struct gemm_shape conv_shape(const struct conv_description *conv, int64_t
     return shape;
 }
 
+/* The zero weights that passes have added would turn an infinity into NaN, and spread a NaN. */
+static void skip_padding(struct gemm_shape *shape, const struct node *node)
+{
+    bool is_matmul = node->op == OP_MATMUL;
+    shape->k[0] -= is_matmul ? node->attributes.matmul.zero_channels : node->attributes.conv.zero_channels;
+    for (int axis = 0; axis < 2 && !is_matmul; axis++) {
+        shape->block[axis] = node->attributes.conv.block[axis];
+        shape->zero_taps[axis] = node->attributes.conv.zero_taps[axis];
+    }
+}
+
 int64_t write_gemm_shape(struct text *table, const struct node *node, const struct plan_step *step)
 {
     struct gemm_shape shape = step->kind == STEP_MATMUL
                                   ? matmul_shape(&step->matmul)
                                   : conv_shape(&step->conv, MAX(node->attributes.conv.joined, 1));
+    skip_padding(&shape, node);
     struct contraction_epilogue epilogue =
         node_epilogue(node) ? *node_epilogue(node) : (struct contraction_epilogue){0};
     struct fused_operands at = node_epilogue(node) ? node_operands(node) : fused_operands(&epilogue, false);
