@@ -77,7 +77,8 @@ static bool keeps_origin(const struct node *node, int64_t axes)
     case OP_ADD:
     case OP_MUL:
     case OP_DIV:
-    case OP_POW: return true;
+    case OP_POW:
+    case OP_WHERE: return true;
     default: return node_class(node) == CLASS_VIEW;
     }
 }

@@ -108,7 +108,7 @@ static enum precision choose_math(const struct assignment *assignment, struct gr
         const struct node *tensor = i < factor_count(node) ? node->inputs[i] : node;
         struct range range = range_in(assignment, tensor, storage_type(math));
         if (!range.risk || range.risk == RISK_OFFSET || range.risk == RISK_TANH_FORM ||
-            (range.risk == RISK_AMPLIFIED && tensor != node))
+            range.risk == RISK_SHARP || (range.risk == RISK_AMPLIFIED && tensor != node))
             continue;
         const char *what = tensor == node                                ? "result"
                            : node_under_views(tensor)->op == OP_CONSTANT ? "weight"
@@ -408,6 +408,7 @@ bool *foresee_fp32_layers(const struct graph *graph, const struct pass_context *
 {
     struct pass_context alone = *context; /* a forecast binds no other shape of the plan */
     alone.agreed = NULL;
+    alone.ranges = NULL; /* they are by the ids of a later graph */
     struct assignment assignment = open_assignment(graph, &alone);
     bool *is_fp32 = allocate(graph->nodes.count, sizeof *is_fp32);
     FOR_NODES (node, graph)

@@ -1,5 +1,6 @@
 #include "passes/precision/ranges.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 /* A sample's values must leave a factor of eight, so that few runs need the fallback. */
@@ -7,6 +8,9 @@ static const double largest_activation = 8192;
 /* Values whose RMS is this near their largest differ only in their last digits, which a norm brings forward.
  */
 static const double offset_share = 0.8;
+/* FP16 moves scores of this typical size by 0.025. The few rows that this changes much are easily missed by a
+ * sample. */
+static const double sharp_scores = 64;
 
 static struct range classify(struct tensor_range range, double limit, bool is_sum)
 {
@@ -23,8 +27,17 @@ void range_observe(struct range *range, const struct node *node, struct tensor_r
 {
     struct range seen = classify(value, largest_activation, node->op == OP_ADD || node->op == OP_SUB);
     seen.input_means = range->input_means;
+    if (range->risk == RISK_SHARP) /* its magnitude still counts */
+        seen.risk = MAX(seen.risk, RISK_SHARP);
     if (seen.risk > range->risk || (seen.risk == range->risk && seen.magnitude > range->magnitude))
         *range = seen;
+}
+
+void range_observe_scores(struct range *range, const struct node *attention, double product)
+{
+    double head_size = (double)attention->inputs[0]->type.dims[3];
+    if (product * sqrt(head_size) * fabs(attention->attributes.attention.scale) > sharp_scores)
+        range->risk = MAX(range->risk, RISK_SHARP);
 }
 
 /* What a huge factor multiplies may consist of values that FP16 would flush to zero, back to the last

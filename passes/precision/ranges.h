@@ -13,6 +13,7 @@ enum risk {
     RISK_NONE,
     RISK_AMPLIFIED, /* a later factor beyond FP16's range multiplies it */
     RISK_TANH_FORM, /* an exact GELU, whose approximation in an epilogue shows in the outputs */
+    RISK_SHARP,     /* an attention whose scores are so large that rounding its queries and keys moves them */
     RISK_OFFSET,    /* a sum that varies little around a large value */
     RISK_SMALL,
     RISK_LARGE,
@@ -29,5 +30,7 @@ struct range {
 struct range *find_weight_ranges(const struct graph *graph);
 /* Adds what one sample shows of a node that is no constant. */
 void range_observe(struct range *range, const struct node *node, struct tensor_range value);
+/* And then of an attention, whose queries' and keys' root mean squares have this product. */
+void range_observe_scores(struct range *range, const struct node *attention, double product);
 
 #endif

@@ -109,6 +109,23 @@ static bool *find_deciding(const struct graph *graph)
     return decides;
 }
 
+/* Marks the attentions with huge scores, and their queries and keys back to the contractions that make them.
+ */
+static bool *find_sharp(const struct graph *graph, const struct range *ranges)
+{
+    bool *sharp = allocate(graph->nodes.count, sizeof *sharp);
+    for (size_t id = graph->nodes.count; ranges && id-- > 0;) {
+        const struct node *node = graph->nodes.items[id];
+        int count = ranges[id].risk == RISK_SHARP         ? 2
+                    : sharp[id] && !node_multiplies(node) ? node->n_inputs
+                                                          : 0;
+        sharp[id] |= count > 0;
+        for (int i = 0; i < count; i++)
+            sharp[node->inputs[i]->id] = true;
+    }
+    return sharp;
+}
+
 /* The size of the last axis of a raw factor as it is stored, or -1 if no factor is raw. */
 static int64_t raw_features(const struct node *contraction, const enum stage *stages)
 {
@@ -176,7 +193,7 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
         is_raw[node->id] = stages[node->id] == STAGE_RAW;
     }
     bool *magnified = find_magnified(graph, stages), *cancelled = find_cancelled_offsets(graph, is_raw);
-    bool *decides = find_deciding(graph);
+    bool *decides = find_deciding(graph), *sharp = find_sharp(graph, context->ranges);
     double affordable = affordable_share * graph_seconds(graph, context);
     bool *heads = find_exact_heads(graph, narrow, affordable, context),
          *separate = find_separate_groups(graph);
@@ -195,6 +212,9 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
                 "a sine, cosine or logarithm would magnify the rounding of its raw input";
         else if (cancelled[node->id])
             exact[node->id].reason = "a raw input's offset is cancelled here or later, but not its rounding";
+        else if (sharp[node->id])
+            exact[node->id].reason =
+                "an attention's scores are so large that rounding would change its weights";
         else if (features >= 0 && agree(context, "raw input stays exact", node, is_cheap))
             exact[node->id].reason = "it reads a raw input, and narrowing it would save little";
         else if (heads[node->id] && narrow != PRECISION_TF32)
@@ -207,6 +227,7 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
     mark_feeders(graph, exact);
     free(separate);
     free(heads);
+    free(sharp);
     free(decides);
     free(cancelled);
     free(is_raw);

@@ -6,6 +6,7 @@
 #include "passes/pipeline.h"
 #include "passes/rewrite.h"
 #include "passes/simplify/trim.h"
+#include "passes/state/state.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -74,6 +75,7 @@ struct probing {
     bool wants_means;
     struct range *ranges;
     double *smallest_rms;
+    double *factor_rms; /* by id, of queries and keys; NaN for other nodes */
 };
 
 static void observe(void *context, const struct node *node, const struct tensor *value)
@@ -81,11 +83,17 @@ static void observe(void *context, const struct node *node, const struct tensor 
     const struct probing *probing = context;
     if (probing->wants_means)
         means_observe(probing->cut, node, value, probing->ranges);
+    if (!isnan(probing->factor_rms[node->id]))
+        probing->factor_rms[node->id] = tensor_range(value).rms;
     if (node->source_id < 0 || !dtype_is_float(node->type.dtype) || node_class(node) == CLASS_VIEW ||
         node->op == OP_CONSTANT)
         return;
     struct tensor_range range = tensor_range(value);
     range_observe(&probing->ranges[node->source_id], node, range);
+    if (node->op == OP_ATTENTION)
+        range_observe_scores(&probing->ranges[node->source_id], node,
+                             probing->factor_rms[node->inputs[0]->id] *
+                                 probing->factor_rms[node->inputs[1]->id]);
     bool counts = (node_class(node) == CLASS_CONTRACTION || node->op == OP_INPUT) && range.rms > 0 &&
                   probing->ranges[node->source_id].risk != RISK_SMALL;
     if (counts && (*probing->smallest_rms == 0 || range.rms < *probing->smallest_rms))
@@ -97,9 +105,17 @@ bool probe(const struct graph *cut, const struct tensor *inputs, const struct te
 {
     struct probing probing = {cut, false, ranges};
     probing.smallest_rms = smallest_rms;
-    FOR_NODES (node, cut)
+    probing.factor_rms = allocate(cut->nodes.count, sizeof(double));
+    bool has_cache = changes_model_state(cut); /* which only 16-bit kernels read fast */
+    FOR_NODES (node, cut) {
         probing.wants_means |= node->source_id >= 0 && ranges[node->source_id].input_means;
-    return evaluate_step(cut, inputs, states, outputs, observe, &probing, diag);
+        probing.factor_rms[node->id] = NAN;
+        for (int i = 0; node->op == OP_ATTENTION && !has_cache && i < 2; i++)
+            probing.factor_rms[node->inputs[i]->id] = 0;
+    }
+    bool evaluated = evaluate_step(cut, inputs, states, outputs, observe, &probing, diag);
+    free(probing.factor_rms);
+    return evaluated;
 }
 
 static void copy_value(const void *value, const struct tensor *rounded)
