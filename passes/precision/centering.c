@@ -17,6 +17,7 @@ struct value {
     int64_t axes; /* those that run over the latest contraction's channels; bit i is axis i */
     /* The value of which this is a part, a mean or a moment. Two with one origin have the same offset. */
     const struct node *origin;
+    bool is_remainder; /* what is left once the offset is gone, with no norm to scale it up again */
 };
 
 static int64_t elements_after(const struct type *type, int axis)
@@ -163,6 +164,21 @@ static bool is_left_to_first_step(const struct graph *graph, const struct node *
     return graph_has_gradients(graph) && (node->op != OP_NORMALIZE || node->attributes.normalize.axes & 1);
 }
 
+static bool keeps_remainder(const struct node *node, const struct value *values)
+{
+    bool any = false;
+    for (int i = 0; i < node->n_inputs; i++)
+        any |= values[node->inputs[i]->id].is_remainder;
+    return any && keeps_origin(node, 0);
+}
+
+/* A covariance of small remainders would underflow, which the guard does not see. */
+static bool multiplies_remainders(const struct node *node, const struct value *values)
+{
+    return node->op == OP_MATMUL && values[node->inputs[0]->id].is_remainder &&
+           values[node->inputs[1]->id].is_remainder;
+}
+
 bool *find_cancelled_offsets(const struct graph *graph, const bool *is_raw)
 {
     bool *marked = allocate(graph->nodes.count, sizeof *marked);
@@ -170,15 +186,19 @@ bool *find_cancelled_offsets(const struct graph *graph, const bool *is_raw)
     FOR_NODES (node, graph) {
         struct value *value = &values[node->id];
         *value = value_of(node, values, is_raw[node->id]);
+        value->is_remainder = keeps_remainder(node, values);
+        marked[node->id] = multiplies_remainders(node, values);
         bool is_near = value->depth > NO_OFFSET && value->depth < TOO_DEEP;
         if (!centers_channels(node, values) && !(is_near && is_zero_sum_filter(node, values)))
             continue;
-        if (is_near && !is_left_to_first_step(graph, node)) {
+        bool counts = is_near && !is_left_to_first_step(graph, node);
+        if (counts) {
             marked[node->id] = node_multiplies(node);
             for (int i = 0; i < node->n_inputs; i++)
                 marked[node->inputs[i]->id] |= values[node->inputs[i]->id].depth > NO_OFFSET;
         }
-        *value = (struct value){is_raw[node->id] ? RAW : NO_OFFSET, 0, node};
+        *value =
+            (struct value){is_raw[node->id] ? RAW : NO_OFFSET, 0, node, counts && node->op != OP_NORMALIZE};
     }
     for (size_t id = graph->nodes.count; id-- > 0;) {
         const struct node *node = graph->nodes.items[id];

@@ -10,7 +10,8 @@
  *   - a norm, a variance or a difference that centres each channel alone, as an instance norm does;
  *   - a filter whose weights sum to zero, which is marked too.
  *
- * `is_raw` is by node id as well. The caller frees the result. */
+ * So is a matmul of two values that those leave, as in a covariance. `is_raw` is by node id as well. The
+ * caller frees the result. */
 bool *find_cancelled_offsets(const struct graph *graph, const bool *is_raw);
 
 #endif

@@ -12,7 +12,7 @@ CENTRINGS = f"""{IMAGES}{ROWS}
 output normed = x |> a: conv2d(32, 3) |> relu |> b: conv2d(32, 3) |> instance_norm |> c: conv2d(32, 3)
 h = r |> d: linear(128)
 centred = h - mean(h, 1, true)
-output covariance = transpose(centred, 1, 2) @ centred
+output covariance = transpose(centred, 1, 2) @ centred / 256
 g = r |> e: linear(64) |> relu |> f: linear(64)
 output steps = g[:, 1:] - g[:, :-1]
 output spread = var(r |> i: linear(64) |> layer_norm, 1)
@@ -47,7 +47,8 @@ def assert_right(mpc, model, plan, inputs, **options):
 
 def test_low_contrast_before_a_centring(mpc, target, rng):
     plan = compile_with(mpc, CENTRINGS, around(rng, 0, 1), target=target)
-    assert_right(mpc, CENTRINGS, plan, around(rng, 10, 0.01))
+    for offset in (10, 0.1):
+        assert_right(mpc, CENTRINGS, plan, around(rng, offset, offset / 1000))
 
 
 def test_a_difference_of_moments(mpc, target, rng):
