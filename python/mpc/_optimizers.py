@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ._importer import string
 from ._native import Error
@@ -44,7 +45,8 @@ def _check_supported(optimizer: Any) -> None:
             f"a plan cannot step as {kind.__module__}.{kind.__name__} does: use torch.optim's SGD, Adam or "
             'AdamW, or keep this one with torch.compile(model, backend="mpc")'
         )
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         raise Error("the optimizer has step hooks, which a plan cannot call")
     if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         raise Error("the optimizer's step has been replaced by a function, which a plan cannot call")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 import mpc
@@ -411,6 +412,15 @@ def test_a_draw_from_the_models_own_generator_is_refused(generator):
         mpc.compile(Counting(lambda _: generator.random() > 100), torch.ones(2))
 
 
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng])
+def test_a_draw_from_a_new_generator_is_a_constant_only_with_a_seed(make):
+    with pytest.raises(mpc.Error, match="drew numbers"):
+        translate(Function(lambda x: x + make().random()), torch.ones(2))
+    assert (
+        str(make(0).random())[:6] in translate(Function(lambda x: x + make(0).random()), torch.ones(2)).text
+    )
+
+
 def test_a_seeded_draw_is_refused():
     def forked(_, y):
         with torch.random.fork_rng():
@@ -420,6 +430,25 @@ def test_a_seeded_draw_is_refused():
         with pytest.raises(mpc.Error, match="seeds or restores"):
             compile_step(Acting(act))
     translate(nn.Sequential(Acting(lambda *_: torch.manual_seed(0)), nn.Dropout()), torch.ones(2, 3))
+
+
+def test_hooks_on_saved_tensors_are_refused_unless_they_are_pytorchs():
+    def within(hooks):
+        def act(_, y):
+            with hooks:
+                y.mul_(y.clone())
+
+        return Acting(act)
+
+    with pytest.raises(mpc.Error, match="hooks on its saved tensors"):
+        compile_step(within(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float)))
+    compile_step(within(torch.autograd.graph.save_on_cpu()))
+
+
+def test_a_hook_on_every_optimizer_is_refused():
+    module = nn.Linear(3, 1)
+    with register_optimizer_step_post_hook(print), pytest.raises(mpc.Error, match="step hooks"):
+        mpc.compile(module, torch.ones(2, 3), optimizer=torch.optim.SGD(module.parameters()), loss=torch.sum)
 
 
 def test_a_distribution_is_traced_without_its_validation(monkeypatch):

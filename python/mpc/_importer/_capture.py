@@ -269,11 +269,12 @@ class _Flat(torch.nn.Module):
                     else contextlib.nullcontext(),
                     _untraced.refusing(self.module),
                     _untraced.noting_seeds(lambda: setattr(self.found, "seeded", True)),
+                    _untraced.noting_unseeded() as unseeded,
                     references,
                 ):
                     result = opened(self._run(*arguments, **keywords))
                 self.found.counted = counts.note_call()
-                self.found.drew = _untraced.generator_states() != states
+                self.found.drew = _untraced.generator_states() != states or threading.get_ident() in unseeded
             leaves, self.found.spec = pytree.tree_flatten(result)
             self.found.names = _name_outputs(result)
             results = [leaf for leaf in leaves if leaf is not None]

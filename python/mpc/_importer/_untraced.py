@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 from .._native import Error
 from . import _schemas
@@ -78,6 +79,19 @@ class _PlainAutograd(torch.overrides.TorchFunctionMode):
         return function(*arguments, **keywords or {})
 
 
+def _refusing_packers() -> Any:
+    """Hooks that pack the saved tensors may round them. PyTorch's own, as of a checkpoint, do not."""
+    thread, enter = threading.get_ident(), saved_tensors_hooks.__enter__
+
+    def checked(hooks: Any) -> None:
+        is_pytorchs = getattr(hooks.pack_hook, "__module__", "").startswith("torch.")
+        if threading.get_ident() == thread and not is_pytorchs:
+            raise Error("the model has hooks on its saved tensors, which a plan cannot call: remove them")
+        enter(hooks)
+
+    return mock.patch.object(saved_tensors_hooks, "__enter__", checked)
+
+
 def generator_states() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
@@ -89,10 +103,31 @@ def refusing(model: Any) -> Iterator[None]:
         yield
         return
     states = generator_states()
-    with _PlainAutograd():
+    with _PlainAutograd(), _refusing_packers():
         yield
     if generator_states() != states:
         raise Error(_DREW)
+
+
+@contextlib.contextmanager
+def noting_unseeded() -> Iterator[set[int]]:
+    """Collects the threads that make a generator of Python's or NumPy's without a seed."""
+    threads, seed, bits = set(), random.Random.seed, vars(np.random.bit_generator)["randbits"]
+
+    def noted_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+        if a is None:
+            threads.add(threading.get_ident())
+        seed(generator, a, version)
+
+    def noted_bits(count: int) -> Any:
+        threads.add(threading.get_ident())
+        return bits(count)
+
+    with (
+        mock.patch.object(random.Random, "seed", noted_seed),
+        mock.patch.object(np.random.bit_generator, "randbits", noted_bits),
+    ):
+        yield threads
 
 
 @contextlib.contextmanager
@@ -105,14 +140,14 @@ def hiding_draws() -> Iterator[None]:
             Unreadable() if threading.get_ident() == thread else draw(*given, **named)
         )
 
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, noting_unseeded() as unseeded:
         for module, name in _DRAWS:
             stack.enter_context(mock.patch.object(module, name, hidden(getattr(module, name))))
         try:
             yield
         except Exception as error:
             raise Error(_DREW) from error
-    if generator_states() != states:
+    if generator_states() != states or thread in unseeded:
         raise Error(_DREW)
 
 
