@@ -89,6 +89,12 @@ static bool find_scores_matmul(struct node *node, int most_users, struct path *p
     return false;
 }
 
+/* The `row_factor` of the step that reads the matmul, or NULL. */
+static struct node *path_row_factor(const struct path *path)
+{
+    return path->count > 1 ? row_factor(path->nodes[path->count - 2], path->nodes[path->count - 1]) : NULL;
+}
+
 /* The constant that the path's step puts in place of some scores, or −inf. */
 static double filler_at(const struct path *path, int step)
 {
@@ -130,11 +136,18 @@ static bool bias_can_stand_for_fillers(const struct graph *graph, const struct p
 }
 
 /* A row of nothing but fillers does not depend on the scores, but gradients would pass through its bias. A
- * query of zeros stops them, and the bias absorbs its scores anyway. */
+ * query of zeros stops them, and the bias absorbs its scores anyway. It also hides the row's factor, which
+ * may be infinite there, as 1 / (the number of keys) is. */
 static struct node *without_filled_rows(struct graph *graph, struct node *query, struct node *bias)
 {
     struct node *highest = build_reduce(graph, OP_REDUCE_MAX, bias, 1 << 3);
     struct node *filled = build_with_scalar(graph, OP_LESS, highest, absorbing_score * least_scale / 2);
+    if (filled && filled->type.dims[0] > 1) { /* the bias may be one period of the batch */
+        const int64_t *dims = filled->type.dims, batch = query->type.dims[0];
+        filled = build_reshape(graph, filled, 4, (int64_t[]){1, dims[0], dims[1], dims[2]});
+        filled = build_broadcast(graph, filled, 4, (int64_t[]){batch / dims[0], dims[0], dims[1], dims[2]});
+        filled = build_reshape(graph, filled, 4, (int64_t[]){batch, dims[1], dims[2], 1});
+    }
     return build_where(graph, filled, build_scalar(graph, query->type.dtype, 0), query);
 }
 
@@ -311,8 +324,7 @@ static struct node *build_attention(struct graph *graph, struct node *values, co
                                     const struct path *path, enum guard guard, struct node *keep)
 {
     const struct node *matmul = path->nodes[path->count - 1];
-    const struct node *lowest = path->nodes[MAX(path->count - 2, 0)];
-    struct node *factor = row_factor(lowest, matmul);
+    struct node *factor = path_row_factor(path);
     struct scores scores = {1};
     for (int i = path->count - 1 - (factor != NULL); i-- > 0;)
         scores = take_step(graph, path->nodes[i], path->nodes[i + 1], scores);
@@ -320,7 +332,7 @@ static struct node *build_attention(struct graph *graph, struct node *values, co
                                 untransposed(graph, matmul->inputs[1], &scores.scale), values};
     struct type shape = scores_shape(operands[0], softmax);
     if (factor)
-        operands[0] = build_binary(graph, lowest->op, operands[0], factor);
+        operands[0] = build_binary(graph, path->nodes[path->count - 2]->op, operands[0], factor);
     for (int i = 0; i < 3; i++)
         operands[i] = build_reshape(graph, operands[i], 4,
                                     (int64_t[]){shape.dims[0], shape.dims[1], shape.dims[i ? 3 : 2], -1});
@@ -332,7 +344,7 @@ static struct node *build_attention(struct graph *graph, struct node *values, co
     attributes.attention.causal = kind == MASK_CAUSAL;
     attributes.attention.has_keep = keep != NULL;
     int count = 3;
-    if (kind == MASK_OTHER && graph_has_gradients(graph) && highest_filler(path) > -INFINITY)
+    if (kind == MASK_OTHER && (factor || graph_has_gradients(graph)) && highest_filler(path) > -INFINITY)
         operands[0] = without_filled_rows(graph, operands[0], bias);
     if (kind == MASK_OTHER)
         operands[count++] = with_same_dead_rows(graph, bias, guard);
@@ -368,6 +380,8 @@ static struct node *raise_product(struct graph *graph, struct node *node, struct
     struct path path = {0};
     struct node *scores = guard == GUARD_DEAD_ROWS ? softmax->inputs[0] : unshifted_scores(softmax);
     if (!find_scores_matmul(scores, guard == GUARD_DEAD_ROWS || scores != softmax->inputs[0] ? 2 : 1, &path))
+        return NULL;
+    if (guard != GUARD_NONE && path_row_factor(&path)) /* the guard may be there for an infinite factor */
         return NULL;
     const struct node *matmul = path.nodes[path.count - 1];
     if (!has_own_matrices(node) || !has_own_matrices(matmul) || !bias_can_stand_for_fillers(graph, &path) ||

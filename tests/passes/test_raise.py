@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+import mpc as package_
 from harness import assert_close
 
 PROLOGUE = """
@@ -47,6 +48,7 @@ RAISED = {
     "softmax(s - detach(amax(s, -1, true))) @ v": PLAIN,
     "softmax(shifted(where(keep, s, -1e9))) @ v": BIASED,
     "guard(softmax(shifted(s + bias))) @ v": BIASED,
+    "softmax(where(keep, s / sum(cast(keep, f32), -1, true), -1e9)) @ v": BIASED,
     "softmax(s + zeros([8, 8])) @ v": PLAIN,
     "softmax(s + where(seen, 0.0, -inf)) @ v": PLAIN + " .* causal",
     "softmax(where(seen, s, lowest)) @ v": PLAIN + " .* causal",
@@ -89,6 +91,7 @@ KEPT = [
     "softmax(s * v[:, :, :1, :8]) @ v",
     "softmax(v[:, :, :, :1] / s) @ v",
     "softmax((s + bias) * v[:, :, :, :1]) @ v",
+    "guard(softmax(where(keep, s / v[:, :, :, :1], -inf))) @ v",
     "softmax(where(keep, s, -5)) @ v",
     "softmax(where(keep, s, -1e9) + q[:, :, :, :8]) @ v",
     "softmax(s) @ v + sum(softmax(s), 2)[:, :, :, none]",
@@ -142,6 +145,25 @@ def test_rows_without_keys_in_16_bits(mpc, target, inputs):
     expected = mpc.reference(model, inputs)
     for name, actual in mpc.run(model, inputs, target=target, precision="fp16").items():
         assert_close(actual, expected[name], "fp16", name)
+
+
+@pytest.mark.filterwarnings("ignore:.*weights are random")
+def test_training_with_a_mask_that_repeats_along_the_batch(mpc, package, rng):
+    """As shifted windows have it. Some rows of the mask keep no key."""
+    model = mpc.write("""
+        input x: f32[6, 2, 4, 8]
+        input keep: bool[3, 1, 4, 4]
+        s = unflatten((x |> query: linear(8)) @ transpose(x), 0, [2, 3])
+        output y = flatten(softmax(where(keep, s, -1e9)), 0, 1) @ x
+        train { loss = sum(sin(y)); optimizer = sgd(lr = 1) }""")
+    inputs = {"x": rng.standard_normal((6, 2, 4, 8), np.float32), "keep": rng.random((3, 1, 4, 4)) < 0.3}
+    assert not inputs["keep"].any(-1).all()
+    weights = []
+    for disable in ([], ["raise"]):
+        plan = package_.compile(model, train=True, target="host", precision="fp32", disable=disable)
+        plan.step(**inputs)
+        weights.append(plan.state_dict()["query.weight"])
+    assert_close(*weights, "fp32")
 
 
 def test_a_padding_mask_that_was_repeated_for_every_query_is_not(mpc):
