@@ -65,6 +65,7 @@ passes_sources = files(
   'schedule/memory.c',
   'schedule/schedule.c',
   'simplify/batch_norm.c',
+  'simplify/branches.c',
   'simplify/convolution.c',
   'simplify/cse.c',
   'simplify/fold.c',

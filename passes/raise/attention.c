@@ -223,29 +223,37 @@ static struct node *untransposed(struct graph *graph, struct node *transposed, d
                 : build_swap_axes(graph, transposed, -1, -2);
 }
 
-/* Where the model has joined the heads with the batch, the query's views show what they were: an axis of
- * their own, or parts of a token's row. Returns 0 if they do not. */
-static int64_t count_joined_heads(struct node *query)
+/* The size of an axis that the query's views have joined with the batch, or 0. */
+static int64_t heads_of_joined_axis(const struct node *query)
 {
-    int64_t heads = 0, width = query->type.dims[query->type.rank - 1];
-    struct node *below = query;
-    while (keeps_order(below)) {
+    int64_t heads = 0;
+    for (const struct node *below = query; keeps_order(below);) {
         below = below->inputs[0];
         if (below->type.rank == 4 && same_matrices(&below->type, &query->type))
             heads = below->type.dims[1];
     }
-    if (heads || query->type.rank != 3 || below->op != OP_TRANSPOSE)
-        return heads;
-    const struct type *rows = &in_same_order(below->inputs[0])->type;
-    heads = rows->dims[rows->rank - 1] / width;
+    return heads;
+}
+
+/* For a query [batch · heads, tokens, width] that is cut from tokens' rows: how many heads a row has. Or 0.
+ */
+static int64_t heads_of_row(struct node *query)
+{
+    const struct node *transpose = in_same_order(query);
+    if (query->type.rank != 3 || transpose->op != OP_TRANSPOSE)
+        return 0;
+    const struct type *rows = &in_same_order(transpose->inputs[0])->type;
+    int64_t heads = rows->dims[rows->rank - 1] / query->type.dims[2];
     return heads && query->type.dims[0] % heads == 0 ? heads : 0;
 }
 
-/* [batch, heads, queries, keys]. */
+/* [batch, heads, queries, keys]. Where the model has joined the first two, the query may show what they were.
+ */
 static struct type scores_shape(struct node *query, const struct node *softmax)
 {
     const struct type *type = &softmax->type;
-    int64_t heads = type->rank == 4 ? 0 : count_joined_heads(query);
+    int64_t heads = type->rank == 4 ? type->dims[1] : heads_of_joined_axis(query);
+    heads = heads ? heads : heads_of_row(query);
     heads = heads ? heads : type->rank > 2 ? type->dims[type->rank - 3] : 1;
     int64_t queries = type->dims[type->rank - 2], keys = type->dims[type->rank - 1];
     return (struct type){type->dtype, 4, {type_count(type) / (heads * queries * keys), heads, queries, keys}};

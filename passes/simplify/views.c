@@ -73,7 +73,7 @@ static struct node *join_reshapes_across(struct graph *graph, const struct node 
     const struct node *transpose = outer->inputs[0], *inner = transpose->inputs[0];
     const int64_t *axes = transpose->attributes.transpose.axes;
     int rank = transpose->type.rank, first[MAX_RANK + 1];
-    int64_t parts[MAX_RANK] = {0}, inverse[MAX_RANK] = {0}, dims[MAX_RANK] = {0};
+    int64_t parts[MAX_RANK] = {0}, inverse[MAX_RANK] = {0}, places[MAX_RANK] = {0}, dims[MAX_RANK] = {0};
     if (find_splits(&inner->type, &inner->inputs[0]->type, first)) {
         permute_parts(axes, rank, first, parts);
         return build_reshape(graph, build_transpose(graph, inner->inputs[0], parts), outer->type.rank,
@@ -86,9 +86,9 @@ static struct node *join_reshapes_across(struct graph *graph, const struct node 
     permute_parts(inverse, rank, first, parts);
     for (int i = 0; i < outer->type.rank; i++) {
         dims[i] = outer->type.dims[parts[i]];
-        inverse[parts[i]] = i;
+        places[parts[i]] = i;
     }
-    return build_transpose(graph, build_reshape(graph, inner->inputs[0], outer->type.rank, dims), inverse);
+    return build_transpose(graph, build_reshape(graph, inner->inputs[0], outer->type.rank, dims), places);
 }
 
 struct node *simplify_view(struct graph *graph, struct node *node)
