@@ -146,3 +146,10 @@ def test_nor_does_onnx_s(mpc, target, mode, width):
     plan = mpc.compile(path, target=target, set={"width": width})
     step = 1 if mode == "linear" else 2
     assert_same(mpc.run(plan, {"x": ROW})["y"].ravel()[::step], DOUBLED[::step])
+
+
+def test_grid_sample_keeps_an_infinity_at_the_border(mpc, target):
+    inputs = {"x": floats([[[[1, 2], [3, np.inf]]]]), "grid": floats([[[[1, 1], [0.9, 1.2]]]])}
+    modes = {mode: f"grid_sample(x, grid, padding_mode = '{mode}')" for mode in ("border", "reflection")}
+    for found in run(mpc, target, inputs, **modes).values():
+        np.testing.assert_equal(found.ravel(), [np.inf, np.inf])
