@@ -62,7 +62,9 @@ def value_faults(mpc, cases, model, arrays, options):
                 continue
             actual = found[next(names)]
             if actual.dtype.kind == "f" and wanted.is_floating_point():
-                same_type = "reference" in options or actual.dtype.itemsize == wanted.element_size()
+                # NumPy lacks BF16, so mpc writes it as FP32.
+                stored = torch.float32 if wanted.dtype == torch.bfloat16 else wanted.dtype
+                same_type = "reference" in options or actual.dtype.itemsize == stored.itemsize
                 actual = torch.from_numpy(actual).to(wanted.dtype).double().numpy()
             else:
                 same_type = str(wanted.dtype) == f"torch.{actual.dtype}"

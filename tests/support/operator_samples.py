@@ -18,11 +18,11 @@ EDGES += [30, -30, 100, -100]
 UNSTABLE = {"sort", "argsort", "msort", "topk", "kthvalue", "median", "nanmedian", "masked.median"}
 # These get no NaN or infinity. It is no integer and unsorts a list, and PyTorch's kernels differ in whether
 # a tap with a weight of 0 reads one, and in whether a mean or a product of sums with one is NaN. Its FFTs
-# skip some products with 0, which depend on the length.
+# skip some products with 0, which depend on the length. Its eigenvalue solver crashes on one.
 FINITE = re.compile(
     "byte|char|short|int|long|.*(upsample|interpolate).*(linear|cubic).*"
     "|native_layer_norm|(var|std)_mean.*|nn.functional.(bilinear|embedding_bag)|searchsorted"
-    "|stft|fft.(hfft|irfft)[2n]"
+    "|stft|fft.(hfft|irfft)[2n]|linalg.eig(vals)?"
 )
 # PyTorch's own tests expect its gradient to be wrong.
 WRONG_GRADIENT = {"as_strided_scatter"}
