@@ -12,6 +12,8 @@ def test_the_compiler_needs_no_loader_cache(tmp_path):
     loader = re.search(r"interpreter: (.*)\]", headers)[1]
     environment = {**os.environ, "MPC_CACHE_DIR": str(tmp_path / "cache")}
     environment.pop("LD_LIBRARY_PATH", None)
+    # Where the loader is the program, LeakSanitizer takes the loader's own allocations for leaks.
+    environment["LSAN_OPTIONS"] = "detect_leaks=0"
     (tmp_path / "model.net").write_text("input x: f32[4]\noutput y = x + 1")
     command = [
         loader,
