@@ -106,6 +106,18 @@ void node_absorb(struct graph *graph, struct node *node, const struct layer *lay
         arena_copy(&graph->arena, &(struct layer_list){layer, node->absorbed}, sizeof *node->absorbed);
 }
 
+struct node *under_reshapes(struct node *node)
+{
+    while (node->op == OP_RESHAPE)
+        node = node->inputs[0];
+    return node;
+}
+
+int64_t width_of(const struct node *node)
+{
+    return node->type.rank ? node->type.dims[node->type.rank - 1] : 1;
+}
+
 bool is_weight(const struct node *node)
 {
     node = node_under_views(node);

@@ -23,6 +23,9 @@ struct node *widen(struct node *node);
 /* Records that the node now does this layer's work too. */
 void node_absorb(struct graph *graph, struct node *node, const struct layer *layer);
 
+struct node *under_reshapes(struct node *node);
+/* The size of the last axis; 1 for a scalar. */
+int64_t width_of(const struct node *node);
 /* A constant or a state, perhaps behind views. */
 bool is_weight(const struct node *node);
 /* Whether the node is a constant with one value throughout, whatever the weights. */

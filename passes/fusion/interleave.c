@@ -21,11 +21,6 @@ struct gating {
     struct node *interleaved;
 };
 
-static int64_t width_of(const struct node *node)
-{
-    return node->type.dims[node->type.rank - 1];
-}
-
 static bool can_interleave(const struct node *node)
 {
     if (node->op != OP_MATMUL || node->in_loop_kernel || node->n_users != 2 ||

@@ -20,11 +20,6 @@ struct family {
     struct node *merged;
 };
 
-static int64_t width_of(const struct node *matmul)
-{
-    return matmul->type.dims[matmul->type.rank - 1];
-}
-
 /* Whole groups of eight columns keep every slice aligned. */
 static bool can_merge(const struct node *node, struct narrow_weight *narrow)
 {

@@ -17,11 +17,6 @@ static bool swaps_rows(const struct node *node)
            dims[1] > 1 && dims[2];
 }
 
-static int64_t width_of(const struct node *node)
-{
-    return node->type.rank ? node->type.dims[node->type.rank - 1] : 1;
-}
-
 static bool is_linear(const struct node *node)
 {
     return node->op == OP_MATMUL && node->n_inputs == 2 && node->inputs[1]->type.rank == 2;
@@ -33,13 +28,6 @@ static bool adds_bias(const struct node *node)
     return node->op == OP_ADD && type_same_shape(&node->inputs[0]->type, &node->type) &&
            type_count(&node->inputs[1]->type) == width_of(node) &&
            width_of(node->inputs[1]) == width_of(node);
-}
-
-static struct node *under_reshapes(struct node *node)
-{
-    while (node->op == OP_RESHAPE)
-        node = node->inputs[0];
-    return node;
 }
 
 /* The same rows in another shape, if nothing else reads them; or NULL. */

@@ -14,9 +14,7 @@ enum { QUERY, KEY, VALUE };
 /* What a tensor of heads was before each was repeated, in any shape; or else that tensor. */
 static struct node *unrepeated_heads(struct node *heads)
 {
-    struct node *repeated = heads;
-    while (repeated->op == OP_RESHAPE)
-        repeated = repeated->inputs[0];
+    struct node *repeated = under_reshapes(heads);
     if (repeated->op != OP_BROADCAST)
         return heads;
     struct node *once = repeated->inputs[0];
