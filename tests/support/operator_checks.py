@@ -37,7 +37,7 @@ def translated(cases: list[Case]):
 
 def difference(actual, expected):
     """Element by element, since a special value or a small one is lost in a norm."""
-    expected = expected.double().numpy() if expected.is_floating_point() else expected.numpy()
+    expected = (expected.double() if expected.is_floating_point() else expected).numpy(force=True)
     if actual.shape != expected.shape:
         return f"has the shape {actual.shape}, not {expected.shape}"
     if expected.dtype.kind != "f":
