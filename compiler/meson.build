@@ -151,6 +151,7 @@ compiler_sources += embed.process(
   'codegen/device/types.cuh',
   'codegen/device/warp.cuh',
   'codegen/device/wgmma.cuh',
+  'codegen/guard/contrast.cuh',
   'codegen/guard/fallback_attention.cuh',
   'codegen/guard/fallback_gemm.cuh',
   'codegen/guard/fallback_tile.cuh',

@@ -37,6 +37,7 @@ struct layer {
     struct location location; /* in the user's file, never in the prelude */
     enum precision pinned;    /* PRECISION_AUTO where nothing is pinned */
     const char *pin_reason;   /* for `mpc explain`; NULL for a pin in the model */
+    bool falls_back_exactly;  /* the guard's fallback keeps FP32 copies of its weights */
 };
 
 struct layer_list {

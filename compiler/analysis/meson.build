@@ -1,6 +1,7 @@
 analysis_sources = files(
   'calibration/calibrate.c',
   'calibration/calibration.c',
+  'calibration/contrast.c',
   'calibration/first_step.c',
   'calibration/gelu.c',
   'calibration/inherited.c',

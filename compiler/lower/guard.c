@@ -124,6 +124,29 @@ static bool lower_fallback(struct lowering *narrow, struct fallback *fallback, s
     return lowered;
 }
 
+static struct plan_operand input_operand(const struct lowering *lowering, size_t index)
+{
+    return (struct plan_operand){SPACE_IO, false, lowering->program->inputs[index].offset,
+                                 type_bytes(&lowering->graph->inputs.items[index]->type)};
+}
+
+static void list_contrast_operands(const struct lowering *lowering, struct fallback *fallback,
+                                   operand_list *operands)
+{
+    const struct graph *graph = lowering->graph;
+    for (size_t i = 0; i < graph->inputs.count; i++) {
+        const struct node *input = graph->inputs.items[i];
+        const struct input_range *range = &lowering->guard.watches[input->id].range;
+        if (!(range->mean_square > 0))
+            continue;
+        fallback_add_contrasts(fallback, &input->type, graph->bucket ? &graph->bucket->inputs[i] : NULL,
+                               range);
+        LIST_PUSH(*operands, input_operand(lowering, i));
+        if (graph->bucket)
+            LIST_PUSH(*operands, input_operand(lowering, graph->inputs.count - 1));
+    }
+}
+
 static void list_own_operands(struct lowering *lowering, struct fallback *fallback, operand_list *operands)
 {
     struct guard_lowering *guard = &lowering->guard;
@@ -140,8 +163,7 @@ static void list_own_operands(struct lowering *lowering, struct fallback *fallba
         lowering->program->inputs[i].high = guard->watches[input->id].range.high;
         if (guard->watches[input->id].range.low > 0) {
             fallback_add_input(fallback, input, guard->watches[input->id].range.low);
-            LIST_PUSH(*operands, (struct plan_operand){SPACE_IO, false, lowering->program->inputs[i].offset,
-                                                       type_bytes(&input->type)});
+            LIST_PUSH(*operands, input_operand(lowering, i));
         }
     }
     for (size_t i = 0; i < guard->scanned_outputs.count; i++) {
@@ -167,6 +189,11 @@ static const char *explain_guard(const struct lowering *lowering)
                 &notes,
                 "so it does unless the largest magnitude in input '%s' is zero, or from %.3g to %.3g\n",
                 input->name, range.low, range.high);
+        if (range.mean_square > 0)
+            text_format(&notes,
+                        "or if input '%s' has far less contrast than the sample, since a deep layer cancels "
+                        "its offset\n",
+                        input->name);
     }
     const char *text = arena_format(&lowering->compilation->arena, "%s", text_string(&notes));
     text_release(&notes);
@@ -198,6 +225,7 @@ bool make_guard(struct lowering *lowering, struct diag *diag)
     struct plan_program *wide = &lowering->guard.wide;
     operand_list operands = {0};
     list_own_operands(lowering, &fallback, &operands);
+    list_contrast_operands(lowering, &fallback, &operands);
     bool lowered = lower_fallback(lowering, &fallback, wide, diag);
     for (const struct plan_step *stage = wide->steps; lowered && stage < wide->steps + wide->n_steps; stage++)
         for (uint32_t i = 0; i < stage->n_operands; i++)

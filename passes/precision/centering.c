@@ -179,32 +179,79 @@ static bool multiplies_remainders(const struct node *node, const struct value *v
            values[node->inputs[1]->id].is_remainder;
 }
 
-bool *find_cancelled_offsets(const struct graph *graph, const bool *is_raw)
+/* Whether it compares the entries of a batch with one another. */
+static bool cancels_across_rows(const struct node *node, const struct value *values)
 {
-    bool *marked = allocate(graph->nodes.count, sizeof *marked);
+    if (node->op == OP_NORMALIZE || node->op == OP_VARIANCE)
+        return (node->op == OP_NORMALIZE ? node->attributes.normalize.axes : node->attributes.reduce.axes) &
+               1;
+    if (node->op != OP_SUB)
+        return node->type.rank == 2 && !values[node->inputs[0]->id].depth;
+    int64_t rows = values[node->inputs[0]->id].origin->type.dims[0];
+    return node->inputs[0]->type.dims[0] != rows || node->inputs[1]->type.dims[0] != rows;
+}
+
+/* Masks and gates are broadcast, and their contrast is not the result's. */
+static bool gives_contrast(const struct node *node, int operand)
+{
+    if (node_multiplies(node))
+        return operand < factor_count(node);
+    if (node_class(node) == CLASS_ELEMENTWISE || node->op == OP_BROADCAST)
+        return type_count(&node->inputs[operand]->type) == type_count(&node->type);
+    return node->op != OP_GATHER || operand == 0;
+}
+
+/* A difference that is only added to a value with the offset, as a residual is, hides its errors there. */
+static void trace_back(const struct graph *graph, const struct value *values, struct cancellation *marks)
+{
+    bool *shows = allocate(graph->nodes.count, sizeof *shows);
+    for (size_t i = 0; i < graph->outputs.count; i++)
+        shows[graph->outputs.items[i].node->id] = true;
+    for (size_t id = graph->nodes.count; id-- > 0;) {
+        const struct node *node = graph->nodes.items[id];
+        struct cancellation mark = marks[id];
+        mark.is_deep &= shows[id] || node->op != OP_SUB || values[id].depth;
+        for (int i = 0; i < node->n_inputs; i++) {
+            const struct node *operand = node->inputs[i];
+            bool has_offset = values[operand->id].depth > NO_OFFSET;
+            bool is_residual = node->op == OP_ADD && values[node->inputs[!i]->id].depth > NO_OFFSET;
+            shows[operand->id] |= !is_residual && (shows[id] || !keeps_origin(node, 0));
+            marks[operand->id].is_near |= mark.is_near && has_offset;
+            if (mark.is_deep && gives_contrast(node, i) &&
+                (has_offset || dtype_is_integer(operand->type.dtype))) {
+                marks[operand->id].is_deep = true;
+                marks[operand->id].across_rows |= mark.across_rows;
+            }
+        }
+    }
+    free(shows);
+}
+
+struct cancellation *find_cancelled_offsets(const struct graph *graph, const bool *is_raw)
+{
+    struct cancellation *marks = allocate(graph->nodes.count, sizeof *marks);
     struct value *values = allocate(graph->nodes.count, sizeof *values);
     FOR_NODES (node, graph) {
         struct value *value = &values[node->id];
+        struct cancellation *mark = &marks[node->id];
         *value = value_of(node, values, is_raw[node->id]);
         value->is_remainder = keeps_remainder(node, values);
-        marked[node->id] = multiplies_remainders(node, values);
-        bool is_near = value->depth > NO_OFFSET && value->depth < TOO_DEEP;
-        if (!centers_channels(node, values) && !(is_near && is_zero_sum_filter(node, values)))
+        mark->is_near = multiplies_remainders(node, values);
+        if (!centers_channels(node, values) && !(value->depth && is_zero_sum_filter(node, values)))
             continue;
-        bool counts = is_near && !is_left_to_first_step(graph, node);
+        bool counts =
+            value->depth > NO_OFFSET && value->depth < TOO_DEEP && !is_left_to_first_step(graph, node);
         if (counts) {
-            marked[node->id] = node_multiplies(node);
+            mark->is_near = node_multiplies(node);
             for (int i = 0; i < node->n_inputs; i++)
-                marked[node->inputs[i]->id] |= values[node->inputs[i]->id].depth > NO_OFFSET;
+                marks[node->inputs[i]->id].is_near |= values[node->inputs[i]->id].depth > NO_OFFSET;
+        } else if (value->depth == TOO_DEEP && graph->mode == GRAPH_INFERENCE) {
+            *mark = (struct cancellation){false, true, cancels_across_rows(node, values)};
         }
         *value =
             (struct value){is_raw[node->id] ? RAW : NO_OFFSET, 0, node, counts && node->op != OP_NORMALIZE};
     }
-    for (size_t id = graph->nodes.count; id-- > 0;) {
-        const struct node *node = graph->nodes.items[id];
-        for (int i = 0; marked[id] && i < node->n_inputs; i++)
-            marked[node->inputs[i]->id] |= values[node->inputs[i]->id].depth > NO_OFFSET;
-    }
+    trace_back(graph, values, marks);
     free(values);
-    return marked;
+    return marks;
 }

@@ -5,13 +5,19 @@
 
 #include "ir/graph.h"
 
-/* By node id: whether the value carries a raw input's offset, through a few contractions at most, to one of
+/* Whether a value carries a raw input's offset to one of
  *
  *   - a norm, a variance or a difference that centres each channel alone, as an instance norm does;
- *   - a filter whose weights sum to zero, which is marked too.
- *
- * So is a matmul of two values that those leave, as in a covariance. `is_raw` is by node id as well. The
- * caller frees the result. */
-bool *find_cancelled_offsets(const struct graph *graph, const bool *is_raw);
+ *   - a filter whose weights sum to zero. */
+struct cancellation {
+    /* Through a few contractions at most, which can stay in FP32. The filter is marked too, and so is a
+     * matmul of two values that those leave, as in a covariance. */
+    bool is_near;
+    bool is_deep;     /* through more of them, in inference, so the guard must watch the input's contrast */
+    bool across_rows; /* and the entries of the batch are compared there */
+};
+
+/* By node id, as `is_raw` is. The caller frees. */
+struct cancellation *find_cancelled_offsets(const struct graph *graph, const bool *is_raw);
 
 #endif

@@ -12,6 +12,10 @@
 /* What calibration vouches for: an input whose largest magnitude is zero, or lies between these two. */
 struct input_range {
     double low, high;
+    /* By axis, where a deep layer cancels the input's offset: the least contrast of a row, and else 0. That
+     * is the mean of (a − b)² / max(a², b², mean_square) over pairs of elements that lie along the axis.
+     * Other inputs have a mean_square of 0. */
+    double contrasts[MAX_RANK], mean_square;
 };
 
 struct node_watch {

@@ -1,7 +1,6 @@
 #include "passes/precision/raw_inputs.h"
 
 #include "ir/quantize.h"
-#include "passes/precision/centering.h"
 #include "passes/precision/gain.h"
 #include "passes/precision/heads.h"
 #include "passes/precision/separate_groups.h"
@@ -182,23 +181,45 @@ static void mark_feeders(const struct graph *graph, struct exactness *exact)
     }
 }
 
+static enum stage *find_stages(const struct graph *graph)
+{
+    enum stage *stages = allocate(graph->nodes.count, sizeof *stages);
+    FOR_NODES (node, graph)
+        stages[node->id] = stage_of(node, stages);
+    return stages;
+}
+
+static struct cancellation *cancellations_at(const struct graph *graph, const enum stage *stages)
+{
+    bool *is_raw = allocate(graph->nodes.count, sizeof *is_raw);
+    FOR_NODES (node, graph)
+        is_raw[node->id] = stages[node->id] == STAGE_RAW;
+    struct cancellation *cancelled = find_cancelled_offsets(graph, is_raw);
+    free(is_raw);
+    return cancelled;
+}
+
+struct cancellation *find_cancellations(const struct graph *graph)
+{
+    enum stage *stages = find_stages(graph);
+    struct cancellation *cancelled = cancellations_at(graph, stages);
+    free(stages);
+    return cancelled;
+}
+
 struct exactness *find_exact_contractions(const struct graph *graph, enum precision narrow,
                                           const struct pass_context *context)
 {
     struct exactness *exact = allocate(graph->nodes.count, sizeof *exact);
-    enum stage *stages = allocate(graph->nodes.count, sizeof *stages);
-    bool *is_raw = allocate(graph->nodes.count, sizeof *is_raw);
-    FOR_NODES (node, graph) {
-        stages[node->id] = stage_of(node, stages);
-        is_raw[node->id] = stages[node->id] == STAGE_RAW;
-    }
-    bool *magnified = find_magnified(graph, stages), *cancelled = find_cancelled_offsets(graph, is_raw);
+    enum stage *stages = find_stages(graph);
+    struct cancellation *cancelled = cancellations_at(graph, stages);
+    bool *magnified = find_magnified(graph, stages);
     bool *decides = find_deciding(graph), *sharp = find_sharp(graph, context->ranges);
     double affordable = affordable_share * graph_seconds(graph, context);
     bool *heads = find_exact_heads(graph, narrow, affordable, context),
          *separate = find_separate_groups(graph);
     FOR_NODES (node, graph) {
-        exact[node->id].feeds_exact = decides[node->id] || cancelled[node->id];
+        exact[node->id].feeds_exact = decides[node->id] || cancelled[node->id].is_near;
         if (node_class(node) != CLASS_CONTRACTION)
             continue;
         struct fp32_cost cost = fp32_cost(node, narrow, context);
@@ -210,7 +231,7 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
         else if (magnified[node->id])
             exact[node->id].reason =
                 "a sine, cosine or logarithm would magnify the rounding of its raw input";
-        else if (cancelled[node->id])
+        else if (cancelled[node->id].is_near)
             exact[node->id].reason = "a raw input's offset is cancelled here or later, but not its rounding";
         else if (sharp[node->id])
             exact[node->id].reason =
@@ -230,7 +251,6 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
     free(sharp);
     free(decides);
     free(cancelled);
-    free(is_raw);
     free(magnified);
     free(stages);
     return exact;

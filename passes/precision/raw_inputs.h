@@ -4,6 +4,7 @@
 #define PASSES_PRECISION_RAW_INPUTS_H
 
 #include "passes/context.h"
+#include "passes/precision/centering.h"
 
 struct exactness {
     const char *reason;  /* why a contraction stays in FP32; NULL if it may be narrowed */
@@ -14,6 +15,9 @@ struct exactness {
 /* One for each node; the caller frees. `narrow` is what the other contractions get. */
 struct exactness *find_exact_contractions(const struct graph *graph, enum precision narrow,
                                           const struct pass_context *context);
+
+/* Of the raw inputs' offsets, by node id. The caller frees. */
+struct cancellation *find_cancellations(const struct graph *graph);
 
 /* Whether a float constant has whole numbers beyond what `half` counts exactly: positions or indices. */
 bool holds_large_integers(const struct node *weight, enum dtype half);

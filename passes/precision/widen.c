@@ -100,6 +100,9 @@ struct graph *widen_graph(const struct graph *graph, bool exact_weights)
     struct graph *wide = graph_clone(graph);
     restore_saturating_weights(wide);
     restore_first_weights(wide);
+    FOR_NODES (node, wide)
+        if (node->layer->falls_back_exactly && has_narrow_weight(node))
+            restore_weights(node);
     if (exact_weights)
         restore_replaceable_weights(wide);
     bool *is_output = allocate(wide->nodes.count, sizeof *is_output);

@@ -2,6 +2,7 @@
 
 #include "base/parallel.h"
 #include "base/timeline.h"
+#include "compiler/analysis/calibration/contrast.h"
 #include "compiler/analysis/calibration/first_step.h"
 #include "compiler/analysis/calibration/gelu.h"
 #include "compiler/analysis/calibration/means.h"
@@ -349,8 +350,9 @@ struct calibration *calibrate(struct graph *graph, const struct compile_options 
     check.trials.options.weights.narrows = false; /* no wider arithmetic would make up for them */
     bool checked = options->weights.narrows ? run_check_for_narrow_weights(&check) : run_check(&check);
     result->given = check.samples.given;
-    bool is_final =
-        checked && graph->outputs.count == n_outputs && !options->dumped_passes && !options->weights.narrows;
+    bool is_stale = checked && result->input_ranges && limit_contrasts(graph, &check.samples, result);
+    bool is_final = checked && !is_stale && graph->outputs.count == n_outputs && !options->dumped_passes &&
+                    !options->weights.narrows;
     graph_rotate_outputs(graph, n_results, graph_count_results(graph));
     graph->outputs.count = n_outputs;
     *compiled = is_final ? check.trials.compilation : NULL;

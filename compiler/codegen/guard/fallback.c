@@ -1,5 +1,6 @@
 #include "compiler/codegen/guard/fallback.h"
 
+#include "contrast.cuh.h"
 #include "fallback_attention.cuh.h"
 #include "fallback_gemm.cuh.h"
 #include "fallback_tile.cuh.h"
@@ -33,6 +34,37 @@ void fallback_add_output(struct fallback *fallback, const struct type *type)
     text_format(&fallback->outputs, " ACTION(%d, %d, %lld)",
                 GUARD_FIXED_OPERANDS + fallback->n_inputs + fallback->n_outputs++, type->dtype,
                 (long long)type_count(type));
+}
+
+static int own_operand_count(const struct fallback *fallback)
+{
+    return GUARD_FIXED_OPERANDS + fallback->n_inputs + fallback->n_outputs + fallback->n_contrast_operands;
+}
+
+void fallback_add_contrasts(struct fallback *fallback, const struct type *type, const struct port_words *live,
+                            const struct input_range *range)
+{
+    struct text *list = &fallback->contrasts;
+    const struct dtype_info *dtype = &dtype_table[type->dtype];
+    bool is_coded = dtype_is_float(type->dtype) && dtype->bits < 32;
+    int operand = own_operand_count(fallback);
+    fallback->n_contrast_operands += live ? 2 : 1;
+    for (int axis = 0; axis < type->rank; axis++) {
+        if (!(range->contrasts[axis] > 0))
+            continue;
+        text_format(list, " ACTION(%d, %s, %s%s", operand, dtype->kernel_type, is_coded ? "from_" : "(float)",
+                    is_coded ? dtype->name : "");
+        const int starts[] = {0, MIN(axis, 1), axis, axis + 1, type->rank};
+        for (int part = 0; part < 4; part++) {
+            text_format(list, ", 1");
+            for (int i = starts[part]; i < starts[part + 1]; i++)
+                if (live && live->words[i])
+                    text_format(list, " * LIVE_SIZE(%d, %u)", operand + 1, live->words[i] - 1);
+                else
+                    text_format(list, " * %lld", (long long)type->dims[i]);
+        }
+        text_format(list, ", (float)%a, (float)%a)", range->contrasts[axis], range->mean_square);
+    }
 }
 
 void fallback_add_loop(struct fallback *fallback, const struct kernel *kernel)
@@ -177,8 +209,10 @@ const char *fallback_source(const struct fallback *fallback, uint32_t blocks, in
 {
     struct text source = {0};
     write_constants(fallback, blocks, n_slots, &source);
-    fallback_write_stages(fallback, blocks, GUARD_FIXED_OPERANDS + fallback->n_inputs + fallback->n_outputs,
-                          &source);
+    fallback_write_stages(fallback, blocks, own_operand_count(fallback), &source);
+    if (fallback->n_contrast_operands)
+        text_format(&source, "#define FOR_CONTRASTS(ACTION)%s\n%s", text_string(&fallback->contrasts),
+                    contrast_cuh);
     const char *text = arena_format(arena, "%s%s", text_string(&source), guard_cuh);
     text_release(&source);
     return text;
@@ -193,4 +227,5 @@ void fallback_release(struct fallback *fallback)
     text_release(&fallback->attentions);
     text_release(&fallback->inputs);
     text_release(&fallback->outputs);
+    text_release(&fallback->contrasts);
 }

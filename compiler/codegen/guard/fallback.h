@@ -11,8 +11,8 @@
 
 #define DEFINE(source, name, value) text_format(source, "#define " name " %d\n", (int)(value))
 
-/* The guard's first operands. The watched inputs and the scanned outputs follow, and then the operands of
- * each stage. */
+/* The guard's first operands. The watched inputs, the scanned outputs and the inputs whose contrast is tested
+ * follow, and then the operands of each stage. */
 enum { GUARD_FLAGS, GUARD_COUNTERS, GUARD_COUNT, GUARD_FIXED_OPERANDS };
 enum { GUARD_COUNTER_BYTES = 16 };
 
@@ -26,8 +26,8 @@ struct fallback_stage {
 struct fallback {
     LIST(struct fallback_stage) stages;
     struct map loop_functions; /* by their text */
-    struct text loops, gemms, attentions, inputs, outputs;
-    int n_loops, n_gemms, n_attentions, n_inputs, n_outputs;
+    struct text loops, gemms, attentions, inputs, outputs, contrasts;
+    int n_loops, n_gemms, n_attentions, n_inputs, n_outputs, n_contrast_operands;
     /* What any of them has, so that the code for the rest can be left out. A set has a bit for each type. */
     unsigned gemm_dtypes, attention_dtypes, input_dtypes;
     bool any_bias, any_offset, any_keep;
@@ -39,6 +39,9 @@ struct fallback {
 void fallback_add_input(struct fallback *fallback, const struct node *input, double low);
 /* Then for each small output that the guard itself must scan. */
 void fallback_add_output(struct fallback *fallback, const struct type *type);
+/* Then for each input with a least contrast. With `live`, the next operand is the run's sizes. */
+void fallback_add_contrasts(struct fallback *fallback, const struct type *type, const struct port_words *live,
+                            const struct input_range *range);
 /* For a kernel that was generated as a stage. */
 void fallback_add_loop(struct fallback *fallback, const struct kernel *kernel);
 /* `step` describes the node, whose operands and result may each have an element type of their own. */

@@ -120,8 +120,11 @@ KERNEL(THREADS, 2) mpc_guard(void **operands)
     if (THREAD < FLAGS_PER_SLOT)
         raised[THREAD] = 0;
     unsigned suspected = find_suspected_inputs(operands);
-    await_producers();
     float poison = 0;
+#ifdef FOR_CONTRASTS
+    poison = (float)lacks_contrast(operands);
+#endif
+    await_producers();
     FOR_OUTPUTS(SCAN_OUTPUT)
     unsigned known = counters[OUT_OF_RANGE];
     read_flags(flags, suspected);

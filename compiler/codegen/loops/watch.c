@@ -98,7 +98,9 @@ void report_watches(struct emitter *emitter)
         const struct node_watch *watch = watch_of(emitter, watched->inputs.items[i].node);
         raise_flag(emitter, FLAG_RANGE, 0,
                    FORMAT(writer, "%s > (float)%a", peak, fmin(watch->range.high, FLT_MAX)));
-        if (watch->range.low > 0)
+        if (watch->range.mean_square > 0) /* only the guard can tell its contrast, and needs a flag to run */
+            raise_flag(emitter, FLAG_TINY, watch->number % 4, FORMAT(writer, "%s > 0", peak));
+        else if (watch->range.low > 0)
             raise_flag(emitter, FLAG_TINY, watch->number % 4,
                        FORMAT(writer, "%s > 0 && %s < (float)%a", peak, peak, watch->range.low));
     }
