@@ -8,16 +8,6 @@
 
 enum { MOST_DEPTH = 12 };
 
-static bool is_given(const struct node *node, int depth)
-{
-    if (!dtype_is_float(node->type.dtype) || node_class(node) == CLASS_CONTRACTION)
-        return false;
-    bool given = node->op == OP_INPUT && node->role != INPUT_PARAMETER;
-    for (int i = 0; depth && !given && i < node->n_inputs; i++)
-        given = is_given(node->inputs[i], depth - 1);
-    return given;
-}
-
 static bool reads_input(const struct node *node, int depth)
 {
     bool reads = node->op == OP_INPUT && node->role != INPUT_PARAMETER;
@@ -53,11 +43,24 @@ static struct bias_size size_of(const struct node *node, int depth)
     return result;
 }
 
+/* Beside a large constant, unless it is added to that, an input only says which keys the constant hides. */
+static bool is_given(const struct node *node, int depth)
+{
+    bool adds = node->op == OP_ADD || node->op == OP_SUB || node->n_inputs == 1;
+    if (!dtype_is_float(node->type.dtype) || node_class(node) == CLASS_CONTRACTION ||
+        (!adds && size_of(node, depth).largest >= masking_bias))
+        return false;
+    bool given = node->op == OP_INPUT && node->role != INPUT_PARAMETER;
+    for (int i = 0; depth && !given && i < node->n_inputs; i++)
+        given = is_given(node->inputs[i], depth - 1);
+    return given;
+}
+
 struct bias_size bias_size(const struct node *bias)
 {
     struct bias_size size = size_of(bias, MOST_DEPTH);
     size.reads_input = reads_input(bias, MOST_DEPTH);
-    size.is_given = size.unbounded && size.largest < masking_bias && is_given(bias, MOST_DEPTH);
+    size.is_given = size.unbounded && is_given(bias, MOST_DEPTH);
     return size;
 }
 

@@ -44,6 +44,7 @@ passes_sources = files(
   'precision/guard.c',
   'precision/heads.c',
   'precision/integer.c',
+  'precision/masks.c',
   'precision/precision.c',
   'precision/ranges.c',
   'precision/raw_inputs.c',

@@ -44,6 +44,11 @@ static struct node *row_maximum(struct graph *graph, struct node *x)
     return widen(build_reduce(graph, OP_REDUCE_MAX, x, 1 << 3));
 }
 
+struct node *build_mask_maxima(struct graph *graph, const struct node *attention)
+{
+    return as_type(graph, row_maximum(graph, whole_bias(graph, attention, true)), DTYPE_F32);
+}
+
 static struct node *is_at_least(struct graph *graph, struct node *x, double size)
 {
     return build_binary(graph, OP_LESS_EQUAL, build_scalar(graph, DTYPE_F32, size),

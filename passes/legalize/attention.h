@@ -13,4 +13,7 @@ enum { LOWEST_BIAS = -30000 };
 struct node *legalize_attention(struct graph *graph, struct node *node, struct map *spelled,
                                 const struct pass_context *context);
 
+/* Of an attention with a bias: its largest value in each row, among the keys that a causal mask leaves. */
+struct node *build_mask_maxima(struct graph *graph, const struct node *attention);
+
 #endif

@@ -33,7 +33,8 @@ static bool compares(const struct node *node)
                                   type_same_shape(&node->inputs[0]->type, &node->inputs[1]->type));
 }
 
-const struct node **find_regression_heads(const struct graph *graph)
+/* By id, what the loss compares the value with, if no contraction or norm comes between. */
+static const struct node **find_targets(const struct graph *graph)
 {
     const struct node **targets = allocate(graph->nodes.count, sizeof *targets);
     bool *is_in_loss = allocate(graph->nodes.count, sizeof *is_in_loss);
@@ -57,10 +58,31 @@ const struct node **find_regression_heads(const struct graph *graph)
             else if (!targets[operand->id])
                 targets[operand->id] = target;
         }
-        if (node_class(node) != CLASS_CONTRACTION || op_table[node->op].attributes == ATTRIBUTES_ATTENTION)
-            targets[id] = NULL;
     }
     free(origins);
     free(is_in_loss);
     return targets;
+}
+
+const struct node **find_regression_heads(const struct graph *graph)
+{
+    const struct node **targets = find_targets(graph);
+    FOR_NODES (node, graph)
+        if (node_class(node) != CLASS_CONTRACTION || op_table[node->op].attributes == ATTRIBUTES_ATTENTION)
+            targets[node->id] = NULL;
+    return targets;
+}
+
+bool *find_estimates(const struct graph *graph)
+{
+    const struct node **targets = find_targets(graph);
+    bool *is_estimate = allocate(graph->nodes.count, sizeof *is_estimate);
+    FOR_NODES (node, graph) {
+        bool follows = node->op == OP_MATMUL;
+        for (int i = 0; i < node->n_inputs && keeps_offset(node); i++)
+            follows |= is_estimate[node->inputs[i]->id];
+        is_estimate[node->id] = follows && targets[node->id] && graph->mode == GRAPH_TRAINING;
+    }
+    free((void *)targets);
+    return is_estimate;
 }

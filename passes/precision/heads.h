@@ -9,5 +9,8 @@
  * the caller's, it is the output that the result becomes. NULL for other nodes. The caller frees the array.
  */
 const struct node **find_regression_heads(const struct graph *graph);
+/* By node id, in a training step: such a head if it is a matmul, and the values from there to the comparison.
+ * The caller frees. */
+bool *find_estimates(const struct graph *graph);
 
 #endif

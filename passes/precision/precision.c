@@ -12,10 +12,11 @@
 
 #include "base/map.h"
 #include "ir/gpu.h"
-#include "passes/bias_size.h"
 #include "passes/pass.h"
 #include "passes/precision/fp8.h"
 #include "passes/precision/gain.h"
+#include "passes/precision/heads.h"
+#include "passes/precision/masks.h"
 #include "passes/precision/ranges.h"
 #include "passes/precision/raw_inputs.h"
 #include "passes/rewrite.h"
@@ -280,6 +281,21 @@ static struct decision decide(const struct assignment *assignment, struct graph 
     return (struct decision){.dtype = narrow ? half : DTYPE_F32};
 }
 
+/* From a regression head to the loss. This comes last, so that the difference from the target stays narrow.
+ */
+static void widen_estimates(struct assignment *assignment, const struct graph *graph)
+{
+    bool *is_estimate = find_estimates(graph);
+    FOR_NODES (node, graph) {
+        enum dtype *dtype = &assignment->decisions[node->id].dtype;
+        if (node_class(node) == CLASS_VIEW)
+            *dtype = stored(assignment, node->inputs[0]);
+        else if (is_estimate[node->id] && node->op != OP_MATMUL && node->op != OP_CAST)
+            *dtype = dtype_promote(*dtype, DTYPE_F32);
+    }
+    free(is_estimate);
+}
+
 static const struct node *under_rearrangements(const struct node *x)
 {
     while (x->op == OP_TRANSPOSE || x->op == OP_RESHAPE)
@@ -356,34 +372,6 @@ static enum precision automatic_precision(const struct graph *graph, const struc
     return graph->mode == GRAPH_INFERENCE || graph->mode == GRAPH_TRAINING ? PRECISION_FP16 : PRECISION_FP32;
 }
 
-static bool magnifies_bf16(double bias)
-{
-    return bias >= bf16_magnifying_bias && bias < erasing_bias;
-}
-
-/* Why the step cannot take BF16, or NULL. Training has no fallback for the run in which such a mask covers a
- * whole row. The errors come from every layer before the attention, so widening that alone would not do. */
-static const char *mask_obstacle(const struct graph *graph, const struct pass_context *context)
-{
-    bool magnifies = false, is_unknown = false, is_learnt = false;
-    FOR_NODES (node, graph) {
-        if (op_table[node->op].attributes != ATTRIBUTES_ATTENTION || !attention_bias_index(node))
-            continue;
-        const struct node *bias = node->inputs[attention_bias_index(node)];
-        struct bias_size size = attention_bias_size(node);
-        double seen = context->ranges && bias->op != OP_CONSTANT ? context->ranges[bias->id].magnitude : 0;
-        magnifies |= magnifies_bf16(size.largest) || magnifies_bf16(seen);
-        is_unknown |= size.is_given && seen < masking_bias;
-        is_learnt |= node->attributes.attention.has_bias_gradient; /* and so no plain mask */
-    }
-    if (pass_agree(context, "a mask magnifies", 0, 0, magnifies))
-        return "an attention's mask of 2e6 to 5e8 would magnify BF16's errors; use a bool mask or -1e9";
-    if (pass_agree(context, "a mask may magnify", 0, 0, is_unknown && !is_learnt))
-        return "an input may hold an attention's mask of 2e6 to 5e8, which would magnify BF16's errors; use "
-               "a bool mask, or give a sample that hides a key";
-    return NULL;
-}
-
 static struct assignment open_assignment(const struct graph *graph, const struct pass_context *context)
 {
     struct assignment assignment = {context,
@@ -432,9 +420,14 @@ bool assign_precision(struct graph *graph, const struct pass_context *context)
     assignment.decisions = allocate(graph->nodes.count, sizeof *assignment.decisions);
     FOR_NODES (node, graph)
         assignment.decisions[node->id] = decide(&assignment, graph, node);
+    if (assignment.exact)
+        widen_estimates(&assignment, graph);
     FOR_NODES (node, graph)
         count_casts(&assignment, node);
     graph_rewrite(graph, apply_decision, &assignment);
+    if (context->precision == PRECISION_AUTO && assignment.precision == PRECISION_BF16 &&
+        graph_has_gradients(graph))
+        refuse_magnifying_rows(graph);
     map_release(&assignment.n_casts);
     free(assignment.decisions);
     free(weight_ranges);

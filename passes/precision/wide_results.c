@@ -1,6 +1,10 @@
-/* A 16-bit matmul whose result is an FP32 output writes it as FP32, which saves a launch and a rounding. */
+/* A 16-bit matmul whose result is an FP32 output writes it as FP32, which saves a launch and a rounding. So
+ * does a regression head in `auto` training, since that rounding would hide an estimate behind its offset. */
 #include "passes/pass.h"
+#include "passes/precision/heads.h"
 #include "passes/rewrite.h"
+
+#include <stdlib.h>
 
 static bool can_widen(const struct graph_output *output)
 {
@@ -11,9 +15,47 @@ static bool can_widen(const struct graph_output *output)
            (node->n_inputs == 2 || node->inputs[2]->op == OP_CONSTANT);
 }
 
+struct widening {
+    const struct pass_context *context;
+    const struct node **heads; /* by old id */
+};
+
+static bool is_widened(const struct node *node)
+{
+    return node->op == OP_MATMUL && node->type.dtype == DTYPE_F32 &&
+           dtype_is_half(node->inputs[0]->type.dtype);
+}
+
+/* The precision pass has kept a head's bias and activation wide, and so out of its epilogue. */
+static struct node *widen_head(struct graph *graph, struct node *node, void *context)
+{
+    const struct widening *widening = context;
+    if (node_class(node) == CLASS_VIEW)
+        node->type.dtype = node->inputs[0]->type.dtype;
+    for (int i = 0;
+         node_class(node) == CLASS_CONTRACTION && dtype_is_half(node->type.dtype) && i < node->n_inputs; i++)
+        if (is_widened(node_under_views(node->inputs[i])))
+            node->inputs[i] = build_copy(graph, node->inputs[i], node->type.dtype);
+    if (!widening->heads[node->id] || node->op != OP_MATMUL || node->n_inputs > 2 ||
+        !dtype_is_half(node->type.dtype))
+        return NULL;
+    struct node *wide = widen(rebuild(graph, node, node->inputs, 2, NULL, NULL));
+    return node->in_loop_kernel || library_accepts(wide, widening->context) ? wide : NULL;
+}
+
+static bool widen_heads(struct graph *graph, const struct pass_context *context)
+{
+    if (graph->mode != GRAPH_TRAINING || context->precision != PRECISION_AUTO)
+        return false;
+    struct widening widening = {context, find_regression_heads(graph)};
+    bool changed = graph_rewrite(graph, widen_head, &widening);
+    free((void *)widening.heads);
+    return changed;
+}
+
 bool widen_results(struct graph *graph, const struct pass_context *context)
 {
-    bool changed = false;
+    bool changed = widen_heads(graph, context);
     graph_count_users(graph);
     for (size_t i = 0, count = graph_count_results(graph); i < count; i++) {
         struct graph_output *output = &graph->outputs.items[i];

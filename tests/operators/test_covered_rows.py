@@ -5,6 +5,8 @@ import re
 import numpy as np
 import pytest
 
+import mpc as package_
+from guarded import compile_with
 from harness import assert_close
 from steps import KEEP_GRADIENTS, train
 
@@ -158,3 +160,31 @@ def test_so_does_an_input_whose_sample_hides_a_key_otherwise(mpc, constant):
     assert re.search(
         r"= attention\(.* bf16\[", mpc(*mpc.arguments(projected("m"), **options), *sample).stdout
     )
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "m",
+        pytest.param("m, is_causal = true", marks=pytest.mark.slow_on_host),
+        pytest.param("m + triu(full([64, 64], -1e9), 2)", marks=pytest.mark.slow_on_host),
+    ],
+)
+def test_a_row_that_belies_the_sample_fails_its_step(mpc, package, target, rng, mask):
+    x, slopes = (rng.standard_normal(shape, np.float32) for shape in [(4, 64, 128), (4, 2, 64, 64)])
+    model, start = projected(mask), {"weight": rng.standard_normal((384, 128), np.float32) / 11}
+
+    def hiding(keys, constant):
+        m = np.zeros((4, 1, 1, 64), np.float32)
+        m[1, ..., keys] = constant
+        return {"x": x, "m": m, "slopes": slopes}
+
+    path = compile_with(mpc, model, hiding(slice(9, None), -np.inf), train=True, target=target, weights=start)
+    plan = package_.load(path)
+    with pytest.raises(package_.Error, match="covers a whole row"):
+        plan.step(**hiding(slice(None if mask == "m" else 5), -1e7))
+    np.testing.assert_array_equal(plan.state_dict()["weight"], start["weight"])
+    harmless = hiding(slice(9, None), -1e7)
+    plan.step(**harmless)
+    expected = train(mpc, model, harmless, 1, weights=start, reference=True).weights["weight"]
+    assert_close(plan.state_dict()["weight"], expected, "bf16")

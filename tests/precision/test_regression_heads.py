@@ -20,6 +20,13 @@ def network(head):
     ("head", "has_sample"),
     [
         ("c: linear(h, 1)", False),
+        (f"c: linear(h, {WIDTH})", False),
+        pytest.param(
+            "reshape(h, -1, 16, 4, 4) |> c: conv2d(64, 3, padding = 1)", False, marks=pytest.mark.slow_on_host
+        ),
+        pytest.param(
+            "c: linear(h, 100) |> relu |> reshape(-1, 10, 10)", False, marks=pytest.mark.slow_on_host
+        ),
         pytest.param(f"c: linear(h, {WIDTH})", True, marks=pytest.mark.slow_on_host),
         pytest.param(
             "reshape(h, -1, 16, 4, 4) |> c: conv2d(4, 1) |> relu", True, marks=pytest.mark.slow_on_host
@@ -38,6 +45,21 @@ def test_a_head_can_come_close_to_its_target(mpc, target, rng, head, has_sample)
     inputs = {"x": x, "target": np.float32(y + 0.1)}
     start = train(mpc, model, inputs, 1, weights=weights, lr=1e-30, reference=True)
     np.testing.assert_allclose(train(mpc, plan, inputs, 1, resume=start.path).losses, 0.01, rtol=5e-2)
+
+
+@pytest.mark.parametrize("width", [WIDTH, pytest.param(100, marks=pytest.mark.slow_on_host)])
+def test_the_weights_may_hold_the_offset(mpc, target, rng, width):
+    """After a sample without one. The operands' rounding errors average out, and the result's would not."""
+    model, x = network(f"c: linear(h, {width}, bias = false)"), rng.standard_normal((ROWS, WIDTH), np.float32)
+    sample = {"x": x, "target": x[:, :width]}
+    plan = compile_with(mpc, model, sample, train=True, target=target)
+    weights = train(mpc, plan, sample, 1, lr=1e-30).weights
+    weights["b.bias"] += 1
+    weights["c.weight"] += rng.uniform(1, 1.3, (width, WIDTH)).astype(np.float32)
+    y = mpc.reference(model, {"x": x}, weights=weights)["y"]
+    inputs = {"x": x, "target": y}
+    start = train(mpc, model, inputs, 1, weights=weights, lr=1e-30, reference=True)
+    assert train(mpc, plan, inputs, 1, resume=start.path).losses[0] < 0.01  # BF16 has steps of 2 there
 
 
 @pytest.mark.parametrize("offset", [1, 290])

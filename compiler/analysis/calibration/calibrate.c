@@ -303,6 +303,8 @@ static bool run_check(struct check *check)
          automatic = options->precision == PRECISION_AUTO || wants_fp8(check);
     if (automatic && !insists(check) && graph_quantizes(check->graph)) /* nothing is narrowed */
         return true;
+    if (trains && automatic && !has_sample(check))
+        pin_regression_heads(check->graph, &check->samples, &check->result->arena);
     if (trains ? !automatic || !has_sample(check)
                : !(automatic || options->precision == PRECISION_FP16) ||
                      (!has_contraction(check->graph) && !insists(check)))
@@ -314,6 +316,7 @@ static bool run_check(struct check *check)
         check_first_step(check->graph, samples_batch(&check->samples, 0), options->target.architecture,
                          check->result, check->trials.diag);
         diag_clear(check->trials.diag);
+        pin_regression_heads(check->graph, &check->samples, &check->result->arena);
     } else if (!automatic) {
         probe_for_fp16(check);
     }

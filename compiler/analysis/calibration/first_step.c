@@ -104,8 +104,33 @@ static bool has_offset(const struct graph *graph, const struct node *target, con
     return found;
 }
 
-/* An untrained head is so far from its target that the first step shows nothing of its rounding. */
-static void widen_heads(struct graph *graph, const struct tensor *inputs, struct arena *arena)
+/* By id, whether that value depends on the node. The caller frees. */
+static bool *find_sources(const struct graph *graph, const struct node *value)
+{
+    bool *is_source = allocate(graph->nodes.count, sizeof *is_source);
+    is_source[value->id] = true;
+    for (int id = value->id; id >= 0; id--)
+        for (int i = 0; is_source[id] && i < graph->nodes.items[id]->n_inputs; i++)
+            is_source[graph->nodes.items[id]->inputs[i]->id] = true;
+    return is_source;
+}
+
+/* Whether the target reads an input that no sample shows. One that the head is computed from does not count,
+ * since the first layer has rounded its offset already. */
+static bool is_unseen(const struct graph *graph, const struct node *head, const struct node *target,
+                      const struct samples *samples)
+{
+    bool *of_head = find_sources(graph, head), *of_target = find_sources(graph, target), unseen = false;
+    for (size_t i = 0; i < graph->inputs.count; i++) {
+        int id = graph->inputs.items[i]->id;
+        unseen |= of_target[id] && !of_head[id] && (!samples->given || samples->is_seeded[i]);
+    }
+    free(of_target);
+    free(of_head);
+    return unseen;
+}
+
+void pin_regression_heads(struct graph *graph, const struct samples *samples, struct arena *arena)
 {
     const struct node **targets = find_regression_heads(graph), *last = NULL;
     bool widens = false;
@@ -113,10 +138,14 @@ static void widen_heads(struct graph *graph, const struct tensor *inputs, struct
         if (!targets[node->id] || graph->mode != GRAPH_TRAINING)
             continue;
         if (targets[node->id] != last)
-            widens = has_offset(graph, last = targets[node->id], inputs);
+            widens = samples->given && has_offset(graph, last = targets[node->id], samples_batch(samples, 0));
         if (widens)
             pin_contraction(node, PRECISION_TF32,
                             "its target varies little around an offset, which 16 bits would blur", arena);
+        else if (node->op != OP_MATMUL && is_unseen(graph, node, targets[node->id], samples))
+            pin_contraction(node, PRECISION_TF32,
+                            "no sample shows whether its target has an offset, which 16 bits would blur",
+                            arena);
     }
     free((void *)targets);
 }
@@ -167,6 +196,5 @@ bool check_first_step(struct graph *graph, const struct tensor *inputs, uint32_t
         calibration->n_batches = 1;
     }
     suspects_release(&suspects);
-    widen_heads(graph, inputs, &calibration->arena);
     return ranked;
 }
