@@ -41,8 +41,47 @@ static bool is_scale(double factor)
     return factor > least_scale && factor < 1 / least_scale;
 }
 
+/* Whether the value is a root of the sum or the mean of x's squares, but for an epsilon. */
+static bool is_root_of_squares(const struct node *node, enum op root, const struct node *x)
+{
+    bool has_root = false;
+    for (double epsilon = 0;;) {
+        node = node_under_views(node);
+        const struct node *inner = beside_scalar(node, OP_MAXIMUM, &epsilon);
+        inner = inner ? inner : beside_scalar(node, OP_ADD, &epsilon);
+        if (!(inner && epsilon >= 0) && (node->op != root || has_root))
+            break;
+        has_root |= !inner;
+        node = inner ? inner : node->inputs[0];
+    }
+    const struct node *square = node->op == OP_REDUCE_SUM || node->op == OP_MEAN ? node->inputs[0] : NULL;
+    double power = 0;
+    return has_root && square &&
+           ((square->op == OP_MUL && square->inputs[0] == x && square->inputs[1] == x) ||
+            (beside_scalar(square, OP_POW, &power) == x && power == 2));
+}
+
+static bool is_normalized(const struct node *x)
+{
+    x = node_under_views(x);
+    return x->op == OP_NORMALIZE ||
+           (x->op == OP_DIV && is_root_of_squares(x->inputs[1], OP_SQRT, x->inputs[0])) ||
+           (x->op == OP_MUL && (is_root_of_squares(x->inputs[1], OP_RSQRT, x->inputs[0]) ||
+                                is_root_of_squares(x->inputs[0], OP_RSQRT, x->inputs[1])));
+}
+
+static bool only_shrinks(const struct node *factor, enum op op)
+{
+    factor = node_under_views(factor);
+    if (!is_fixed_constant(factor))
+        return false;
+    struct tensor_range range = tensor_range(&factor->attributes.constant.value);
+    return op == OP_MUL ? range.largest <= 1 : range.smallest >= 1;
+}
+
 /* Of (q kᵀ) * t or (q kᵀ) / t, the t that has one value for each query, such as a head's learnt temperature.
- * The queries can take it instead. NULL for anything else. */
+ * The queries can take it instead, unless they could then overflow where small keys keep the scores finite.
+ * NULL for anything else. */
 static struct node *row_factor(const struct node *node, const struct node *scores)
 {
     if (scores->op != OP_MATMUL || (node->op != OP_MUL && (node->op != OP_DIV || node->inputs[0] != scores)))
@@ -50,7 +89,10 @@ static struct node *row_factor(const struct node *node, const struct node *score
     struct node *factor = node->inputs[node->inputs[0] == scores];
     double value;
     bool is_for_rows = !factor->type.rank || factor->type.dims[factor->type.rank - 1] == 1;
-    return is_for_rows && factor != scores && !is_uniform(factor, &value) ? factor : NULL;
+    return is_for_rows && factor != scores && !is_uniform(factor, &value) &&
+                   (is_normalized(scores->inputs[0]) || only_shrinks(factor, node->op))
+               ? factor
+               : NULL;
 }
 
 /* Whether the node scales, shifts or masks this operand of it. */

@@ -16,6 +16,7 @@ input x: f32[4, 16, 16]
 input bias: f32[2, 1, 8, 8]
 input keep: bool[2, 1, 1, 8]
 s = q @ transpose(k, 2, 3)
+unit = (q / maximum(sqrt(sum(q * q, -1, true)), 1e-12)) @ transpose(k, 2, 3)
 lowest = -3.4028234663852886e38
 seen = tril(ones([8, 8], bool))
 c = x - mean(x, -1, true)
@@ -34,9 +35,10 @@ RAISED = {
     "softmax(q @ reshape(transpose(joined(k), 1, 2), 2, 3, 16, 8)) @ v": r"attention\(q, k, v\)",
     "softmax(joined(q) @ transpose(joined(k), 1, 2)) @ joined(v)": r"attention\(q, k, v\)",
     "softmax(q[0, 0] @ transpose(k[0, 0])) @ v[0, 0]": PLAIN,
-    "softmax(s * exp(v[:1, :, :1, :1]) + bias) @ v": BIASED,
+    "softmax(unit * exp(v[:1, :, :1, :1]) + bias) @ v": BIASED,
+    "softmax((rsqrt(sum(q ** 2, -1, true) + 1e-6) * q) @ transpose(k) * v[:1, :, :1, :1]) @ v": PLAIN,
     "softmax(s / tensor([2.0, -4.0, 8.0])[:, none, none]) @ v": PLAIN,
-    "softmax(v[:, :, :, :1] * s * 0.5) @ v": PLAIN + r" .* scale=0.5 ",
+    "softmax(v[:, :, :, :1] * unit * 0.5) @ v": PLAIN + r" .* scale=0.5 ",
     "softmax(turned(q @ turned(transpose(k * 0.5, 2, 3))) + bias) @ v": r"attention\(q, k, v, .* scale=0.5 ",
     "turned(softmax(turned(joined(q * 0.25) @ joined(transpose(k))))) @ joined(v)": r"attention\(q, k, v\)",
     'einsum("bhij,bhjd->bhid", softmax(einsum("bhid,bhjd->bhij", q, k)), v)': r"attention\(q, k, v\)",
@@ -48,7 +50,7 @@ RAISED = {
     "softmax(s - detach(amax(s, -1, true))) @ v": PLAIN,
     "softmax(shifted(where(keep, s, -1e9))) @ v": BIASED,
     "guard(softmax(shifted(s + bias))) @ v": BIASED,
-    "softmax(where(keep, s / sum(cast(keep, f32), -1, true), -1e9)) @ v": BIASED,
+    "softmax(where(keep, unit / sum(cast(keep, f32), -1, true), -1e9)) @ v": BIASED,
     "softmax(s + zeros([8, 8])) @ v": PLAIN,
     "softmax(s + where(seen, 0.0, -inf)) @ v": PLAIN + " .* causal",
     "softmax(where(seen, s, lowest)) @ v": PLAIN + " .* causal",
@@ -82,16 +84,17 @@ KEPT = [
     "where(amax(s, -1, true) == 0, 0, softmax(s)) @ v",
     "where(amax(bias, -1, true) == -inf, 0, softmax(s)) @ v",
     "softmax(s * abs(s)) @ v",
+    "softmax((q / sqrt(sum(k * k, -1, true))) @ transpose(k) * v[:1, :, :1, :1]) @ v",
     "softmax(s - amax(s, 2, true)) @ v",
     "transpose(v, 2, 3) @ softmax(s)",
     "transpose(v, 2, 3) @ transpose(softmax(s, 2), 2, 3)",
     "joined(transpose(v, 2, 3)) @ joined(permute(softmax(s), 1, 0, 3, 2))",
     "softmax(transpose(s, 2, 3)) @ v",
     "softmax(reshape(transpose(s, 0, 1), 2, 3, 8, 8)) @ v",
-    "softmax(s * v[:, :, :1, :8]) @ v",
-    "softmax(v[:, :, :, :1] / s) @ v",
-    "softmax((s + bias) * v[:, :, :, :1]) @ v",
-    "guard(softmax(where(keep, s / v[:, :, :, :1], -inf))) @ v",
+    "softmax(unit * v[:, :, :1, :8]) @ v",
+    "softmax(v[:, :, :, :1] / unit) @ v",
+    "softmax((unit + bias) * v[:, :, :, :1]) @ v",
+    "guard(softmax(where(keep, unit / v[:, :, :, :1], -inf))) @ v",
     "softmax(where(keep, s, -5)) @ v",
     "softmax(where(keep, s, -1e9) + q[:, :, :, :8]) @ v",
     "softmax(s) @ v + sum(softmax(s), 2)[:, :, :, none]",
@@ -170,3 +173,17 @@ def test_a_padding_mask_that_was_repeated_for_every_query_is_not(mpc):
     dump = after_raise(mpc, "softmax(s + where(keep and ones([8, 1], bool), 0.0, lowest)) @ v", target="host")
     bias = re.search(r"attention\(q, k, v, (\S+)\)", dump)[1]
     assert re.search(rf"^{bias} = \S+ f32\[2, 1, 1, 8\]", dump, re.MULTILINE), dump
+
+
+def test_a_factor_that_the_queries_cannot_hold(mpc, target, inputs):
+    """Small keys keep the scores finite."""
+    model = f"""{PROLOGUE}
+        block attend(scores) {{ return softmax(scores) @ v }}
+        output given = attend((q @ transpose(k)) * (1e9 + bias[:, :, :1, :1]))
+        output constant = attend((-q @ transpose(k)) * tensor([1e9, 1.0, 1e8])[:, none, none])
+        output divided = attend((q @ transpose(-k)) / tensor([1e-9, 1.0, 1e-8])[:, none, none])
+        output reduced = attend((abs(q) @ transpose(k)) * tensor([0.5, 1.0, 0.25])[:, none, none])"""
+    inputs = inputs | {"q": inputs["q"] * np.float32(1e31), "k": inputs["k"] * np.float32(1e-31)}
+    outputs = mpc.run(model, inputs, target=target)
+    for name, expected in mpc.reference(model, inputs).items():
+        assert_close(outputs[name], expected, "auto", name)
