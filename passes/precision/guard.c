@@ -149,6 +149,16 @@ static void scan(const struct node *node, const struct placement *homes, struct 
         watches[homes[node->id].base->id].scans = true;
 }
 
+/* Passes have added weights of zero, which carry a NaN or an infinity to further results in any precision. */
+static bool has_added_zeros(const struct node *node)
+{
+    if (node->op == OP_MATMUL)
+        return node->attributes.matmul.zero_channels;
+    const struct conv_attributes *conv = &node->attributes.conv;
+    return op_table[node->op].attributes == ATTRIBUTES_CONV &&
+           (conv->zero_taps[0] || conv->zero_taps[1] || conv->zero_channels || conv->joined);
+}
+
 static void watch_overflows(const struct graph *graph, const struct placement *homes,
                             struct node_watch *watches)
 {
@@ -161,7 +171,7 @@ static void watch_overflows(const struct graph *graph, const struct placement *h
             continue;
         }
         may_overflow |= node->op == OP_RECURRENT && node->math == PRECISION_FP16; /* in its vector */
-        watch->loads = may_overflow && !node->in_place;
+        watch->loads = (may_overflow || has_added_zeros(node)) && !node->in_place;
         for (int i = 0; i < node->n_inputs; i++) {
             if (!watches[node_under_views(node->inputs[i])->id].loads)
                 continue;

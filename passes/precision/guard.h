@@ -20,7 +20,7 @@ struct input_range {
 
 struct node_watch {
     bool stores; /* a finite value may be too large for FP16 or FP8 when a loop kernel stores it */
-    bool loads;  /* a contraction may have left an overflow in it */
+    bool loads;  /* a contraction may have left an overflow in it, or spread a NaN */
     bool scans;  /* no loop kernel can be relied on to load all of it that matters */
     struct input_range range; /* of an input that narrow arithmetic depends on; else zeros */
     int number;               /* of such an input, among those that may be too small */

@@ -11,7 +11,9 @@
  *     conv(x [N, 3, 32, 32], w [K, 3, 16, 16]) with stride 16   ->   conv([N, 768, 2, 2], [K, 768, 1, 1])
  *
  * A filter that is no multiple of its stride gets zero taps, which would spread a NaN to further outputs. The
- * guard's fallback skips them. In inference, a convolution that stays in FP32 gets none.
+ * guard's fallback skips them, and a training step refuses such a batch. In inference, a convolution that
+ * stays in FP32 gets none. Nor does one in a graph without either defence, if its pixels stay apart up to an
+ * output.
  */
 #include "passes/pass.h"
 #include "passes/precision/precision.h"
@@ -27,7 +29,7 @@ struct conv {
 
 struct reshaping {
     const struct pass_context *context;
-    bool *stays_fp32; /* by old id; NULL in training */
+    bool *refuses_zero_taps; /* by old id */
 };
 
 /* The output size along the axis is `outputs`. Returns whether taps were dropped. */
@@ -78,6 +80,9 @@ static void move_blocks_to_channels(struct graph *graph, struct conv *conv, cons
         int64_t whole_taps = round_up(taps, block[axis]), before = shape->before[axis];
         int64_t needed = (y->dims[2 + axis] - 1) * block[axis] + whole_taps;
         conv->w = build_pad(graph, conv->w, 2 + axis, 0, whole_taps - taps, 0);
+        int64_t met = needed - before - (whole_taps - taps);
+        if (whole_taps > taps && met > 0 && met < pixels) /* only zero taps would meet the rest */
+            conv->x = build_slice(graph, conv->x, 2 + axis, 0, pixels = met, 1);
         conv->x = build_pad(graph, conv->x, 2 + axis, before, MAX(needed - before - pixels, 0), 0);
         conv->x = build_slice(graph, conv->x, 2 + axis, 0, needed, 1);
         shape->before[axis] = shape->after[axis] = 0;
@@ -150,8 +155,10 @@ static struct node *reshape_node(struct graph *graph, struct node *node, void *c
         return NULL;
     struct conv conv = {node->inputs[0], node->inputs[1], node->attributes};
     conv.refuses_zero_taps =
-        reshaping->stays_fp32 && pass_agree(reshaping->context, "no zero taps", conv.w->type.dims[0],
-                                            type_count(&conv.w->type), reshaping->stays_fp32[node->id]);
+        graph->mode == GRAPH_INFERENCE
+            ? pass_agree(reshaping->context, "no zero taps", conv.w->type.dims[0], type_count(&conv.w->type),
+                         reshaping->refuses_zero_taps[node->id])
+            : reshaping->refuses_zero_taps[node->id];
     bool dropped = false;
     for (int axis = 0; axis < 2 && conv.x && conv.w; axis++)
         dropped |= drop_idle_taps(graph, &conv, axis, node->type.dims[2 + axis]);
@@ -166,11 +173,46 @@ static struct node *reshape_node(struct graph *graph, struct node *node, void *c
     return result;
 }
 
+/* Whether each of its results reads the whole of an image. */
+static bool mixes_pixels(const struct node *node, int64_t images)
+{
+    int64_t axes = node->op == OP_NORMALIZE                             ? node->attributes.normalize.axes
+                   : op_table[node->op].attributes == ATTRIBUTES_REDUCE ? node->attributes.reduce.axes
+                                                                        : 0;
+    bool is_dense = node->op == OP_MATMUL && type_count(&node->type) == images * width_of(node);
+    return is_dense || node->op == OP_ATTENTION || (axes & 12) == 12 || (axes & 6) == 6;
+}
+
+/* In most networks a pool or a batch norm gives a NaN to all of an image's outputs anyway. */
+static bool pixels_stay_apart(const struct graph *graph, const struct node *conv)
+{
+    enum { APART = 1, MIXED };
+    unsigned char *reach = allocate(graph->nodes.count, 1);
+    reach[conv->id] = APART;
+    FOR_NODES (node, graph) {
+        for (int i = 0; i < node->n_inputs; i++)
+            reach[node->id] = MAX(reach[node->id], reach[node->inputs[i]->id]);
+        if (reach[node->id] && mixes_pixels(node, conv->type.dims[0]))
+            reach[node->id] = MIXED;
+    }
+    bool apart = false;
+    for (size_t i = 0; i < graph_count_results(graph); i++)
+        apart |= !graph->outputs.items[i].is_gradient && reach[graph->outputs.items[i].node->id] == APART;
+    free(reach);
+    return apart;
+}
+
 bool reshape_convolutions(struct graph *graph, const struct pass_context *context)
 {
-    struct reshaping reshaping = {context,
-                                  graph_has_gradients(graph) ? NULL : foresee_fp32_layers(graph, context)};
+    struct reshaping reshaping = {context, graph_has_gradients(graph)
+                                               ? allocate(graph->nodes.count, sizeof(bool))
+                                               : foresee_fp32_layers(graph, context)};
+    FOR_NODES (node, graph)
+        if ((graph->mode == GRAPH_EVALUATION || graph->mode == GRAPH_GRADIENTS) && node->op == OP_CONV &&
+            has_few_channels(node->inputs[0]->type.dims[1], node->inputs[1]->type.dims + 2,
+                             node->attributes.conv.stride))
+            reshaping.refuses_zero_taps[node->id] |= pixels_stay_apart(graph, node);
     bool changed = graph_rewrite(graph, reshape_node, &reshaping);
-    free(reshaping.stays_fp32);
+    free(reshaping.refuses_zero_taps);
     return changed;
 }

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import mpc as package_
 from guarded import compile_with, run_plan
 from harness import assert_close
 
@@ -49,3 +50,47 @@ def test_padded_channels(mpc, target, rng):
     outputs, fell_back = run_plan(mpc, plan, {"x": x, "r": r})
     assert fell_back
     assert_same_where_finite(outputs, mpc.reference(model, {"x": x, "r": r}, weights=weights))
+
+
+def spoilt_images(rng):
+    x = rng.standard_normal((2, 3, 64, 64), np.float32)
+    for i in range(4):
+        x[0, i % 3, 7 + 13 * i, 7 + 13 * i] = np.nan
+    x[1, 0, 63, 63] = np.nan  # which no tap of an unpadded 3×3 filter meets
+    return x
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        "x * 1e5 |> conv2d(64, 7, stride = 2, padding = 3)",
+        pytest.param("tanh(x) |> conv2d(64, 7, stride = 2, padding = 3)", marks=pytest.mark.slow_on_host),
+        pytest.param("x |> conv2d(64, 7, stride = 2) |> offset", marks=pytest.mark.slow_on_host),
+        pytest.param(
+            "reshape(x, 2, 12, 32, 32) * 1e5 |> conv2d(384, 5, groups = 6)", marks=pytest.mark.slow_on_host
+        ),
+    ],
+    ids=["tf32", "bounded", "widened later", "groups"],
+)
+def test_where_nothing_can_overflow(mpc, target, rng, layers):
+    operand, layers = layers.split(" |> ", 1)
+    model = f"""input x: f32[2, 3, 64, 64]
+        block offset(h) {{ return h + reshape(cast(arange(64), f32), 64, 1, 1) }}
+        output y = ({operand}) |> {layers}"""
+    x = spoilt_images(rng)
+    plan = mpc.compile(model, target=target)
+    assert_same_where_finite(run_plan(mpc, plan, {"x": x})[0], mpc.reference(model, {"x": x}))
+
+
+@pytest.mark.filterwarnings("ignore:.*weights are random")
+def test_evaluation_has_no_fallback(mpc, package, target, rng):
+    model = mpc.write("""input x: f32[2, 3, 64, 64]
+        output dense = x |> a: conv2d(64, 7, stride = 2, padding = 3) |> relu |> b: conv2d(32, 1)
+        output pooled = mean(x |> c: conv2d(64, 3, stride = 2), [2, 3])
+        train { loss = sum(dense) + sum(pooled); optimizer = sgd() }""")
+    plan, x = (
+        package_.compile(model, train=True, evaluate=True, target=target, tune="off"),
+        spoilt_images(rng),
+    )
+    expected = mpc.reference(model, {"x": x}, weights=plan.state_dict())
+    assert_same_where_finite(dict(zip(["dense", "pooled"], plan.evaluate(x), strict=True)), expected)

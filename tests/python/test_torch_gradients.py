@@ -403,3 +403,28 @@ def test_training_mode_inside_of_inference_mode(backend, is_made_there):
         assert_same_model(ours, theirs)
     assert backend.plans
     assert not backend.warnings
+
+
+@pytest.mark.slow_on_host
+def test_a_nan_spreads_no_further_than_in_pytorch(device):
+    model = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.Conv2d(64, 32, 1))
+    x = torch.randn(2, 3, 64, 64)
+    x[0, 0, 20, 20] = x[1, 1, 33, 33] = torch.nan
+    expected = model(x).isnan()
+    y = torch.compile(model.to(device), backend="mpc", options={"tune": "off"})(x.to(device))
+    assert y.grad_fn.name() == "MpcFunctionBackward"
+    assert torch.equal(y.isnan().cpu(), expected)
+
+
+@pytest.mark.slow_on_host
+def test_a_mask_that_belies_the_first_batch_gives_no_gradients(device):
+    layer = nn.TransformerEncoderLayer(128, 2, 256, dropout=0, batch_first=True).to(device)
+    compiled = torch.compile(layer, backend="mpc", options={"tune": "off"})
+    x, mask = torch.randn(4, 64, 128, device=device), torch.zeros(4, 64, device=device)
+    mask[1, 9:] = -torch.inf
+    compiled(x, src_key_padding_mask=mask).sum().backward()
+    layer.zero_grad()
+    mask[1] = -1e7
+    with pytest.raises(RuntimeError, match="covers a whole row"):
+        compiled(x, src_key_padding_mask=mask).sum().backward()
+    assert layer.linear1.weight.grad is None
