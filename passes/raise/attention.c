@@ -41,24 +41,32 @@ static bool is_scale(double factor)
     return factor > least_scale && factor < 1 / least_scale;
 }
 
-/* Whether the value is a root of the sum or the mean of x's squares, but for an epsilon. */
+/* Whether the value is the `root` of the sum or the mean of x's squares, but for floors and epsilons. With
+ * OP_COPY it is that sum itself. */
 static bool is_root_of_squares(const struct node *node, enum op root, const struct node *x)
 {
-    bool has_root = false;
-    for (double epsilon = 0;;) {
-        node = node_under_views(node);
-        const struct node *inner = beside_scalar(node, OP_MAXIMUM, &epsilon);
-        inner = inner ? inner : beside_scalar(node, OP_ADD, &epsilon);
-        if (!(inner && epsilon >= 0) && (node->op != root || has_root))
-            break;
-        has_root |= !inner;
-        node = inner ? inner : node->inputs[0];
+    double number = 0;
+    node = node_under_views(node);
+    switch (node->op) {
+    case OP_DETACH: return is_root_of_squares(node->inputs[0], root, x);
+    case OP_WHERE: /* a clamp, as a graph with gradients spells it */
+    case OP_MAXIMUM:
+    case OP_ADD: {
+        const struct node *a = node->inputs[node->n_inputs - 2], *b = node->inputs[node->n_inputs - 1];
+        if (is_uniform(b, &number))
+            return number >= 0 && is_root_of_squares(a, root, x);
+        return (a->op == OP_DETACH ? a->inputs[0] == b : is_uniform(a, &number) && number >= 0) &&
+               is_root_of_squares(b, root, x);
     }
-    const struct node *square = node->op == OP_REDUCE_SUM || node->op == OP_MEAN ? node->inputs[0] : NULL;
-    double power = 0;
-    return has_root && square &&
-           ((square->op == OP_MUL && square->inputs[0] == x && square->inputs[1] == x) ||
-            (beside_scalar(square, OP_POW, &power) == x && power == 2));
+    case OP_MEAN:
+    case OP_REDUCE_SUM: {
+        const struct node *square = node->inputs[0];
+        return root == OP_COPY &&
+               (square->op == OP_MUL ? square->inputs[0] == x && square->inputs[1] == x
+                                     : beside_scalar(square, OP_POW, &number) == x && number == 2);
+    }
+    default: return node->op == root && is_root_of_squares(node->inputs[0], OP_COPY, x);
+    }
 }
 
 static bool is_normalized(const struct node *x)

@@ -187,3 +187,10 @@ def test_a_factor_that_the_queries_cannot_hold(mpc, target, inputs):
     outputs = mpc.run(model, inputs, target=target)
     for name, expected in mpc.reference(model, inputs).items():
         assert_close(outputs[name], expected, "auto", name)
+
+
+def test_a_learnt_factor_of_normalised_queries_is_raised_in_training(mpc):
+    model = f"""{PROLOGUE}
+        output y = softmax(normalize(q, dim = -1) @ transpose(k) * weight("t", [3, 1, 1])) @ v
+        train {{ loss = sum(sin(y)); optimizer = sgd() }}"""
+    assert "= attention(" in mpc(*mpc.arguments(model, train=True, target="host", dump_after="raise")).stdout
