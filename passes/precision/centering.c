@@ -227,8 +227,9 @@ static void trace_back(const struct graph *graph, const struct value *values, st
     free(shows);
 }
 
-struct cancellation *find_cancelled_offsets(const struct graph *graph, const bool *is_raw)
+struct cancellation *find_cancelled_offsets(const struct graph *graph, const bool *is_raw, bool narrows_all)
 {
+    int deep = narrows_all ? RAW + 1 : TOO_DEEP;
     struct cancellation *marks = allocate(graph->nodes.count, sizeof *marks);
     struct value *values = allocate(graph->nodes.count, sizeof *values);
     FOR_NODES (node, graph) {
@@ -239,13 +240,12 @@ struct cancellation *find_cancelled_offsets(const struct graph *graph, const boo
         mark->is_near = multiplies_remainders(node, values);
         if (!centers_channels(node, values) && !(value->depth && is_zero_sum_filter(node, values)))
             continue;
-        bool counts =
-            value->depth > NO_OFFSET && value->depth < TOO_DEEP && !is_left_to_first_step(graph, node);
+        bool counts = value->depth > NO_OFFSET && value->depth < deep && !is_left_to_first_step(graph, node);
         if (counts) {
             mark->is_near = node_multiplies(node);
             for (int i = 0; i < node->n_inputs; i++)
                 marks[node->inputs[i]->id].is_near |= values[node->inputs[i]->id].depth > NO_OFFSET;
-        } else if (value->depth == TOO_DEEP && graph->mode == GRAPH_INFERENCE) {
+        } else if (value->depth >= deep && graph->mode == GRAPH_INFERENCE) {
             *mark = (struct cancellation){false, true, cancels_across_rows(node, values)};
         }
         *value =

@@ -17,7 +17,7 @@ struct cancellation {
     bool across_rows; /* and the entries of the batch are compared there */
 };
 
-/* By node id, as `is_raw` is. The caller frees. */
-struct cancellation *find_cancelled_offsets(const struct graph *graph, const bool *is_raw);
+/* By node id, as `is_raw` is. With `narrows_all`, one contraction counts as deep. The caller frees. */
+struct cancellation *find_cancelled_offsets(const struct graph *graph, const bool *is_raw, bool narrows_all);
 
 #endif

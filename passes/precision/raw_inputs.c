@@ -189,12 +189,18 @@ static enum stage *find_stages(const struct graph *graph)
     return stages;
 }
 
-static struct cancellation *cancellations_at(const struct graph *graph, const enum stage *stages)
+/* No layer stays in FP32 for an input that has 16 bits itself, so only the guard counts that as raw. */
+static struct cancellation *cancellations_at(const struct graph *graph, const enum stage *stages,
+                                             bool for_guard)
 {
-    bool *is_raw = allocate(graph->nodes.count, sizeof *is_raw);
-    FOR_NODES (node, graph)
-        is_raw[node->id] = stages[node->id] == STAGE_RAW;
-    struct cancellation *cancelled = find_cancelled_offsets(graph, is_raw);
+    bool *is_raw = allocate(graph->nodes.count, sizeof *is_raw), any_half = false;
+    FOR_NODES (node, graph) {
+        bool is_half =
+            for_guard && node->op == OP_INPUT && node->role == INPUT_DATA && dtype_is_half(node->type.dtype);
+        is_raw[node->id] = stages[node->id] == STAGE_RAW || is_half;
+        any_half |= is_half;
+    }
+    struct cancellation *cancelled = find_cancelled_offsets(graph, is_raw, any_half);
     free(is_raw);
     return cancelled;
 }
@@ -202,7 +208,7 @@ static struct cancellation *cancellations_at(const struct graph *graph, const en
 struct cancellation *find_cancellations(const struct graph *graph)
 {
     enum stage *stages = find_stages(graph);
-    struct cancellation *cancelled = cancellations_at(graph, stages);
+    struct cancellation *cancelled = cancellations_at(graph, stages, true);
     free(stages);
     return cancelled;
 }
@@ -212,7 +218,7 @@ struct exactness *find_exact_contractions(const struct graph *graph, enum precis
 {
     struct exactness *exact = allocate(graph->nodes.count, sizeof *exact);
     enum stage *stages = find_stages(graph);
-    struct cancellation *cancelled = cancellations_at(graph, stages);
+    struct cancellation *cancelled = cancellations_at(graph, stages, false);
     bool *magnified = find_magnified(graph, stages);
     bool *decides = find_deciding(graph), *sharp = find_sharp(graph, context->ranges);
     double affordable = affordable_share * graph_seconds(graph, context);

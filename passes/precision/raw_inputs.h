@@ -16,7 +16,7 @@ struct exactness {
 struct exactness *find_exact_contractions(const struct graph *graph, enum precision narrow,
                                           const struct pass_context *context);
 
-/* Of the raw inputs' offsets, by node id. The caller frees. */
+/* Of the inputs' offsets, by node id, for the guard. The caller frees. */
 struct cancellation *find_cancellations(const struct graph *graph);
 
 /* Whether a float constant has whole numbers beyond what `half` counts exactly: positions or indices. */

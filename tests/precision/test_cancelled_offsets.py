@@ -151,6 +151,15 @@ def test_a_deep_centring_of_the_batch(mpc, target, rng):
 
 
 @pytest.mark.slow_on_host
+def test_an_input_of_16_bits(mpc, target, rng):
+    model = "input r: f16[8, 256, 128]\nh = cast(r, f32) |> a: linear(128)\noutput y = h[:, 1:] - h[:, :-1]"
+    usual, faint = ({"r": np.float16(around(rng, *each, "r")["r"])} for each in [(0, 1), (10, 0.05)])
+    plan = compile_with(mpc, model, usual, target=target)
+    assert_guarded(mpc, model, plan, usual, False)
+    assert_guarded(mpc, model, plan, faint, True)
+
+
+@pytest.mark.slow_on_host
 def test_only_live_entries_give_contrast(mpc, target, rng):
     model = f"param n = 8, t = 256\ninput r: f32[n, t, 128]\noutput y = var(r |> {body('linear(128)')}, 1)"
     usual = around(rng, 0, 1, "r")
