@@ -16,6 +16,7 @@ passes_sources = files(
   'fusion/prologue.c',
   'fusion/readers.c',
   'fusion/roots.c',
+  'fusion/shortcuts.c',
   'fusion/updates.c',
   'index_error.c',
   'layout/batch_first.c',

@@ -11,7 +11,7 @@ graph_pass simplify, eliminate_common_subexpressions, fold_constants, raise_laye
     fold_batch_norm, trim_unneeded, reshape_convolutions, assign_precision, legalize_contractions,
     absorb_epilogues, merge_matmuls, interleave_gates, pad_channels, decompose, assign_layout, place_concats,
     multiply_out_scatters, recompute_for_backward, commit_if_sound, postpone_totals, keep_weight_copies,
-    absorb_prologues, widen_results, prove_bounds, reduce_channels_first;
+    absorb_prologues, widen_results, prove_bounds, reduce_channels_first, join_shortcuts;
 graph_pass attend_to_caches, quantize_weights, choose_matvecs;
 graph_pass keep_batch_first, sink_views, join_groups, multiply_quantized, narrow_to_fp8, narrow_residuals;
 graph_pass settle_updates, narrow_states, unpad_rows;

@@ -73,6 +73,8 @@ static const struct pass passes[] = {
     PASS("pad", COMPILED_ONLY, pad_channels, "pad odd channel counts to reach the tensor cores"),
     PASS("prologue", COMPILED_ONLY, absorb_prologues,
          "fuse a batch norm and ReLU into the convolution after them"),
+    PASS("shortcuts", COMPILED_ONLY, join_shortcuts,
+         "join a projection shortcut to the convolution that adds it"),
     PASS("fp8", OPTIONAL, narrow_to_fp8, "give E4M3 factors to contractions, with `--precision fp8`"),
     PASS("fp8-residuals", COMPILED_ONLY, narrow_residuals,
          "let convolutions add the E4M3 copy of a residual"),

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 
 from harness import assert_close
 from variants import floats, source
@@ -113,3 +114,24 @@ def test_outputs_that_need_no_computing_are_written(variant):
         expected = {"same": value, "again": value, "turned": value.T, "part": value[1], "fixed": [7, 8]}
         expected |= {"y": value + 1, "twin": value + 1, "flat": value.ravel() + 1}
         np.testing.assert_equal(variant.mpc.run(plan, {"x": value, "unused": x}), expected)
+
+
+@pytest.mark.large
+@pytest.mark.slow_on_host
+@pytest.mark.parametrize(("stride", "batch"), [(1, "6"), (2, "6"), (2, "1..6")])
+def test_a_large_projection_shortcut_joins_its_block(mpc, target, rng, stride, batch):
+    model = f"""
+      param batch = 6
+      input x: f32[batch, 16, {127 * stride + 1}, {127 * stride + 1}]
+      p = relu(stem: conv2d(x, 16, 1))
+      h = relu(middle: conv2d(p, 16, 3, stride = {stride}, padding = 1))
+      block_result = relu(last: conv2d(h, 128, 1) + shortcut: conv2d(p, 128, 1, stride = {stride}))
+      output y = head: conv2d(block_result, 8, 1)
+    """
+    plan = mpc.compile(model, target=target, set={"batch": batch})
+    assert "its shortcut's convolution was joined" in mpc("explain", plan, "--no-variants").stdout
+    size = 6 if batch == "6" else 5
+    x = floats(rng.normal(size=(size, 16, 127 * stride + 1, 127 * stride + 1)))
+    for inputs in ({"x": x}, {"x": 1e6 * x}):  # the fallback has the joined weights too
+        expected = mpc.reference(model, inputs, set={"batch": size})
+        assert_close(mpc.run(plan, inputs)["y"], expected["y"], "auto")
