@@ -21,6 +21,7 @@ def parse_shard(text):
 def pytest_addoption(parser):
     parser.addoption("--renew", action="store_true", help="rewrite expected files and generated tables")
     parser.addoption("--shard", type=parse_shard, metavar="I/N", help="run every Nth test, from the Ith")
+    parser.addoption("--target", metavar="sm_NN", help="run an older GPU's plans on the one that is present")
     parser.addoption(
         "--tune", default="off", choices=["off", "fast", "full"], help="mpc's tuning level in the GPU tests"
     )
@@ -42,10 +43,11 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(trylast=True)  # after -k and -m, so that the shards are even
 def pytest_collection_modifyitems(config, items):
-    if shard := config.getoption("shard"):
-        index, count = shard
-        config.hook.pytest_deselected(items=[item for i, item in enumerate(items) if i % count != index - 1])
-        items[:] = items[index - 1 :: count]
+    index, count = config.getoption("shard") or (1, 1)
+    kept = [item for item in items if not config.getoption("target") or "gpu_tested" in item.fixturenames]
+    kept = kept[index - 1 :: count]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 def pytest_runtest_setup(item):
@@ -70,10 +72,15 @@ def mpc(tmp_path, cache_folder, pytestconfig):
     return Mpc(tmp_path, cache_folder, pytestconfig.getoption("tune"))
 
 
+@pytest.fixture
+def gpu_tested(pytestconfig):
+    return pytestconfig.getoption("target") or gpu_target()
+
+
 @pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
-def target(request):
-    """A value for --target: the host, then the GPU present."""
-    return "host" if request.param == "host" else gpu_target()
+def target(request, gpu_tested):
+    """A value for --target: the host, then the GPU."""
+    return "host" if request.param == "host" else gpu_tested
 
 
 @pytest.fixture(params=PRECISIONS)
@@ -120,9 +127,9 @@ def variant(mpc, target, precision, fusion):
     ]
     + [pytest.param(None, id="reference")]
 )
-def step_options(request):
+def step_options(request, gpu_tested):
     """Each way to run a training step: compiled or eager in each precision, and on the reference."""
     if request.param is None:
         return {"reference": True}
     where, precision, eager = request.param
-    return {"target": "host" if where == "host" else gpu_target(), "precision": precision, "eager": eager}
+    return {"target": "host" if where == "host" else gpu_tested, "precision": precision, "eager": eager}

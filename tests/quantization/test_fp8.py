@@ -7,7 +7,7 @@ import pytest
 
 import harness
 from guarded import compile_with, run_plan
-from harness import gpu_target, relative_error
+from harness import relative_error
 from quantized import ml_dtypes, normal
 
 MLP = """input x: f32[48, 72]
@@ -22,7 +22,7 @@ SAMPLES = {MLP: {"x": normal(48, 72)}, CONVOLUTIONS: {"x": normal(2, 136, 5, 5)}
 
 @pytest.fixture
 def fp8(target):
-    if target != "host" and int(gpu_target()[3:]) < 89:
+    if target != "host" and int(target[3:]) < 89:
         pytest.skip("the GPU has no FP8")
     return {"target": target, "precision": "fp8"}
 
