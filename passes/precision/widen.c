@@ -38,11 +38,14 @@ static bool has_narrow_weight(const struct node *node)
            node->inputs[1]->type.dtype == DTYPE_F16;
 }
 
+/* Values that came in FP16 are exact as they are. */
 static void restore_weights(const struct node *contraction)
 {
-    for (int i = 1; i < contraction->n_inputs; i++)
-        if (contraction->inputs[i]->op == OP_CONSTANT)
-            widen(contraction->inputs[i]);
+    for (int i = 1; i < contraction->n_inputs; i++) {
+        struct node *weight = contraction->inputs[i];
+        if (weight->op == OP_CONSTANT && weight->attributes.constant.value.type.dtype != DTYPE_F16)
+            widen(weight);
+    }
 }
 
 /* Inputs far from zero magnify the rounding of the first weights that they meet, so those are kept exact

@@ -160,6 +160,16 @@ def test_an_input_of_16_bits(mpc, target, rng):
 
 
 @pytest.mark.slow_on_host
+def test_weights_that_came_in_16_bits_are_stored_once(mpc, target, rng):
+    model = f"{ROWS}output y = var(r |> {body('linear(128, false)')}, 1)"
+    halves = {f"deep{i}.weight": np.float16(rng.standard_normal((128, 128)) / 8) for i in range(6)}
+    weights = mpc.weights(halves)
+    plan = compile_with(mpc, model, around(rng, 0, 1, "r"), target=target, weights=weights)
+    assert_guarded(mpc, model, plan, around(rng, 10, 0.01, "r"), True, weights=weights)
+    assert mpc.explain(plan, no_variants=True)["weight_bytes"] < 2 * sum(w.nbytes for w in halves.values())
+
+
+@pytest.mark.slow_on_host
 def test_only_live_entries_give_contrast(mpc, target, rng):
     model = f"param n = 8, t = 256\ninput r: f32[n, t, 128]\noutput y = var(r |> {body('linear(128)')}, 1)"
     usual = around(rng, 0, 1, "r")
