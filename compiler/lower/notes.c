@@ -95,10 +95,9 @@ static void blank_controls(struct text *text, size_t from)
 
 static void write_label(const struct account *account, const struct node *last, struct text *label)
 {
-    const char *name = "";
+    const char *name = account->layers.count ? "" : last->layer->name; /* a copy is named for its reader */
     for (size_t i = 0; i < account->layers.count && !*name; i++)
         name = account->layers.items[i]->name;
-    name = *name ? name : last->layer->name;
     text_format(label, "%s%s%s", name, *name ? ": " : "", kind_of_copy(account, last));
     for (size_t i = 0; i < MIN(account->layers.count, MOST_KINDS); i++)
         text_format(label, "%s%s", i ? " + " : "", account->layers.items[i]->kind);

@@ -1,5 +1,5 @@
-/* The shortcuts pass: the sum of two 1x1 convolutions becomes one of their inputs side by side, where those
- * are much smaller than the result. The first result is then not written and read back. Requires folded
+/* The shortcuts pass: two 1x1 convolutions that are added become one, over both inputs side by side, where
+ * those are much smaller than the result. The first result is then not written and read back. Requires folded
  * constants and epilogues. A bottleneck block with a projection shortcut is the usual case:
  *
  *     conv(a, v, bias, conv(b, w))   ->   conv(concat(a, b), concat(v, w), bias)
@@ -7,7 +7,7 @@
 #include "passes/pass.h"
 #include "passes/rewrite.h"
 
-/* Below this, it gains more that the shortcut runs beside the block, on another stream. */
+/* A smaller shortcut is better left to run beside its block, on another stream. */
 enum { FEWEST_SAVED_BYTES = 32 << 20 };
 
 static bool is_plain_projection(const struct node *node)
@@ -46,8 +46,7 @@ static struct node *pixels_read(struct graph *graph, const struct node *conv)
 {
     struct node *x = conv->inputs[0];
     for (int axis = 2; axis < 4; axis++)
-        if (conv->attributes.conv.stride[axis - 2] > 1)
-            x = build_slice(graph, x, axis, 0, conv->type.dims[axis], conv->attributes.conv.stride[axis - 2]);
+        x = build_slice(graph, x, axis, 0, conv->type.dims[axis], conv->attributes.conv.stride[axis - 2]);
     return x;
 }
 

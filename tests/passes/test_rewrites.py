@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from guarded import labels
 from harness import assert_close
 from variants import floats, source
 
@@ -114,6 +115,15 @@ def test_outputs_that_need_no_computing_are_written(variant):
         expected = {"same": value, "again": value, "turned": value.T, "part": value[1], "fixed": [7, 8]}
         expected |= {"y": value + 1, "twin": value + 1, "flat": value.ravel() + 1}
         np.testing.assert_equal(variant.mpc.run(plan, {"x": value, "unused": x}), expected)
+
+
+def test_a_step_that_fills_a_concatenation_is_not_named_for_its_reader(mpc, target):
+    model = """
+      input x: f32[2, 16, 32, 32]
+      p = max_pool2d(x, 2)
+      output y = last: conv2d(concat([middle: conv2d(p, 16, 3, padding = 1), p], 1), 64, 1)
+    """
+    assert "max_pool2d" in labels(mpc, mpc.compile(model, target=target, precision="fp16"))
 
 
 @pytest.mark.large
