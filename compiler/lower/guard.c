@@ -190,10 +190,11 @@ static const char *explain_guard(const struct lowering *lowering)
                 "so it does unless the largest magnitude in input '%s' is zero, or from %.3g to %.3g\n",
                 input->name, range.low, range.high);
         if (range.mean_square > 0)
-            text_format(&notes,
-                        "or if input '%s' has far less contrast than the sample, since a deep layer cancels "
-                        "its offset\n",
-                        input->name);
+            text_format(
+                &notes,
+                "it also does if input '%s' has far less contrast than the sample, since a later layer "
+                "cancels its offset\n",
+                input->name);
     }
     const char *text = arena_format(&lowering->compilation->arena, "%s", text_string(&notes));
     text_release(&notes);
