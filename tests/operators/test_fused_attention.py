@@ -133,7 +133,8 @@ def causal(**given):
 
 
 def channels_first(q, k, v, heat):
-    return v @ (q.mT @ k * (heat / 8)).softmax(-1).mT
+    """A factor for each head is fused where the queries are normalised, as in XCiT."""
+    return v @ (torch.nn.functional.normalize(q.mT, dim=-1) @ k * (heat / 2)).softmax(-1).mT
 
 
 GROUPED = "attention(q, k, v, is_causal = true, enable_gqa = true)"
@@ -154,7 +155,7 @@ CASES = {
         dict.fromkeys("qkv", (6, 2, 49, 32)) | {"table": (1, 2, 49, 49), "shifts": (3, 1, 49, 49)},
     ),
     "turned": (
-        "v @ transpose(softmax(transpose(q) @ k * (heat / 8)))",
+        "v @ transpose(softmax(normalize(transpose(q), dim = -1) @ k * (heat / 2)))",
         channels_first,
         {"q": (2, 3, 16, 40), "k": (2, 3, 16, 24), "v": (2, 3, 32, 24), "heat": (3, 1, 1)},
     ),
@@ -166,7 +167,9 @@ def draw(shapes, rng):
 
 
 @pytest.mark.parametrize("case", [*CASES, "grouped by cuDNN", "wide by cuDNN"])
-def test_shapes_in_training(gradients, rng, monkeypatch, case):
+def test_shapes_in_training(gradients, target, rng, monkeypatch, case):
+    if case.startswith("wide") and target not in ("host", "sm_90"):
+        pytest.skip("only Hopper fuses the gradients of heads over 128 wide")
     if case.endswith(" by cuDNN"):
         monkeypatch.setenv("MPC_FAMILIES", "")
     expression, function, shapes = CASES[case.split()[0]]
