@@ -34,12 +34,15 @@ static int64_t copied_channels(const struct node *conv)
     return is_written_in_place ? 0 : x->type.dims[1];
 }
 
-static bool joining_pays(const struct node *conv, const struct node *shortcut)
+/* All the shapes of a plan decide alike, so that they can share the weights. */
+static bool joining_pays(const struct node *conv, const struct node *shortcut,
+                         const struct pass_context *context)
 {
     int64_t channels = conv->type.dims[1], pixel_bytes = (int64_t)type_bytes(&conv->type) / MAX(channels, 1);
-    return conv->inputs[0]->type.dims[1] + shortcut->inputs[0]->type.dims[1] <= channels &&
-           2 * pixel_bytes * (channels - copied_channels(conv) - copied_channels(shortcut)) >=
-               FEWEST_SAVED_BYTES;
+    int64_t joined = conv->inputs[0]->type.dims[1] + shortcut->inputs[0]->type.dims[1];
+    int64_t saved = 2 * pixel_bytes * (channels - copied_channels(conv) - copied_channels(shortcut));
+    return joined <= channels &&
+           pass_agree(context, "a shortcut is joined", joined, channels, saved >= FEWEST_SAVED_BYTES);
 }
 
 static struct node *pixels_read(struct graph *graph, const struct node *conv)
@@ -60,7 +63,7 @@ static struct node *join_shortcut(struct graph *graph, struct node *conv, void *
         node_epilogue(shortcut)->activation || shortcut->math != conv->math ||
         shortcut->inputs[0]->type.dtype != conv->inputs[0]->type.dtype ||
         shortcut->layer->falls_back_exactly != conv->layer->falls_back_exactly ||
-        !joining_pays(conv, shortcut))
+        !joining_pays(conv, shortcut, context))
         return NULL;
     if (node_operands(shortcut).bias)
         bias = build_copy(graph,

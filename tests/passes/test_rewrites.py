@@ -139,7 +139,8 @@ def test_a_large_projection_shortcut_joins_its_block(mpc, target, rng, stride, b
       output y = head: conv2d(block_result, 8, 1)
     """
     plan = mpc.compile(model, target=target, set={"batch": batch})
-    assert "its shortcut's convolution was joined" in mpc("explain", plan, "--no-variants").stdout
+    explained = mpc("explain", plan, "--no-variants").stdout
+    assert explained.count("its shortcut's convolution was joined") == explained.count("last: conv2d") > 0
     size = 6 if batch == "6" else 5
     x = floats(rng.normal(size=(size, 16, 127 * stride + 1, 127 * stride + 1)))
     for inputs in ({"x": x}, {"x": 1e6 * x}):  # the fallback has the joined weights too
