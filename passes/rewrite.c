@@ -106,6 +106,13 @@ void node_absorb(struct graph *graph, struct node *node, const struct layer *lay
         arena_copy(&graph->arena, &(struct layer_list){layer, node->absorbed}, sizeof *node->absorbed);
 }
 
+void node_absorb_all(struct graph *graph, struct node *node, const struct node *other)
+{
+    node_absorb(graph, node, other->layer);
+    for (const struct layer_list *each = other->absorbed; each; each = each->next)
+        node_absorb(graph, node, each->layer);
+}
+
 struct node *under_reshapes(struct node *node)
 {
     while (node->op == OP_RESHAPE)

@@ -22,6 +22,8 @@ struct node *widen(struct node *node);
 
 /* Records that the node now does this layer's work too. */
 void node_absorb(struct graph *graph, struct node *node, const struct layer *layer);
+/* The same for all the layers whose work `other` did. */
+void node_absorb_all(struct graph *graph, struct node *node, const struct node *other);
 
 struct node *under_reshapes(struct node *node);
 /* The size of the last axis; 1 for a scalar. */

@@ -78,9 +78,7 @@ static struct node *join_shortcut(struct graph *graph, struct node *conv, void *
     struct node *joined = rebuild(graph, conv, operands, COUNT_OF(operands), &attributes, NULL);
     if (!library_accepts(joined, context))
         return NULL;
-    node_absorb(graph, joined, shortcut->layer);
-    for (const struct layer_list *each = shortcut->absorbed; each; each = each->next)
-        node_absorb(graph, joined, each->layer);
+    node_absorb_all(graph, joined, shortcut);
     node_explain(graph, joined, "its shortcut's convolution was joined to it, as further input channels");
     return joined;
 }

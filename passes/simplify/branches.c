@@ -113,9 +113,7 @@ struct node *fold_branch(struct graph *graph, const struct node *sum)
     struct node *conv = rebuild(graph, outer->conv, (struct node *[]){outer->x, joined}, 2, NULL, NULL);
     if (!conv)
         return NULL;
-    node_absorb(graph, conv, (inner->conv ? inner->conv : inner->end)->layer);
-    for (const struct layer_list *each = inner->conv ? inner->conv->absorbed : NULL; each; each = each->next)
-        node_absorb(graph, conv, each->layer);
+    node_absorb_all(graph, conv, inner->conv ? inner->conv : inner->end);
     node_explain(graph, conv, "a parallel branch was added to its weights");
     return build_binary(graph, OP_ADD, conv, build_binary(graph, sum->op, shifts[0], shifts[1]));
 }
